@@ -1,0 +1,19 @@
+"""Neural networks for JAX. A model is a value: a frozen dataclass and a pytree."""
+
+from pytreenet import nn
+from pytreenet.core.calling import stateful
+from pytreenet.core.errors import DiscardedResultWarning
+from pytreenet.core.fields import Buffer, Parameter, field
+from pytreenet.core.module import Module
+from pytreenet.core.state import tree_equal
+
+__all__ = [
+    "Buffer",
+    "DiscardedResultWarning",
+    "Module",
+    "Parameter",
+    "field",
+    "nn",
+    "stateful",
+    "tree_equal",
+]

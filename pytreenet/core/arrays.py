@@ -1,0 +1,80 @@
+"""Recognising arrays, and bringing other libraries' arrays in without changing their values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_array(value: object) -> bool:
+    """True for JAX, NumPy, PyTorch and pandas arrays and for shapes; False for NumPy scalars."""
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return True
+    return hasattr(type(value), "__array__") and not isinstance(value, np.generic)
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_inexact(value: Any) -> bool:
+    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def detach(value: Any) -> Any:
+    return jax.lax.stop_gradient(value) if is_traced(value) and is_inexact(value) else value
+
+
+def to_numpy(value: Any, name: str) -> np.ndarray:
+    """`value` on the host, in the dtype JAX will give it. May share memory with `value`."""
+    if hasattr(value, "detach") and hasattr(value, "cpu"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type to hand it over in
+            return np.asarray(value.float()).astype(jnp.bfloat16)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of unequal length. Pad them to one shape.") from None
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(f"{name} has dtype {array.dtype}, which is not numeric. Give it numbers.")
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype == array.dtype:
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    lost = narrow != array if array.dtype.kind in "iu" else np.isinf(narrow) & ~np.isinf(array)
+    if lost.any():
+        raise ValueError(
+            f"{name} holds {array[lost].flat[0]}, which does not fit in {dtype}. "
+            'Use jax.config.update("jax_enable_x64", True).'
+        )
+    return narrow
+
+
+def to_jax(value: Any, name: str) -> Any:
+    """`value` as a leaf: a JAX array that shares no memory with the host and is not weakly typed.
+
+    A weak type would turn strong at the first update and make `jit` trace a second time.
+    """
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    if isinstance(value, jax.Array):
+        weak = getattr(value, "weak_type", False)
+        return jax.lax.convert_element_type(value, value.dtype) if weak else value
+    if getattr(value, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer
+        return value
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        return to_jax(jnp.asarray(value), name)
+    return jnp.asarray(np.array(to_numpy(value, name)))
+
+
+def describe(value: Any) -> str:
+    """`float32[3, 4]` for an array; for anything else, its type or its short repr."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    if type(value) in (list, tuple):
+        return f"({', '.join(map(describe, value[:6]))}{', ...' if len(value) > 6 else ''})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{k!r}: {describe(v)}" for k, v in [*value.items()][:6]) + "}"
+    return repr(value) if isinstance(value, int | float | str | None) else type(value).__name__

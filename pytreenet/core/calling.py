@@ -1,0 +1,161 @@
+"""The one path that every call of a module takes, and `stateful`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, Protocol, TypeVar, overload
+
+import jax
+
+from pytreenet.core import hooks
+from pytreenet.core.arrays import describe
+from pytreenet.core.classes import refuse_rng
+from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, shape_pass, thaw
+from pytreenet.core.errors import uninitialised, warn_if_discarded
+from pytreenet.core.fields import Undrawn
+from pytreenet.core.layout import Node
+from pytreenet.core.precision import compute_dtype
+from pytreenet.core.randomness import as_key, serving
+
+M = TypeVar("M", bound=Node)
+R = TypeVar("R")
+
+_NOTE = "In layer "
+
+
+def is_running(node: Node) -> bool:
+    return node._draft is not None and node._draft.scope.mode is not Mode.EDIT
+
+
+def enter(node: Any, mode: Mode, rng: Any, body: Callable[[Any], R]) -> tuple[Any, R]:
+    """Run `body` on `node` if it is part of a call already, or else on a new draft of it."""
+    probing = shape_pass.value is not None
+    with contextlib.ExitStack() as stack:
+        if not is_running(node):
+            scope = stack.enter_context(Scope(Mode.STEP if probing else mode))
+            node = thaw(node, scope, detached=not probing)
+        draft = draft_of(node)
+        stack.enter_context(serving(draft, rng))
+        if draft.settings.autocast is not None:
+            stack.enter_context(compute_dtype(draft.settings.autocast))
+        return node, body(node)
+
+
+def call(node: Any, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    rng = kwargs.pop("rng", None)
+    return enter(node, mode, rng, lambda module: run_layer(draft_of(module), args, kwargs))
+
+
+def run_layer(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Whatever must see every layer's inputs or output belongs here."""
+    try:
+        args, kwargs = hooks.before(draft, args, kwargs)
+        _require_ready(draft, args, kwargs)
+        return hooks.around(draft, _forward, args, kwargs)
+    except Exception as error:
+        if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+            inputs = [*map(describe, args), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
+            layer = draft.name() + (f" ({type(draft.node).__name__})" if draft.path else "")
+            error.add_note(f"{_NOTE}{layer}, called with {', '.join(inputs) or 'no input'}.")
+        raise
+
+
+def _require_ready(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    build = shape_pass.value
+    if draft.settings.unbuilt:
+        if build is None:
+            raise uninitialised(draft.name(), lazy=True)
+        build(draft, args, kwargs)
+    elif build is None:
+        for key, entry in draft.entries.items():
+            if isinstance(entry.value, Undrawn):
+                raise uninitialised(draft.name(key))
+
+
+def _forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run `forward` or `call`, whichever the most derived class defines."""
+    for cls in type(module).__mro__:
+        for name in ("forward", "call"):
+            if name in vars(cls):
+                return getattr(module, name)(*args, **kwargs)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, method: Callable[Concatenate[M, ...], None], /
+    ) -> Callable[Concatenate[M, ...], M]: ...
+    @overload
+    def __call__(
+        self, method: Callable[Concatenate[M, ...], R], /
+    ) -> Callable[Concatenate[M, ...], tuple[M, R]]: ...
+
+
+@overload
+def stateful(  # type: ignore[overload-overlap]
+    method: Callable[Concatenate[M, ...], None], /, *, jit: bool = False
+) -> Callable[Concatenate[M, ...], M]: ...
+@overload
+def stateful(
+    method: Callable[Concatenate[M, ...], R], /, *, jit: bool = False
+) -> Callable[Concatenate[M, ...], tuple[M, R]]: ...
+@overload
+def stateful(*, jit: bool = False) -> _Decorator: ...
+def stateful(method: Any = None, /, *, jit: bool = False) -> Any:
+    """Turn a method that changes `self` into one that returns the next instance.
+
+    The body runs on a private draft. If it returns None the method gives the next instance, and
+    otherwise `(instance, value)`. The method also takes `rng=`, which serves `next_key` in every
+    layer that it calls. `jit=True` compiles it. Called on a draft, it works in place.
+
+    >>> class Counter(ptn.Module):
+    ...     total: jax.Array
+    ...     @ptn.stateful
+    ...     def add(self, amount):
+    ...         self.total += amount
+    >>> float(Counter(1).add(2).total)
+    3.0
+    """
+    if method is None:
+        return functools.partial(stateful, jit=jit)
+    if inspect.ismethod(method) and isinstance(method.__self__, Node):
+        owner = f"{type(method.__self__).__name__}.{method.__name__}"
+        raise TypeError(
+            f"stateful takes the unbound method. Use ptn.stateful({owner})(model, ...)."
+        )
+    method = getattr(method, "_stateful_body", method)
+    refuse_rng(method)
+    name = getattr(method, "__name__", "method")
+
+    def advance(module: Any, rng: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def body(draft: Any) -> Any:
+            value = method(draft, *args, **kwargs)
+            first = value[0] if isinstance(value, tuple) and value else value
+            if draft_of(draft).replaced and type(first) is type(draft) and first is not draft:
+                raise TypeError(
+                    f"{type(draft).__name__}.{name} is @stateful and returns self.replace(...), so "
+                    "its changes would be lost. Assign to self's fields instead."
+                )
+            return value
+
+        return enter(module, Mode.STEP, rng, body)
+
+    compiled = jax.jit(advance)
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
+        if not isinstance(self, Node):
+            raise TypeError(f"{name} is stateful: pass a module first, not {describe(self)}.")
+        in_place = is_running(self)
+        if jit and not in_place:
+            rng = None if rng is None else as_key(rng, "rng")
+            module, value = compiled(self, rng, args, kwargs)
+        else:
+            module, value = advance(self, rng, args, kwargs)
+        if not in_place:
+            warn_if_discarded(name, "model" if value is None else "model, value")
+        return module if value is None else (module, value)
+
+    run._stateful_body = method  # type: ignore[attr-defined]
+    return run

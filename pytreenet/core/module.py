@@ -1,0 +1,414 @@
+"""`Module`: the surface that users see. The work is in the files beside this one."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from pytreenet.core import (
+    attributes,
+    calling,
+    classes,
+    converting,
+    editing,
+    hooks,
+    randomness,
+    rendering,
+    state,
+    walking,
+)
+from pytreenet.core.drafts import Mode, draft_of, keys_of, settings_of, snapshot
+from pytreenet.core.editing import mutator
+from pytreenet.core.errors import dotted, warn_if_discarded
+from pytreenet.core.fields import Buffer, Declared, field
+from pytreenet.core.initialising import initialise
+from pytreenet.core.layout import Node, register
+from pytreenet.core.reading import read
+from pytreenet.core.writing import assign
+
+Globs = str | Iterable[str] | None
+HookFunction = Callable[..., Any]
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field, dataclasses.field))
+class Module(Node, metaclass=classes.ModuleMeta):
+    """A model as a value: a frozen dataclass and a pytree whose leaves are its arrays.
+
+    Declare fields with annotations or assign them in `__init__`, and define `forward`. Whatever
+    would change a model returns the next one.
+
+    >>> class Scale(ptn.Module):
+    ...     factor: jax.Array
+    ...     def forward(self, x):
+    ...         return self.factor * x
+    >>> float(jax.grad(lambda model: model(3.0))(Scale(2.0)).factor)
+    3.0
+    """
+
+    _lists_functions = False
+
+    def __init__(self) -> None:
+        """Subclasses may call this, and need not."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        classes.prepare(cls)
+
+    # Calling
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the hooks and `forward`. `rng=` serves `next_key` in every layer below."""
+        return calling.call(self, Mode.CALL, args, kwargs)[1]
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The stateful form of a call: gives `(next model, output)`."""
+        result = calling.call(self, Mode.STEP, args, kwargs)
+        if result[0] is not self:
+            warn_if_discarded("step", "model, output")
+        return result
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Compute the output. Define this, or `call`."""
+        if classes.overrides(type(self), "call"):
+            return self.call(*args, **kwargs)
+        raise NotImplementedError(f"{type(self).__name__} cannot be called. Define forward on it.")
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Keras's name for `forward`."""
+        if classes.overrides(type(self), "forward"):
+            return self.forward(*args, **kwargs)
+        raise NotImplementedError(f"{type(self).__name__} cannot be called. Define call on it.")
+
+    def build(self, /, *inputs: Any, **kwargs: Any) -> None:
+        """Define this to make a layer lazy: `init` runs it once, on the shapes of its inputs."""
+
+    def next_key(self) -> jax.Array:
+        """A key from the call's `rng=`, different for each layer and each draw."""
+        return randomness.next_key(self)
+
+    @mutator("self")
+    def init(self, key: Any, /, *example_inputs: Any, **example_kwargs: Any) -> Self:
+        """Build the lazy layers and draw every missing array. `key` is a JAX key or an int."""
+        initialise(self, key, (example_inputs, example_kwargs))
+        return self
+
+    # Modes
+
+    @property
+    def training(self) -> bool:
+        return settings_of(self).training
+
+    @mutator("self")
+    def train(self, mode: bool = True) -> Self:
+        """The model in training mode, or with `mode=False` in evaluation mode."""
+        if not isinstance(mode, bool):
+            raise TypeError(
+                f"train takes True or False, not {type(mode).__name__}. Use ptn.Trainer."
+            )
+        editing.set_training(self, mode)
+        return self
+
+    def eval(self) -> Self:
+        """The model in evaluation mode."""
+        model = self.train(False)
+        if model is not self:
+            warn_if_discarded("eval")
+        return model
+
+    @mutator("self")
+    def requires_grad_(self, requires_grad: bool = True, *, at: Globs = None) -> Self:
+        """Thaw or freeze the parameters: all, or those at or beneath the paths or globs `at`."""
+        editing.set_frozen(self, not requires_grad, at)
+        return self
+
+    @mutator("self")
+    def autocast(self, dtype: Any) -> Self:
+        """Compute products and convolutions in `dtype`, keeping the arrays' own. None undoes it."""
+        dtype = None if dtype is None else converting.inexact_dtype(dtype, "autocast")
+        editing.configure(self, autocast=dtype)
+        return self
+
+    def zero_grad(self) -> Self:
+        """A gradient of zeros, shaped like the model, to start accumulating from."""
+        walking.require_initialised(self)
+        warn_if_discarded("zero_grad", "grads", "model")
+        return jax.tree.map(state.zeros_like, self)  # type: ignore[no-any-return]
+
+    # Structure
+
+    @mutator("never")
+    def replace(self, /, **changes: Any) -> Self:
+        """The model with these fields changed. `__init__` does not run again."""
+        attributes.replace(self, changes)
+        return self
+
+    @mutator("any")
+    def tie(self, alias: str, source: str) -> Self:
+        """Make `alias` another path to the array or submodule at `source`."""
+        editing.tie(self, alias, source)
+        return self
+
+    @mutator("any")
+    def add_module(self, name: str, module: "Module | None") -> Self:
+        """Add or replace a child. The name need not be an identifier."""
+        if not isinstance(module, Module | None):
+            raise TypeError(f"add_module takes a Module, not {type(module).__name__}.")
+        attributes.add(self, name, module, "submodule")
+        return self
+
+    @mutator("any")
+    def register_parameter(self, name: str, param: Any) -> Self:
+        """Add a parameter: an array, a `ptn.Parameter`, or None."""
+        declared = param if isinstance(param, Declared) else Declared(param, {"buffer": False})
+        attributes.add(self, name, declared, "parameter")
+        return self
+
+    @mutator("any")
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> Self:
+        """Add a buffer: an array, a `ptn.Buffer`, or None."""
+        buffer: Any = Buffer(tensor, persistent)
+        if isinstance(tensor, Declared) and tensor.role["buffer"]:
+            kept = persistent and tensor.role["persistent"]
+            buffer = Declared(tensor.value, tensor.role | {"persistent": kept})
+        attributes.add(self, name, buffer, "buffer")
+        return self
+
+    @mutator("any")
+    def set_submodule(self, target: str, module: Callable[..., Any]) -> Self:
+        """Replace the submodule at a dotted path."""
+        if not callable(module):
+            raise TypeError(f"set_submodule takes a Module, not {type(module).__name__}.")
+        holder, key = walking.locate(self, target, "submodule")
+        assign(draft_of(holder), key, module)
+        return self
+
+    @mutator("self")
+    def apply(self, fn: Callable[[Any], Any]) -> Self:
+        """Call `fn` on a draft of each module, children first, to edit it or return another."""
+        result = editing.apply(self, fn, set())
+        if result is not self and draft_of(self).scope.constructing:
+            raise TypeError("Inside __init__, apply cannot replace self. Return None for it.")
+        return result  # type: ignore[no-any-return]
+
+    def get_submodule(self, target: str) -> "Module":
+        return read(*walking.locate(self, target, "submodule")) if target else self  # type: ignore[no-any-return]
+
+    def get_parameter(self, target: str) -> jax.Array:
+        return read(*walking.locate(self, target, "parameter"))  # type: ignore[no-any-return]
+
+    def get_buffer(self, target: str) -> jax.Array:
+        return read(*walking.locate(self, target, "buffer"))  # type: ignore[no-any-return]
+
+    # Traversal
+
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        direct = dict(walking.children(self))
+        return ((dotted(path), child) for path, child in walking.modules(self) if path in direct)
+
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, "Module"]]:
+        """This module, named `prefix`, then all beneath it, parents first."""
+        found = walking.modules(self, aliases=not remove_duplicate)
+        return ((dotted((prefix, *path) if prefix else path), module) for path, module in found)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, jax.Array]]:
+        """Every parameter, frozen ones too: a module's own, then its children's."""
+        return walking.named_arrays(self, False, prefix, recurse, not remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, jax.Array]]:
+        return walking.named_arrays(self, True, prefix, recurse, not remove_duplicate)
+
+    def children(self) -> Iterator["Module"]:
+        return (child for _, child in self.named_children())
+
+    def modules(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[jax.Array]:
+        return (array for _, array in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[jax.Array]:
+        return (array for _, array in self.named_buffers(recurse=recurse))
+
+    # Arrays by name
+
+    def trainable_parameters(self) -> dict[str, jax.Array]:
+        """The floating and complex parameters that are not frozen. A tied one comes once."""
+        return state.trainable(self)
+
+    def state_dict(
+        self,
+        destination: MutableMapping[str, Any] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+    ) -> dict[str, jax.Array]:
+        """The parameters and persistent buffers, detached unless `keep_vars`."""
+        result: Any = {} if destination is None else destination
+        result.update((prefix + name, v) for name, v in state.export(self, keep_vars).items())
+        return result  # type: ignore[no-any-return]
+
+    @mutator("never")
+    def with_arrays(self, arrays: Mapping[str, Any]) -> Self:
+        """The model with some or all of its arrays replaced, by dotted name."""
+        state.put(self, arrays)
+        return self
+
+    @mutator("self")
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Self:
+        """Load JAX, NumPy or PyTorch values. They take the model's dtype, unless `assign`."""
+        state.load(self, state_dict, strict, assign)
+        return self
+
+    # Hooks
+
+    @mutator("any")
+    def register_forward_pre_hook(
+        self,
+        hook: HookFunction,
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        at: Globs = None,
+    ) -> Self:
+        """Run `hook(module, args)` before `forward`; it may return new arguments."""
+        hooks.add(self, "forward_pre", hook, at, prepend, with_kwargs)
+        return self
+
+    @mutator("any")
+    def register_forward_hook(
+        self,
+        hook: HookFunction,
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        at: Globs = None,
+    ) -> Self:
+        """Run `hook(module, args, output)` after `forward`; it may return a new output."""
+        hooks.add(self, "forward", hook, at, prepend, with_kwargs)
+        return self
+
+    @mutator("any")
+    def register_full_backward_pre_hook(
+        self, hook: HookFunction, prepend: bool = False, *, at: Globs = None
+    ) -> Self:
+        """Run `hook(module, grad_output)` in the backward pass; it may return a new one."""
+        hooks.add(self, "backward_pre", hook, at, prepend)
+        return self
+
+    @mutator("any")
+    def register_full_backward_hook(
+        self, hook: HookFunction, prepend: bool = False, *, at: Globs = None
+    ) -> Self:
+        """Run `hook(module, grad_input, grad_output)`; it may return a new `grad_input`."""
+        hooks.add(self, "backward", hook, at, prepend)
+        return self
+
+    @mutator("any")
+    def remove_hook(self, hook: HookFunction) -> Self:
+        """Remove `hook` from every module that has it."""
+        hooks.remove(self, hook)
+        return self
+
+    # Dtypes and devices
+
+    @mutator("self")
+    def to(
+        self, *targets: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False
+    ) -> Self:
+        """Cast the floating arrays to a dtype, move all to a device, name or sharding, or both.
+
+        JAX orders its own transfers, so either value of `non_blocking` gives the same result.
+        """
+        converting.convert(self, targets, device, dtype)
+        return self
+
+    @mutator("self")
+    def to_empty(self, *, device: Any = None, recurse: bool = True) -> Self:
+        """Allocate every array on `device`, as zeros, without drawing or copying anything."""
+        placement = None if device is None else converting.as_placement(device)
+        converting.empty(self, placement, recurse)
+        return self
+
+    @mutator("self")
+    def type(self, dst_type: Any) -> Self:
+        """Cast every array, integers too."""
+        dtype = converting.as_dtype(dst_type)
+        if dtype is None:
+            raise TypeError(f"type takes a dtype, such as jnp.float32, not {dst_type!r}.")
+        converting.cast(self, dtype, integers=True)
+        return self
+
+    @mutator("self")
+    def half(self) -> Self:
+        return self.to(jnp.float16)
+
+    @mutator("self")
+    def bfloat16(self) -> Self:
+        return self.to(jnp.bfloat16)
+
+    @mutator("self")
+    def float(self) -> Self:
+        return self.to(jnp.float32)
+
+    @mutator("self")
+    def double(self) -> Self:
+        return self.to(jnp.float64)
+
+    @mutator("self")
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    @mutator("self")
+    def cuda(self, device: Any = None) -> Self:
+        return self.to(converting.named_device("cuda", device))
+
+    @mutator("self")
+    def xpu(self, device: Any = None) -> Self:
+        return self.to(converting.named_device("xpu", device))
+
+    @mutator("self")
+    def ipu(self, device: Any = None) -> Self:
+        return self.to(converting.named_device("ipu", device))
+
+    # Python's protocols
+
+    def extra_repr(self) -> str:
+        """What `repr` shows of this module besides its children."""
+        return rendering.own_fields(self)
+
+    def __repr__(self) -> str:
+        return rendering.render(self)
+
+    def __dir__(self) -> list[str]:
+        return sorted(
+            {*super().__dir__(), *(k for k in map(str, keys_of(self)) if k.isidentifier())}
+        )
+
+    def __copy__(self) -> Self:
+        values, layout = snapshot(self)._state
+        return attributes.restore(type(self), layout, values)  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values, layout = self._state
+        return attributes.restore, (type(self), layout, values)
+
+    def _settle(self, final: bool) -> None:
+        attributes.settle(self, final)
+
+    if not TYPE_CHECKING:  # so that type checkers still report a misspelt field
+        __getattr__ = attributes.get
+        __setattr__ = attributes.put
+        __delattr__ = attributes.delete
+
+
+dataclasses.dataclass(Module, init=False, eq=False, repr=False)  # type: ignore[call-overload]
+register(Module)

@@ -1,0 +1,92 @@
+"""Keys by path: what `init` draws parameters with, and what `next_key` gives a layer."""
+
+import collections
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from pytreenet.core.arrays import describe
+from pytreenet.core.drafts import Draft, Mode, shape_pass
+from pytreenet.core.errors import Path, dotted
+from pytreenet.core.layout import Node
+
+
+def as_key(seed: Any, name: str) -> jax.Array:
+    """A typed key from a typed key, a `PRNGKey` or an int."""
+    if isinstance(seed, int) and not isinstance(seed, bool):
+        return jax.random.key(seed)
+    dtype, shape = getattr(seed, "dtype", None), getattr(seed, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        if shape == ():
+            return seed  # type: ignore[no-any-return]
+        raise ValueError(f"{name} must be one key, not {describe(seed)}. Use jax.vmap over them.")
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(jnp.asarray(seed))
+    if dtype is not None and jnp.issubdtype(dtype, jnp.integer) and shape == ():
+        return jax.random.key(seed)
+    raise TypeError(f"{name} must be a JAX key or an int, not {describe(seed)}. Pass 0, say.")
+
+
+def derive(key: jax.Array, label: str) -> jax.Array:
+    """A key for `label`. It takes 64 bits of hash: with 32, a large model's paths would collide."""
+    digest = hashlib.blake2b(label.encode(), digest_size=8).digest()
+    return _fold(key, np.frombuffer(digest, "<u4"))  # type: ignore[no-any-return]
+
+
+@jax.jit
+def _fold(key: jax.Array, words: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+
+
+class Stream:
+    """One `rng=` argument, and how often each layer beneath its receiver has drawn from it."""
+
+    def __init__(self, key: jax.Array, path: Path) -> None:
+        self.key, self.path, self.trace = key, path, get_opaque_trace_state()
+        self.counts = collections.Counter[Path]()
+
+
+@contextlib.contextmanager
+def serving(draft: Draft, rng: Any) -> Iterator[None]:
+    if rng is None:
+        yield
+        return
+    draft.scope.streams.append(Stream(as_key(rng, "rng"), draft.path))
+    try:
+        yield
+    finally:
+        draft.scope.streams.pop()
+
+
+def next_key(node: Node) -> jax.Array:
+    if shape_pass.value is not None:
+        return jax.random.key(0)
+    draft = node._draft
+    name = draft.name() if draft else type(node).__name__
+    if draft is None or draft.scope.mode is Mode.EDIT:
+        raise RuntimeError(
+            f"{name} draws a random key outside a call, so no rng= reaches it. "
+            "Run the method as ptn.stateful(Class.method)(model, ..., rng=key)."
+        )
+    if not draft.scope.streams:
+        raise RuntimeError(
+            f"{name} draws random numbers, but the call has no rng=. "
+            "Pass rng=key, or use model.eval() for inference."
+        )
+    stream = draft.scope.streams[-1]
+    if stream.trace != get_opaque_trace_state():
+        raise RuntimeError(
+            f"{name} draws random numbers inside an inner JAX transform, where one draw would "
+            "repeat. Pass a key in: transform(Block.step)(self.block, x, rng=self.next_key())."
+        )
+    # Relative to the receiver of rng=, so that a layer draws the same alone as inside a parent.
+    below = draft.path[: len(stream.path)] == stream.path
+    path = draft.path[len(stream.path) :] if below else ("..", *draft.path)
+    stream.counts[path] += 1
+    return derive(stream.key, f"{dotted(path)}#{stream.counts[path]}")

@@ -1,0 +1,77 @@
+"""A model as text, in PyTorch's style."""
+
+import itertools
+import textwrap
+from typing import Any
+
+from pytreenet.core.arrays import describe, is_array, is_traced
+from pytreenet.core.drafts import fields_of, settings_of
+from pytreenet.core.fields import Role, Undrawn
+from pytreenet.core.layout import Kind, Node
+from pytreenet.core.reading import Packed
+
+
+def render(node: Any, top: bool = True) -> str:
+    name = "tuple" if isinstance(node, Packed) else type(node).__name__
+    if treedef := settings_of(node).treedef:
+        name = treedef.node_data()[0].__name__
+    try:
+        extra = node.extra_repr()
+    except Exception:  # JAX may have put anything in the leaves, and a repr must not fail
+        extra = own_fields(node)
+    rows = [(key, _child(value)) for key, _, value in fields_of(node) if _is_row(node, value)]
+    lines = [*extra.splitlines(), *_collapse(rows)]
+    if rows or len(lines) > 1:
+        text = f"{name}(\n{textwrap.indent(chr(10).join(lines), '  ')}\n)"
+    else:
+        text = f"{name}({extra})"
+    marks = _marks(node) + ["eval mode"] * (top and not settings_of(node).training)
+    return text + (f" [{', '.join(marks)}]" if marks else "")
+
+
+def _is_row(node: Any, value: Any) -> bool:
+    return isinstance(value, Node) or (node._lists_functions and callable(value))
+
+
+def _child(value: Any) -> str:
+    return render(value, top=False) if isinstance(value, Node) else _value(value)
+
+
+def _collapse(rows: list[tuple[Any, str]]) -> list[str]:
+    lines = []
+    for (numbered, text), group in itertools.groupby(rows, lambda r: (str(r[0]).isdigit(), r[1])):
+        keys = [key for key, _ in group]
+        if numbered and len(keys) > 1:
+            lines.append(f"({keys[0]}-{keys[-1]}): {len(keys)} x {text}")
+        else:
+            lines += [f"({key}): {text}" for key in keys]
+    return lines
+
+
+def _marks(node: Any) -> list[str]:
+    arrays = [(slot.role, value) for _, slot, value in fields_of(node) if slot.kind is Kind.LEAF]
+    waiting = settings_of(node).unbuilt or any(isinstance(v, Undrawn) for _, v in arrays)
+    frozen = [role.frozen for role, _ in arrays if not role.buffer]
+    marks = ["uninitialised"] if waiting else []
+    return marks + (["frozen" if all(frozen) else "partly frozen"] if any(frozen) else [])
+
+
+def own_fields(node: Any) -> str:
+    """The default `extra_repr`: the arrays and the public static values."""
+    parts = [
+        f"{key}={_value(value, slot.role)}"
+        for key, slot, value in fields_of(node)
+        if not _is_row(node, value) and not (slot.static and str(key).startswith("_"))
+    ]
+    return (", " if sum(map(len, parts)) < 80 else ",\n").join(parts)
+
+
+def _value(value: Any, role: Role | None = None) -> str:
+    if not is_array(value):
+        return getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80)
+    text = describe(value)
+    numeric = getattr(value.dtype, "kind", None) in ("b", "i", "u", "f")
+    visible = numeric and hasattr(value, "tolist") and not is_traced(value)
+    if visible and value.size <= 4 and not getattr(value, "is_deleted", bool)():
+        text += f"({', '.join(f'{number:.6g}' for number in value.ravel().tolist())})"
+    return f"buffer {text}" if role and role.buffer else text

@@ -1,0 +1,150 @@
+"""Affine layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from pytreenet import kernels
+from pytreenet.core.fields import Initializer
+from pytreenet.core.module import Module
+from pytreenet.nn._inputs import as_array, count, for_product, require_rank
+from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
+from pytreenet.nn.activation import by_name
+
+
+def linear(input: Any, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    """`input @ weight.T + bias`, over any leading axes. `weight` is `(out, in)`."""
+    x = as_array(input)
+    require_rank(weight, 2, "a weight")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
+    if x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"Expected an input of shape (..., {weight.shape[1]}), got {x.shape}.")
+    return kernels.dense(*for_product(x, weight, bias))
+
+
+class Identity(Module):
+    """Returns its input. As in PyTorch, it takes any arguments so that it can stand in for a layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Linear(Module):
+    """`y = x @ weight.T + bias`. Both start uniform within `1 / sqrt(in_features)`.
+
+    >>> nn.Linear(3, 5).init(0)(jnp.ones((2, 3))).shape
+    (2, 5)
+    """
+
+    weight: jax.Array
+    bias: jax.Array | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        sizes = count(out_features, "out_features", 0), count(in_features, "in_features", 0)
+        self._declare(sizes, bias, device, dtype, weight_init, bias_init)
+
+    def _declare(
+        self,
+        shape: tuple[int, Any],
+        bias: bool,
+        device: Any,
+        dtype: Any,
+        weight_init: Any,
+        bias_init: Any,
+    ) -> None:
+        if bias not in (True, False):
+            raise TypeError(f"bias must be True or False, not {bias!r}.")
+        default = fan_in_uniform(shape[1])
+        self.weight = declare(
+            shape, choose(weight_init, default, "weight_init", (1, 0)), device, dtype
+        )
+        bias_init = choose(bias_init, default, "bias_init")
+        self.bias = declare(shape[:1], bias_init, device, dtype) if bias else None
+
+    @property
+    def in_features(self) -> int:
+        return self.weight.shape[-1]
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.shape[-2]
+
+    def forward(self, input: Any) -> jax.Array:
+        return linear(input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}"
+
+
+class LazyLinear(Linear):
+    """A `Linear` that takes `in_features` from `init`'s example input, or from loaded weights."""
+
+    def __init__(
+        self,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        shape = count(out_features, "out_features", 0), None
+        self._declare(shape, bias, device, dtype, weight_init, bias_init)
+
+    def build(self, input: Any) -> None:
+        shape = as_array(input).shape
+        if not shape:
+            raise ValueError("Expected an input of shape (..., features), got a scalar.")
+        self.weight = complete(self.weight, (self.out_features, shape[-1]), shape[-1])
+        self.bias = complete(self.bias, (self.out_features,), shape[-1])
+
+
+class Dense(LazyLinear):
+    """Keras's name for a lazy linear layer and an activation, given by name or as a function.
+
+    >>> nn.Dense(5, "relu").init(0, jnp.ones((2, 3))).weight.shape
+    (5, 3)
+    """
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | Callable[..., Any] | None = None,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        self._declare((count(units, "units"), None), bias, device, dtype, weight_init, bias_init)
+        self.activation = by_name(activation)
+
+    @property
+    def units(self) -> int:
+        return self.out_features
+
+    def forward(self, input: Any) -> jax.Array:
+        output = super().forward(input)
+        return output if self.activation is None else self.activation(output)
+
+    def extra_repr(self) -> str:
+        name = getattr(self.activation, "__name__", None)
+        return super().extra_repr() + (f", activation={name}" if name else "")

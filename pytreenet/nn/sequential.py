@@ -1,0 +1,66 @@
+"""Layers in a row."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from pytreenet.core.arrays import describe
+from pytreenet.core.classes import check_name
+from pytreenet.core.containers import ModuleList
+from pytreenet.core.drafts import draft_of, fields_of
+from pytreenet.core.errors import nearest
+from pytreenet.core.reading import Packed, read
+from pytreenet.core.writing import assign
+
+
+class Sequential(ModuleList):
+    """Feeds each layer's output to the next. Plain functions may sit among the layers.
+
+    Give the layers in order, or one dict of them by name. Index by position, name or slice.
+
+    >>> model = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2)).init(0)
+    >>> model[:2](jnp.ones(3)).shape
+    (8,)
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        if len(layers) == 1 and isinstance(layers[0], Mapping):
+            named = dict(layers[0])
+        else:
+            named = {str(index): layer for index, layer in enumerate(layers)}
+        for name, layer in named.items():
+            self._admit(layer)
+            if not isinstance(name, str) or not name or "." in name:
+                raise ValueError(f"A layer's name must be a string with no dot, not {name!r}.")
+            check_name(type(self), name)
+            assign(draft_of(self), name, layer)
+
+    def _keys(self) -> list[Hashable]:
+        return [
+            key
+            for key, _, value in fields_of(self)
+            if callable(value) and not isinstance(value, Packed)
+        ]
+
+    def __getitem__(self, index: int | str | slice) -> Any:
+        if isinstance(index, slice):
+            return self._slice(Sequential, index)
+        if not isinstance(index, str):
+            return super().__getitem__(index)
+        if index not in self._keys():
+            raise KeyError(f"There is no layer {index!r}.{nearest(index, map(str, self._keys()))}")
+        return read(self, index)
+
+    def _admit(self, layer: Any) -> None:
+        if isinstance(layer, type):
+            raise TypeError(f"Sequential got the class {layer.__name__}. Use {layer.__name__}().")
+        if not callable(layer):
+            fix = "Use Sequential(*layers)." if isinstance(layer, list | tuple) else "Leave it out."
+            raise TypeError(f"Sequential takes modules and functions, not {describe(layer)}. {fix}")
+
+    def __add__(self, other: Any) -> Any:
+        return Sequential(*self, *other)
+
+    def forward(self, input: Any) -> Any:
+        for layer in self:
+            input = layer(input)
+        return input
