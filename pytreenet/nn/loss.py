@@ -1,0 +1,358 @@
+"""Losses. Each computes in at least float32, and refuses a target that would only broadcast."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pytreenet.core.arrays import describe, is_array, is_inexact
+from pytreenet.core.fields import Buffer
+from pytreenet.core.module import Module
+from pytreenet.nn import _indices
+from pytreenet.nn._inputs import as_array, require_rank, widened
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> jax.Array:
+    """`-weight[target] * log_softmax(input)[target]`, for logits `(batch, classes, ...)`.
+
+    `target` holds integer labels `(batch, ...)`, or probabilities shaped like `input`. One example
+    may come without the batch axis. With labels, the mean is over the weights of those that are
+    not `ignore_index`. A label out of range raises, or gives NaN where it is traced.
+
+    >>> round(float(F.cross_entropy(jnp.zeros((2, 4)), jnp.array([0, 3]))), 4)
+    1.3863
+    """
+    _check_smoothing(label_smoothing)
+    logits, axis = _scores(input)
+    log_probs = jax.nn.log_softmax(logits, axis)
+    given = as_array(target, "The target")
+    if not is_inexact(given) or given.shape != logits.shape:
+        return _of_labels(log_probs, axis, target, weight, ignore_index, reduction, label_smoothing)
+    if ignore_index >= 0:
+        raise ValueError("ignore_index needs integer labels. Set those probabilities to zero.")
+    wanted = widened(given) * (1 - label_smoothing) + label_smoothing / logits.shape[axis]
+    wanted = _by_class(wanted, weight, axis)
+    # A masked class that has no probability adds nothing, where 0 * -inf would be NaN.
+    log_probs = jnp.where((wanted == 0) & jnp.isneginf(log_probs), 0, log_probs)
+    return _reduce(-jnp.sum(wanted * log_probs, axis), reduction)
+
+
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> jax.Array:
+    """`-weight[target] * input[target]`: `cross_entropy` for an input of log-probabilities."""
+    return _of_labels(*_scores(input), target, weight, ignore_index, reduction, 0.0)
+
+
+def binary_cross_entropy_with_logits(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Any = None,
+) -> jax.Array:
+    """`-weight * (pos_weight * y * log(sigmoid(x)) + (1 - y) * log(sigmoid(-x)))`."""
+    x, y = _pair(input, target)
+    positive = _scaled(y, pos_weight, "pos_weight") * jax.nn.log_sigmoid(x)
+    losses = -(positive + (1 - y) * jax.nn.log_sigmoid(-x))
+    return _reduce(_scaled(losses, weight, "weight"), reduction)
+
+
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+    """`abs(input - target) ** 2`."""
+    error = jnp.subtract(*_pair(input, target))
+    return _reduce(jnp.square(jnp.abs(error) if jnp.iscomplexobj(error) else error), reduction)
+
+
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+    """`abs(input - target)`. An exact prediction gets no gradient."""
+    error = jnp.subtract(*_pair(input, target))
+    # JAX gives abs a slope of 1 at zero.
+    return _reduce(jnp.abs(jnp.where(error == 0, 0, error)), reduction)
+
+
+def smooth_l1_loss(
+    input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0
+) -> jax.Array:
+    """For an error `d`: `d**2 / (2 * beta)` within `beta` of zero, else `abs(d) - beta / 2`."""
+    _check_beta(beta)
+    if beta == 0:
+        return l1_loss(input, target, reduction=reduction)
+    return huber_loss(input, target, reduction, beta) / beta
+
+
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> jax.Array:
+    """For an error `d`: `d**2 / 2` within `delta` of zero, else `delta * (abs(d) - delta / 2)`."""
+    _check_delta(delta)
+    error = jnp.subtract(*_pair(input, target))
+    clipped = jnp.where(jnp.abs(error) < delta, error, delta * jnp.sign(error))
+    return _reduce(clipped * (error - clipped / 2), reduction)
+
+
+def _scores(input: Any) -> tuple[jax.Array, int]:
+    """Scores for each class, and the axis of the classes."""
+    scores = widened(as_array(input))
+    if scores.ndim == 0:
+        raise ValueError("Expected an input of shape (batch, classes, ...), got a scalar.")
+    return scores, min(1, scores.ndim - 1)
+
+
+def _of_labels(
+    log_probs: jax.Array,
+    axis: int,
+    target: Any,
+    weight: Any,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+) -> jax.Array:
+    classes = log_probs.shape[axis]
+    labels = _labels(target, log_probs.shape, axis, ignore_index)
+    bounds = jnp.iinfo(labels.dtype)
+    if bounds.min <= ignore_index <= bounds.max:
+        kept = labels != labels.dtype.type(ignore_index)
+    else:
+        kept = jnp.ones_like(labels, bool)
+
+    # A mask, not a gather: its gradient fuses with the softmax's, where a scatter would not.
+    each_class = _along(jnp.arange(classes, dtype=labels.dtype), axis, log_probs.ndim)
+    chosen = (jnp.expand_dims(labels, axis) == each_class) & jnp.expand_dims(kept, axis)
+    log_probs = _by_class(log_probs, weight, axis)
+    losses = -jnp.sum(jnp.where(chosen, log_probs, 0), axis)
+    if smoothing:
+        uniform = jnp.where(kept, -jnp.mean(log_probs, axis), 0)
+        losses = (1 - smoothing) * losses + smoothing * uniform
+    # A factor, so that a bad label spoils the gradient as well as the loss.
+    losses *= jnp.where(kept & ((labels < 0) | (labels >= classes)), jnp.nan, 1.0)
+    if reduction != "mean":
+        return _reduce(losses, reduction)
+    counted = kept if weight is None else _by_class(chosen, weight, axis)
+    return jnp.sum(losses) / jnp.sum(counted, dtype=losses.dtype)
+
+
+def _labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> jax.Array:
+    """`target` as integers of at least 32 bits, once it fits scores of this shape."""
+    labels, expected = as_array(target, "The target"), shape[:axis] + shape[axis + 1 :]
+    if labels.shape != expected:
+        if labels.shape == (*expected, 1):
+            fix = "Use target.squeeze(-1)."
+        elif labels.shape == shape:
+            fix = f"For one-hot rows, use target.argmax({axis})."
+        elif labels.shape == shape[:-1]:
+            fix = "The classes go on axis 1: use jnp.moveaxis(input, -1, 1)."
+        else:
+            fix = "Give one label for each example."
+        raise ValueError(
+            f"Expected labels of shape {expected} for an input of shape {shape}, "
+            f"got {labels.shape}. {fix}"
+        )
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"Labels must be integers, not {describe(labels)}. Use target.astype(int).")
+    limit = _indices.Limit("label", shape[axis], ignore_index)
+    _indices.check(target if is_array(target) else labels, limit)
+    return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+
+
+def _along(vector: jax.Array, axis: int, rank: int) -> jax.Array:
+    return lax.expand_dims(vector, [other for other in range(rank) if other != axis])
+
+
+def _by_class(values: jax.Array, weight: Any, axis: int) -> jax.Array:
+    if weight is None:
+        return values
+    weight = as_array(weight, "weight")
+    require_rank(weight, 1, "class weights")
+    if weight.shape != (values.shape[axis],):
+        raise ValueError(
+            f"Expected a weight for each of {values.shape[axis]} classes, got {len(weight)}."
+        )
+    return values * _along(widened(weight), axis, values.ndim)
+
+
+def _pair(input: Any, target: Any) -> tuple[jax.Array, jax.Array]:
+    x, y = as_array(input), as_array(target, "The target")
+    if x.shape != y.shape:
+        fix = "target.reshape" if x.size == y.size else "jnp.broadcast_to"
+        arguments = "input.shape" if x.size == y.size else "target, input.shape"
+        raise ValueError(
+            f"Expected a target of the input's shape, {x.shape}, got {y.shape}. "
+            f"If that is meant, use {fix}({arguments})."
+        )
+    return widened(x), widened(y)
+
+
+def _scaled(values: jax.Array, factor: Any, name: str) -> jax.Array:
+    if factor is None:
+        return values
+    factor = widened(as_array(factor, name))
+    extra = values.ndim - factor.ndim
+    sizes = zip(factor.shape, values.shape[extra:], strict=True)
+    if extra < 0 or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"Expected a {name} that broadcasts to the input's shape, {values.shape}, "
+            f"got {factor.shape}."
+        )
+    return values * lax.expand_dims(factor, range(extra))
+
+
+def _reduce(losses: jax.Array, reduction: str) -> jax.Array:
+    _check_reduction(reduction)
+    if reduction == "none":
+        return losses
+    return jnp.mean(losses) if reduction == "mean" else jnp.sum(losses)
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
+
+
+def _check_smoothing(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+
+
+def _check_beta(beta: float) -> None:
+    if not 0 <= beta < math.inf:
+        raise ValueError(f"beta must be finite and at least 0, not {beta}.")
+
+
+def _check_delta(delta: float) -> None:
+    if not 0 < delta < math.inf:
+        raise ValueError(f"delta must be finite and above 0, not {delta}.")
+
+
+def _weights(weight: Any, name: str) -> jax.Array:
+    """A loss module's weights, as a floating buffer."""
+    if weight is not None:
+        weight = as_array(weight, name)
+        weight = weight if is_inexact(weight) else widened(weight)
+    return Buffer(weight)
+
+
+class _Loss(Module):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        _check_reduction(reduction)
+        self.reduction = reduction
+
+
+class _LabelLoss(_Loss):
+    def __init__(
+        self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        if isinstance(ignore_index, bool) or not hasattr(ignore_index, "__index__"):
+            raise TypeError(f"ignore_index must be an int, not {ignore_index!r}.")
+        self.ignore_index = int(ignore_index)
+        self.weight = _weights(weight, "weight")
+        if weight is not None and self.weight.ndim != 1:
+            raise ValueError(f"Expected one weight for each class, got shape {self.weight.shape}.")
+
+
+class NLLLoss(_LabelLoss):
+    """`F.nll_loss` as a module. `weight` is a buffer."""
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return nll_loss(
+            input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
+        )
+
+
+class CrossEntropyLoss(_LabelLoss):
+    """`F.cross_entropy` as a module. `weight` is a buffer.
+
+    >>> nn.CrossEntropyLoss(reduction="none")(jnp.zeros((2, 4)), jnp.array([0, 3])).shape
+    (2,)
+    """
+
+    def __init__(
+        self,
+        weight: Any = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
+        _check_smoothing(label_smoothing)
+        self.label_smoothing = float(label_smoothing)
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+class BCEWithLogitsLoss(_Loss):
+    """`F.binary_cross_entropy_with_logits` as a module. Both weights are buffers."""
+
+    def __init__(
+        self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.weight = _weights(weight, "weight")
+        self.pos_weight = _weights(pos_weight, "pos_weight")
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )
+
+
+class MSELoss(_Loss):
+    """`F.mse_loss` as a module."""
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return mse_loss(input, target, reduction=self.reduction)
+
+
+class L1Loss(_Loss):
+    """`F.l1_loss` as a module."""
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return l1_loss(input, target, reduction=self.reduction)
+
+
+class SmoothL1Loss(_Loss):
+    """`F.smooth_l1_loss` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        _check_beta(beta)
+        self.beta = float(beta)
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class HuberLoss(_Loss):
+    """`F.huber_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        _check_delta(delta)
+        self.delta = float(delta)
+
+    def forward(self, input: Any, target: Any) -> jax.Array:
+        return huber_loss(input, target, self.reduction, self.delta)
