@@ -1,13 +1,452 @@
-"""Activations."""
+"""Activations. At a kink, each has the gradient that PyTorch gives it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from pytreenet.core.arrays import describe, is_traced
+from pytreenet.core.errors import nearest
+from pytreenet.core.module import Module
+from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
+from pytreenet.nn._indices import Limit, check
+from pytreenet.nn._inputs import as_array, count, require_rank, widened
+from pytreenet.nn._parameters import declare
+from pytreenet.nn._spatial import floating, wrong_channels
+
+
+def _floats(input: Any) -> jax.Array:
+    return floating(as_array(input))
+
+
+@never_in_place
+def relu(input: Any, inplace: bool = False) -> jax.Array:
+    """`max(x, 0)`."""
+    return jax.nn.relu(as_array(input))
+
+
+@never_in_place
+def relu6(input: Any, inplace: bool = False) -> jax.Array:
+    """`min(max(x, 0), 6)`."""
+    return jax.nn.relu6(as_array(input))
+
+
+@never_in_place
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> jax.Array:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    x = _floats(input)
+    return jnp.where(x > 0, x, negative_slope * x)
+
+
+def prelu(input: Any, weight: Any) -> jax.Array:
+    """`leaky_relu` with one slope, or one for each channel (axis 1)."""
+    x, slope = _floats(input), jnp.atleast_1d(as_array(weight, "The weight"))
+    require_rank(slope, 1, "a weight")
+    if slope.size != 1 and x.shape[1:2] != slope.shape:
+        raise wrong_channels(x, 1, slope.size, f"(N, {slope.size}, ...)")
+    slope = slope.reshape([slope.size if axis == 1 else 1 for axis in range(x.ndim)])
+    return jnp.where(x > 0, x, (slope * x).astype(x.dtype))
+
+
+@never_in_place
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return jax.nn.elu(_floats(input), alpha)
+
+
+@never_in_place
+def selu(input: Any, inplace: bool = False) -> jax.Array:
+    """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
+    return jax.nn.selu(_floats(input))
+
+
+@never_in_place
+def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    x, alpha = _floats(input), _non_zero(alpha, "alpha")
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
+
+
+def gelu(input: Any, approximate: str = "none") -> jax.Array:
+    """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
+    return jax.nn.gelu(_floats(input), _approximation(approximate) == "tanh")
+
+
+@never_in_place
+def silu(input: Any, inplace: bool = False) -> jax.Array:
+    """`x * sigmoid(x)`, also called swish."""
+    return jax.nn.silu(_floats(input))
+
+
+@never_in_place
+def mish(input: Any, inplace: bool = False) -> jax.Array:
+    """`x * tanh(softplus(x))`."""
+    return jax.nn.mish(_floats(input))
+
+
+def sigmoid(input: Any) -> jax.Array:
+    """`1 / (1 + exp(-x))`."""
+    return jax.nn.sigmoid(_floats(input))
+
+
+def logsigmoid(input: Any) -> jax.Array:
+    """`log(sigmoid(x))`, without overflow."""
+    return jax.nn.log_sigmoid(_floats(input))
+
+
+def tanh(input: Any) -> jax.Array:
+    """The hyperbolic tangent."""
+    return jnp.tanh(_floats(input))
+
+
+@never_in_place
+def hardtanh(
+    input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> jax.Array:
+    """`x` clipped to `[min_val, max_val]`."""
+    x, (low, high) = _floats(input), _interval(min_val, max_val)
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
+@never_in_place
+def hardsigmoid(input: Any, inplace: bool = False) -> jax.Array:
+    """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
+    return (hardtanh(input, -3, 3) + 3) / 6
+
+
+@never_in_place
+def hardswish(input: Any, inplace: bool = False) -> jax.Array:
+    """`x * hardsigmoid(x)`."""
+    x = _floats(input)
+    return x * hardsigmoid(x)
+
+
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+    x, beta = _floats(input), _non_zero(beta, "beta")
+    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
+
+
+def softsign(input: Any) -> jax.Array:
+    """`x / (1 + |x|)`."""
+    return jax.nn.soft_sign(_floats(input))
+
+
+def glu(input: Any, dim: int = -1) -> jax.Array:
+    """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
+    x = _floats(input)
+    axis = axis_of(x.shape, dim)
+    if x.shape[axis] % 2:
+        raise ValueError(f"Expected an even size along dim={dim}, got an input of shape {x.shape}.")
+    return jax.nn.glu(x, axis)
+
+
+def softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
+    """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32."""
+    x = _floats(input) if dtype is None else as_array(input).astype(dtype)
+    return jax.nn.softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
+
+
+def log_softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
+    """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
+    x = _floats(input) if dtype is None else as_array(input).astype(dtype)
+    return jax.nn.log_softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
+
+
+def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
+    """Float32 rows with a 1 at each label. By default there are `max(labels) + 1` classes.
+
+    A label out of range raises, or under `jit` gives a row of NaN.
+
+    >>> F.one_hot(jnp.array([2, 0])).tolist()
+    [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
+    labels = as_array(tensor, "The labels")
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"one_hot takes integer labels, not {describe(labels)}. Use astype(int).")
+    if num_classes == -1:
+        if is_traced(labels) or not labels.size:
+            raise ValueError("Traced or empty labels do not show their range. Pass num_classes.")
+        with jax.ensure_compile_time_eval():
+            num_classes = max(int(labels.max()), 0) + 1
+    check(labels, Limit("label", count(num_classes, "num_classes")))
+    rows = jax.nn.one_hot(labels.astype(int), num_classes, dtype=jnp.float32)
+    return jnp.where(rows.any(-1, keepdims=True), rows, jnp.nan)
+
+
+def _non_zero(value: Any, argument: str) -> float:
+    if number(value, argument) == 0:
+        raise ValueError(f"{argument} must not be 0, because the formula divides by it.")
+    return float(value)
+
+
+def _interval(min_val: Any, max_val: Any) -> tuple[float, float]:
+    low = number(min_val, "min_val")
+    return low, number(max_val, "max_val", low)
+
+
+def _approximation(approximate: Any) -> str:
+    return one_of(approximate, ("none", "tanh"), "approximate")
+
+
+def _filled(value: float, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jnp.full(shape, value, dtype)
+
+
+def identity(input: Any) -> Any:
+    return input
+
+
+def last_axis_softmax(input: Any) -> jax.Array:
+    return softmax(input, -1)
+
+
+def last_axis_log_softmax(input: Any) -> jax.Array:
+    return log_softmax(input, -1)
+
+
+_NAMED: dict[str, Callable[..., Any]] = {
+    "celu": celu,
+    "elu": elu,
+    "exponential": jnp.exp,
+    "gelu": gelu,
+    "glu": glu,
+    "hard_sigmoid": hardsigmoid,
+    "hard_silu": hardswish,
+    "hard_swish": hardswish,
+    "hard_tanh": hardtanh,
+    "identity": identity,
+    "leaky_relu": leaky_relu,
+    "linear": identity,
+    "log_sigmoid": logsigmoid,
+    "log_softmax": last_axis_log_softmax,
+    "mish": mish,
+    "relu": relu,
+    "relu6": relu6,
+    "selu": selu,
+    "sigmoid": sigmoid,
+    "silu": silu,
+    "softmax": last_axis_softmax,
+    "softplus": softplus,
+    "softsign": softsign,
+    "swish": silu,
+    "tanh": tanh,
+}
 
 
 def by_name(activation: Any) -> Callable[..., Any] | None:
-    """The function that an `activation=` argument names. A callable or None passes through."""
+    """The function that an `activation=` argument names. A callable or None passes through.
+
+    Case and underscores do not count, so Keras's and PyTorch's spellings both work.
+    """
+    if isinstance(activation, type):
+        name = activation.__name__
+        raise TypeError(f"activation got the class {name}. Use {name}().")
     if activation is None or callable(activation):
         return activation  # type: ignore[no-any-return]
-    return {"relu": jax.nn.relu, "tanh": jax.nn.tanh}[activation]
+    if not isinstance(activation, str):
+        raise TypeError(f"activation must be a name or a function, not {describe(activation)}.")
+    for name, function in _NAMED.items():
+        if name.replace("_", "") == activation.lower().replace("_", ""):
+            return function
+    raise ValueError(f"There is no activation {activation!r}.{nearest(activation.lower(), _NAMED)}")
+
+
+class _Plain(Module):
+    """An activation whose one argument is `inplace`, which changes no result."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+
+class ReLU(_Plain):
+    """`max(x, 0)`.
+
+    >>> nn.ReLU()(jnp.array([-1.0, 2.0])).tolist()
+    [0.0, 2.0]
+    """
+
+    def forward(self, input: Any) -> jax.Array:
+        return relu(input)
+
+
+class ReLU6(_Plain):
+    """`min(max(x, 0), 6)`."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return relu6(input)
+
+
+class LeakyReLU(Module):
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = number(negative_slope, "negative_slope")
+
+    def forward(self, input: Any) -> jax.Array:
+        return leaky_relu(input, self.negative_slope)
+
+
+class PReLU(Module):
+    """`LeakyReLU` with a learnt slope, or one for each channel (axis 1), starting at `init`."""
+
+    weight: jax.Array
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
+    ) -> None:
+        self.num_parameters = count(num_parameters, "num_parameters")
+        start = functools.partial(_filled, number(init, "init"))
+        self.weight = declare((num_parameters,), start, device, dtype)
+
+    def forward(self, input: Any) -> jax.Array:
+        return prelu(input, self.weight)
+
+
+class ELU(Module):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = number(alpha, "alpha")
+
+    def forward(self, input: Any) -> jax.Array:
+        return elu(input, self.alpha)
+
+
+class SELU(_Plain):
+    """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return selu(input)
+
+
+class CELU(Module):
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = _non_zero(alpha, "alpha")
+
+    def forward(self, input: Any) -> jax.Array:
+        return celu(input, self.alpha)
+
+
+class GELU(Module):
+    """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = _approximation(approximate)
+
+    def forward(self, input: Any) -> jax.Array:
+        return gelu(input, self.approximate)
+
+
+class SiLU(_Plain):
+    """`x * sigmoid(x)`, also called swish."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return silu(input)
+
+
+class Mish(_Plain):
+    """`x * tanh(softplus(x))`."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return mish(input)
+
+
+class Sigmoid(Module):
+    """`1 / (1 + exp(-x))`."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return sigmoid(input)
+
+
+class LogSigmoid(Module):
+    """`log(sigmoid(x))`, without overflow."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return logsigmoid(input)
+
+
+class Tanh(Module):
+    """The hyperbolic tangent."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return tanh(input)
+
+
+class Hardtanh(Module):
+    """`x` clipped to `[min_val, max_val]`."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        self.min_val, self.max_val = _interval(min_val, max_val)
+
+    def forward(self, input: Any) -> jax.Array:
+        return hardtanh(input, self.min_val, self.max_val)
+
+
+class Hardsigmoid(_Plain):
+    """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return hardsigmoid(input)
+
+
+class Hardswish(_Plain):
+    """`x * hardsigmoid(x)`."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return hardswish(input)
+
+
+class Softplus(Module):
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = _non_zero(beta, "beta"), number(threshold, "threshold")
+
+    def forward(self, input: Any) -> jax.Array:
+        return softplus(input, self.beta, self.threshold)
+
+
+class Softsign(Module):
+    """`x / (1 + |x|)`."""
+
+    def forward(self, input: Any) -> jax.Array:
+        return softsign(input)
+
+
+class GLU(Module):
+    """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = axis_index(dim)
+
+    def forward(self, input: Any) -> jax.Array:
+        return glu(input, self.dim)
+
+
+class Softmax(Module):
+    """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32.
+
+    >>> nn.Softmax(-1)(jnp.zeros(4)).tolist()
+    [0.25, 0.25, 0.25, 0.25]
+    """
+
+    def __init__(self, dim: int) -> None:
+        self.dim = axis_index(dim)
+
+    def forward(self, input: Any) -> jax.Array:
+        return softmax(input, self.dim)
+
+
+class LogSoftmax(Module):
+    """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim = axis_index(dim)
+
+    def forward(self, input: Any) -> jax.Array:
+        return log_softmax(input, self.dim)

@@ -1,0 +1,308 @@
+"""Norms that can keep running statistics: batch norm and instance norm."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import ones, zeros
+
+from pytreenet import kernels
+from pytreenet.core.drafts import shape_pass
+from pytreenet.core.fields import Buffer
+from pytreenet.core.module import Module
+from pytreenet.kernels.normalize import group_norm
+from pytreenet.nn._arguments import flag, number
+from pytreenet.nn._inputs import count
+from pytreenet.nn._parameters import placed
+from pytreenet.nn._spatial import layout, over_batch, require_channels, wrong_channels
+from pytreenet.nn.normalization import real_input, scale_and_shift, shaped
+
+# The output, and each channel's mean and unbiased variance.
+Normalised = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def _bessel(values: int, x: jax.Array, fix: str) -> float:
+    """What makes the variance of so many values unbiased. `init` may run on a single example."""
+    if values < 2 and shape_pass.value is None:
+        raise ValueError(
+            f"Expected more than one value a channel to take statistics from, got an input of "
+            f"shape {x.shape}. {fix}"
+        )
+    return values / max(values - 1, 1)
+
+
+def _by_batch(
+    x: jax.Array, weight: Any, bias: Any, eps: float, axis_name: Hashable | None = None
+) -> Normalised:
+    values = x.shape[0] * math.prod(x.shape[2:])
+    if shape_pass.value is not None:  # `init` runs outside the transform that binds the name
+        axis_name = None
+    if axis_name is not None:
+        values *= jax.lax.axis_size(axis_name)
+    unbias = _bessel(values, x, "Use a larger batch, or model.eval() with running statistics.")
+    affine = shaped(x.shape[1:2], weight=weight, bias=bias)
+    y, mean, var = kernels.batch_norm(x, *affine, eps=eps, axis_name=axis_name)
+    return y, mean, var * unbias
+
+
+def _by_instance(x: jax.Array, weight: Any, bias: Any, eps: float) -> Normalised:
+    unbias = _bessel(math.prod(x.shape[2:]), x, "Use a larger spatial size.")
+    affine = shaped(x.shape[1:2], weight=weight, bias=bias)
+    y, mean, var = group_norm(x, *affine, groups=x.shape[1], eps=eps)
+    return y, mean.mean(0), var.mean(0) * unbias
+
+
+def _by_running(x: jax.Array, mean: Any, var: Any, weight: Any, bias: Any, eps: float) -> jax.Array:
+    arrays = shaped(x.shape[1:2], running_mean=mean, running_var=var, weight=weight, bias=bias)
+    y: jax.Array = kernels.batch_norm_inference(x, *arrays, eps=eps)
+    return y
+
+
+def _functional_input(input: Any, mean: Any, var: Any, fresh: bool, switch: str) -> jax.Array:
+    x = real_input(input)
+    if x.ndim < 2:
+        raise ValueError(f"Expected an input of shape (N, channels, ...), got {x.shape}.")
+    if flag(fresh, switch) and (mean is not None or var is not None):
+        raise ValueError(
+            f"With {switch}=True, running_mean and running_var would have to change in place, "
+            "which a function cannot do. Pass None for both, or use the layer, which keeps them."
+        )
+    if not fresh and (mean is None or var is None):
+        raise ValueError(f"With {switch}=False, pass both running_mean and running_var.")
+    return x
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> jax.Array:
+    """Normalise `(N, C, ...)` by the running statistics, or with `training=True` by the batch's.
+
+    A function cannot update running statistics, so in training both must be None, and `momentum`
+    has nothing to act on. `nn.BatchNorm2d` keeps them.
+    """
+    x = _functional_input(input, running_mean, running_var, training, "training")
+    if training:
+        return _by_batch(x, weight, bias, number(eps, "eps", 0))[0]
+    return _by_running(x, running_mean, running_var, weight, bias, number(eps, "eps", 0))
+
+
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> jax.Array:
+    """Normalise each channel of each example of `(N, C, ...)`.
+
+    As in `batch_norm`, running statistics are only read, with `use_input_stats=False`.
+    """
+    x = _functional_input(input, running_mean, running_var, use_input_stats, "use_input_stats")
+    if use_input_stats:
+        return _by_instance(x, weight, bias, number(eps, "eps", 0))[0]
+    return _by_running(x, running_mean, running_var, weight, bias, number(eps, "eps", 0))
+
+
+class _RunningNorm(Module):
+    _rank: ClassVar[int]
+
+    weight: jax.Array | None
+    bias: jax.Array | None
+    running_mean: jax.Array | None
+    running_var: jax.Array | None
+    num_batches_tracked: jax.Array | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float,
+        momentum: float | None,
+        affine: bool,
+        track_running_stats: bool,
+        device: Any,
+        dtype: Any,
+        bias: bool,
+    ) -> None:
+        self.num_features = count(num_features, "num_features")
+        self.eps = number(eps, "eps", 0)
+        self.momentum = None if momentum is None else number(momentum, "momentum", 0, 1)
+        self.affine = flag(affine, "affine")
+        self.track_running_stats = flag(track_running_stats, "track_running_stats")
+        shape = (num_features,)
+        self.weight, self.bias = scale_and_shift(shape, affine, bias, device, dtype)
+        if track_running_stats:
+            self.running_mean = placed(Buffer(shape=shape, init=zeros, dtype=dtype), device)
+            self.running_var = placed(Buffer(shape=shape, init=ones, dtype=dtype), device)
+            self.num_batches_tracked = placed(
+                Buffer(shape=(), cast=False, export=jnp.int32), device
+            )
+        else:
+            self.running_mean = self.running_var = self.num_batches_tracked = None
+
+    def _measure(self, x: jax.Array) -> Normalised:
+        """Normalise by the input's own statistics."""
+        raise NotImplementedError
+
+    def _rate(self) -> jax.Array | float:
+        """The share of the newest statistics in the running ones."""
+        raise NotImplementedError
+
+    def _normalise(self, x: jax.Array) -> jax.Array:
+        old = shaped(x.shape[1:2], running_mean=self.running_mean, running_var=self.running_var)
+        kept = all(statistic is not None for statistic in old)
+        if kept and not self.training:
+            return _by_running(x, old[0], old[1], self.weight, self.bias, self.eps)
+        y, *new = self._measure(x)
+        if kept and self.track_running_stats:
+            if not len(x):
+                raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
+            rate = self._rate()
+            self.running_mean, self.running_var = (
+                ((1 - rate) * was.astype(now.dtype) + rate * now).astype(was.dtype)
+                for was, now in zip(old, jax.lax.stop_gradient(new), strict=True)
+            )
+        return y
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
+            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
+        )
+
+
+class _BatchNorm(_RunningNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+        axis_name: Hashable | None = None,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
+        )
+        self.axis_name = axis_name
+
+    def forward(self, input: Any) -> jax.Array:
+        x, channels = real_input(input), self.num_features
+        ranks = (0, 1) if self._rank == 1 else (self._rank,)
+        expected = " or ".join(layout("N", channels, rank) for rank in ranks)
+        if x.ndim - 2 not in ranks:
+            unbatched = x.ndim - 1 in ranks and len(x) == channels
+            fix = " Add a batch axis with x[None]." if unbatched else ""
+            raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.{fix}")
+        if x.shape[1] != channels:
+            raise wrong_channels(x, 1, channels, expected)
+        return self._normalise(x)
+
+    def _measure(self, x: jax.Array) -> Normalised:
+        return _by_batch(x, self.weight, self.bias, self.eps, self.axis_name)
+
+    def _rate(self) -> jax.Array | float:
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked += 1
+        return 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+
+    def extra_repr(self) -> str:
+        named = "" if self.axis_name is None else f", axis_name={self.axis_name!r}"
+        return super().extra_repr() + named
+
+
+class BatchNorm1d(_BatchNorm):
+    """`BatchNorm2d` for inputs of shape `(N, num_features)` or `(N, num_features, length)`."""
+
+    _rank = 1
+
+
+class BatchNorm2d(_BatchNorm):
+    """`(x - mean) / sqrt(var + eps) * weight + bias` for each channel of `(N, C, height, width)`.
+
+    In training, the statistics are the batch's, and the running ones move towards them by
+    `momentum` (None: the average of all batches), so call it through `step`. The output uses the
+    biased variance and `running_var` the unbiased. In evaluation mode it uses the running ones.
+    With `axis_name`, the batch includes that axis of `jax.vmap` or `jax.shard_map`.
+    Ioffe and Szegedy, "Batch Normalization", 2015.
+
+    >>> layer, y = nn.BatchNorm2d(1, momentum=0.5).init(0).step(jnp.full((2, 1, 4, 3), 6.0))
+    >>> layer.running_mean.tolist()
+    [3.0]
+    """
+
+    _rank = 2
+
+
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm2d` for inputs of shape `(N, num_features, depth, height, width)`."""
+
+    _rank = 3
+
+
+class _InstanceNorm(_RunningNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        if momentum is None and track_running_stats:
+            raise ValueError("An instance norm counts no batches, so momentum must be a number.")
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
+        )
+
+    def forward(self, input: Any) -> jax.Array:
+        x = real_input(input)
+        require_channels(x, self._rank, self.num_features)
+        return over_batch(self._normalise, x, self._rank)
+
+    def _measure(self, x: jax.Array) -> Normalised:
+        return _by_instance(x, self.weight, self.bias, self.eps)
+
+    def _rate(self) -> float:
+        return number(self.momentum, "momentum")
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """`InstanceNorm2d` for inputs of shape `(..., num_features, length)`."""
+
+    _rank = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`(x - mean) / sqrt(var + eps)` for each channel of each example of `(..., C, height, width)`.
+
+    By default it has no arrays. `affine` and `track_running_stats` add those of `BatchNorm2d`.
+    Ulyanov, Vedaldi and Lempitsky, "Instance Normalization", 2016.
+    """
+
+    _rank = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """`InstanceNorm2d` for inputs of shape `(..., num_features, depth, height, width)`."""
+
+    _rank = 3

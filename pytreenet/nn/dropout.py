@@ -1,0 +1,135 @@
+"""Dropout, of single values or of whole channels."""
+
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pytreenet.core.module import Module
+from pytreenet.core.randomness import as_key
+from pytreenet.nn._arguments import flag, never_in_place, number
+from pytreenet.nn._inputs import as_array, widened
+from pytreenet.nn._spatial import floating, require_channels
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: each bit of x flips each bit of the result about half the time."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Uniform 32-bit words: a hash of each element's position and of 64 bits drawn from `key`.
+
+    On a CPU, `jax.random.bits` runs a loop of passes over whole arrays. This is twenty integer
+    operations an element, which XLA fuses into the loop that applies the mask.
+    """
+    if math.prod(shape) >= 2**32:  # positions would repeat
+        return jax.random.bits(key, shape, jnp.uint32)
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    position = jnp.broadcast_to(first, shape)
+    for axis in range(len(shape)):
+        stride = np.uint32(math.prod(shape[axis + 1 :]) * 0x9E3779B9 % 2**32)
+        position += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    return _scramble(_scramble(position) ^ second)
+
+
+@functools.partial(jax.jit, static_argnames=("p", "rank"))
+def _drop(x: jax.Array, key: jax.Array, p: float, rank: int) -> jax.Array:
+    if p == 1:
+        return jnp.zeros_like(x)
+    keep = _bits(key, (*x.shape[: x.ndim - rank], *[1] * rank)) >= np.uint32(p * 2**32)
+    # Scaled in float32: bfloat16 rounds 1 / 0.9 by 0.2%, which would bias every activation.
+    return jnp.where(keep, (widened(x) * (1 / (1 - p))).astype(x.dtype), 0)
+
+
+def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.Array:
+    """Drop whole slices along the last `rank` axes."""
+    x, p = as_array(input), number(p, "p", 0, 1)
+    if rank:
+        require_channels(x, rank)
+    if not flag(training, "training") or p == 0:
+        return x
+    if rng is None:
+        raise ValueError(
+            "Dropout in training needs rng=. In a module, pass rng=self.next_key() and "
+            "training=self.training."
+        )
+    return _drop(floating(x), as_key(rng, "rng"), p, rank)  # type: ignore[no-any-return]
+
+
+@never_in_place
+def dropout(
+    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
+) -> jax.Array:
+    """`nn.Dropout` as a function. In training it needs a key as `rng=`."""
+    return _dropout(0, input, p, training, rng)
+
+
+@never_in_place
+def dropout1d(
+    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
+) -> jax.Array:
+    """`nn.Dropout1d` as a function. In training it needs a key as `rng=`."""
+    return _dropout(1, input, p, training, rng)
+
+
+@never_in_place
+def dropout2d(
+    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
+) -> jax.Array:
+    """`nn.Dropout2d` as a function. In training it needs a key as `rng=`."""
+    return _dropout(2, input, p, training, rng)
+
+
+@never_in_place
+def dropout3d(
+    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
+) -> jax.Array:
+    """`nn.Dropout3d` as a function. In training it needs a key as `rng=`."""
+    return _dropout(3, input, p, training, rng)
+
+
+class _Dropout(Module):
+    _rank: ClassVar[int]
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = number(p, "p", 0, 1)
+
+    def forward(self, input: Any) -> jax.Array:
+        key = self.next_key() if self.training and self.p else None
+        return _dropout(self._rank, input, self.p, self.training, key)
+
+
+class Dropout(_Dropout):
+    """In training, zeroes each value with probability `p` and divides the rest by `1 - p`.
+
+    The call then needs `rng=`. In evaluation mode the input passes through.
+
+    >>> sorted(set(nn.Dropout(0.5)(jnp.ones(100), rng=0).tolist()))
+    [0.0, 2.0]
+    """
+
+    _rank = 0
+
+
+class Dropout1d(_Dropout):
+    """`Dropout` of whole channels, for inputs of shape `(..., channels, length)`."""
+
+    _rank = 1
+
+
+class Dropout2d(_Dropout):
+    """`Dropout` of whole channels, for inputs of shape `(..., channels, height, width)`."""
+
+    _rank = 2
+
+
+class Dropout3d(_Dropout):
+    """`Dropout` of whole channels, for inputs of shape `(..., channels, depth, height, width)`."""
+
+    _rank = 3
