@@ -6,12 +6,19 @@ from pytreenet.core.errors import DiscardedResultWarning
 from pytreenet.core.fields import Buffer, Parameter, field
 from pytreenet.core.module import Module
 from pytreenet.core.state import tree_equal
+from pytreenet.training.history import History, NonFiniteError
+from pytreenet.training.optimizer import Optimizer
+from pytreenet.training.trainer import Trainer
 
 __all__ = [
     "Buffer",
     "DiscardedResultWarning",
+    "History",
     "Module",
+    "NonFiniteError",
+    "Optimizer",
     "Parameter",
+    "Trainer",
     "field",
     "nn",
     "stateful",

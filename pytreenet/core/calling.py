@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Protocol, TypeVar, overload
 
 import jax
@@ -28,8 +28,9 @@ def is_running(node: Node) -> bool:
     return node._draft is not None and node._draft.scope.mode is not Mode.EDIT
 
 
-def enter(node: Any, mode: Mode, rng: Any, body: Callable[[Any], R]) -> tuple[Any, R]:
-    """Run `body` on `node` if it is part of a call already, or else on a new draft of it."""
+@contextlib.contextmanager
+def entered(node: M, mode: Mode, rng: Any) -> Iterator[M]:
+    """Yield `node` if it is part of a call already, or else a draft that is frozen on leaving."""
     probing = shape_pass.value is not None
     with contextlib.ExitStack() as stack:
         if not is_running(node):
@@ -39,26 +40,32 @@ def enter(node: Any, mode: Mode, rng: Any, body: Callable[[Any], R]) -> tuple[An
         stack.enter_context(serving(draft, rng))
         if draft.settings.autocast is not None:
             stack.enter_context(compute_dtype(draft.settings.autocast))
-        return node, body(node)
+        yield node
 
 
-def call(node: Any, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    rng = kwargs.pop("rng", None)
-    return enter(node, mode, rng, lambda module: run_layer(draft_of(module), args, kwargs))
+def call(node: M, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[M, Any]:
+    """Run a layer. Whatever must see every layer's inputs or output belongs here."""
+    with entered(node, mode, kwargs.pop("rng", None)) as node:
+        draft = draft_of(node)
+        try:
+            args, kwargs = hooks.before(draft, args, kwargs)
+            _require_ready(draft, args, kwargs)
+            if draft.settings.hooks:
+                return node, hooks.around(draft, forward_of, args, kwargs)
+            return node, forward_of(node)(*args, **kwargs)
+        except Exception as error:
+            _add_note(error, draft, args, kwargs)
+            raise
 
 
-def run_layer(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Whatever must see every layer's inputs or output belongs here."""
-    try:
-        args, kwargs = hooks.before(draft, args, kwargs)
-        _require_ready(draft, args, kwargs)
-        return hooks.around(draft, _forward, args, kwargs)
-    except Exception as error:
-        if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-            inputs = [*map(describe, args), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
-            layer = draft.name() + (f" ({type(draft.node).__name__})" if draft.path else "")
-            error.add_note(f"{_NOTE}{layer}, called with {', '.join(inputs) or 'no input'}.")
-        raise
+def _add_note(
+    error: Exception, draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Only the innermost layer adds one."""
+    if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        inputs = [*map(describe, args), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
+        layer = draft.name() + (f" ({type(draft.node).__name__})" if draft.path else "")
+        error.add_note(f"{_NOTE}{layer}, called with {', '.join(inputs) or 'no input'}.")
 
 
 def _require_ready(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -73,12 +80,10 @@ def _require_ready(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) 
                 raise uninitialised(draft.name(key))
 
 
-def _forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run `forward` or `call`, whichever the most derived class defines."""
-    for cls in type(module).__mro__:
-        for name in ("forward", "call"):
-            if name in vars(cls):
-                return getattr(module, name)(*args, **kwargs)
+def forward_of(module: Any) -> Any:
+    """`forward` or `call`, whichever the most derived class defines."""
+    names = (n for cls in type(module).__mro__ for n in ("forward", "call") if n in vars(cls))
+    return getattr(module, next(names))
 
 
 class _Decorator(Protocol):
@@ -129,7 +134,7 @@ def stateful(method: Any = None, /, *, jit: bool = False) -> Any:
     name = getattr(method, "__name__", "method")
 
     def advance(module: Any, rng: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def body(draft: Any) -> Any:
+        with entered(module, Mode.STEP, rng) as draft:
             value = method(draft, *args, **kwargs)
             first = value[0] if isinstance(value, tuple) and value else value
             if draft_of(draft).replaced and type(first) is type(draft) and first is not draft:
@@ -137,9 +142,7 @@ def stateful(method: Any = None, /, *, jit: bool = False) -> Any:
                     f"{type(draft).__name__}.{name} is @stateful and returns self.replace(...), so "
                     "its changes would be lost. Assign to self's fields instead."
                 )
-            return value
-
-        return enter(module, Mode.STEP, rng, body)
+        return draft, value
 
     compiled = jax.jit(advance)
 

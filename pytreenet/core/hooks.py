@@ -18,7 +18,6 @@ from pytreenet.core.walking import modules, select
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Forward = Callable[[Any, Args, Kwargs], Any]
 
 _measuring = contextvars.ContextVar("measuring", default=False)
 
@@ -64,13 +63,11 @@ def before(draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return args, kwargs
 
 
-def around(draft: Draft, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+def around(draft: Draft, forward: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
     """Run `forward` and the forward hooks, between the two ends of the backward hooks."""
-    if not draft.settings.hooks:
-        return forward(draft.node, args, kwargs)
 
     def hooked(module: Any, args: Args) -> Any:
-        output = forward(module, args, kwargs)
+        output = forward(module)(*args, **kwargs)
         for hook in _of(draft, "forward"):
             result = hook.function.value(module, args, *[kwargs] * hook.with_kwargs, output)
             output = output if result is None else result

@@ -39,7 +39,10 @@ class Static:
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle fails on JAX's jitted functions, such as jnp.tanh, though they have a public name.
         module, name = (getattr(self.value, a, "") for a in ("__module__", "__name__"))
-        if str(module).startswith("jax.") and getattr(sys.modules[module], name, None) is self.value:
+        if (
+            str(module).startswith("jax.")
+            and getattr(sys.modules[module], name, None) is self.value
+        ):
             return _import_static, (module, name)
         return Static, (self.value,)
 

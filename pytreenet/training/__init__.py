@@ -1,0 +1,1 @@
+"""Optimizers, the trainer and its loop."""

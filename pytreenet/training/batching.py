@@ -1,0 +1,138 @@
+"""Data as people have it, turned into batches of NumPy or JAX arrays."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from pytreenet.core.arrays import describe, is_array, to_numpy
+from pytreenet.nn._inputs import count
+
+Batch = tuple[Any, ...]
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class Arrays:
+    """Whole arrays, cut into batches along their first axis."""
+
+    def __init__(self, data: Any, batch_size: int | None, name: str) -> None:
+        columns = _convert(data, name, copy=False)
+        self.columns: Batch = columns if isinstance(columns, tuple) else (columns,)
+        self.size = _common_length(columns, name)
+        self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+        self.starts = range(0, self.size, self.batch_size)
+
+    def length(self) -> int | None:
+        return len(self.starts)
+
+    def take(self, rows: Any) -> Batch:
+        return tuple(jax.tree.map(lambda column: column[rows], self.columns))
+
+    def join_last(self) -> None:
+        """Put the last batch together with the one before it."""
+        self.starts = self.starts[:-1]
+
+    def batches(self, shuffler: np.random.Generator | None = None) -> Iterator[Batch]:
+        order = np.arange(self.size) if shuffler is None else shuffler.permutation(self.size)
+        for start, stop in zip(self.starts, [*self.starts[1:], self.size], strict=True):
+            yield self.take(order[start:stop])
+
+
+class Loader:
+    """Batches that come ready-made, in their own order."""
+
+    def __init__(self, source: Iterable[Any], name: str) -> None:
+        self.source, self.name = source, name
+
+    def length(self) -> int | None:
+        with contextlib.suppress(TypeError):
+            return len(self.source)  # type: ignore[arg-type]
+        return None
+
+    def batches(self, shuffler: np.random.Generator | None = None) -> Iterator[Batch]:
+        index = -1
+        for index, raw in enumerate(self.source):
+            name = f"{self.name}'s batch {index}"
+            batch = _convert(tuple(raw) if isinstance(raw, list) else raw, name, copy=True)
+            _common_length(batch, name)
+            yield tuple(batch) if isinstance(batch, tuple) else (batch,)
+        if index < 0:
+            raise ValueError(f"{self.name} gave no batch. Pass data that is not empty or used up.")
+
+
+Source = Arrays | Loader
+
+
+def as_source(data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
+    """A tuple, a dict or an array is whole arrays; any other iterable gives batches."""
+    if batch_size is not None:
+        batch_size = count(batch_size, "batch_size")
+    if holds_arrays(data):
+        return Arrays(data, batch_size, name)
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        raise TypeError(
+            f"{name} must be a tuple of arrays or an iterable of batches, not {describe(data)}. "
+            "Put a PyTorch Dataset in a DataLoader."
+        )
+    if batch_size is not None:
+        raise ValueError(
+            f"batch_size cuts arrays, but {name} is a {type(data).__name__}, which is taken to "
+            "give whole batches. Pass arrays as a tuple, (xs, ys), or leave batch_size out."
+        )
+    if passes > 1 and isinstance(data, Iterator):
+        raise ValueError(
+            f"{name} is an iterator, which would be used up after one epoch. "
+            "Pass something that can be iterated again, such as a list or a DataLoader."
+        )
+    return Loader(data, name)
+
+
+def holds_arrays(data: Any) -> bool:
+    rows = isinstance(data, list) and len(data) > 0 and _is_row(data[0])
+    return rows or isinstance(data, tuple | Mapping) or is_array(data)
+
+
+def _is_row(item: Any) -> bool:
+    """Whether `item` is a number or a nested list of numbers."""
+    if isinstance(item, list):
+        return len(item) > 0 and _is_row(item[0])
+    return isinstance(item, int | float | complex | np.generic)
+
+
+def size_of(batch: Batch) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def _convert(data: Any, name: str, copy: bool) -> Any:
+    """Tuples and dicts are structure; all else is an array.
+
+    A loader's batches are copied, because it may refill a buffer that a queued step still reads.
+    """
+    if data is None or (copy and isinstance(data, jax.Array)):
+        return data
+    if isinstance(data, Mapping):
+        return {key: _convert(item, f"{name}[{key!r}]", copy) for key, item in data.items()}
+    collated = copy and isinstance(data, list) and all(getattr(x, "ndim", 0) for x in data)
+    if isinstance(data, tuple) or collated:
+        items = [_convert(item, f"{name}[{i}]", copy) for i, item in enumerate(data)]
+        return data._make(items) if hasattr(data, "_make") else tuple(items)
+    array = to_numpy(data, name)
+    return np.array(array) if copy else array
+
+
+def _common_length(tree: Any, name: str) -> int:
+    lengths = {}
+    for path, array in jax.tree.leaves_with_path(tree):
+        label = name + jax.tree_util.keystr(path)
+        if array.ndim == 0:
+            raise ValueError(f"{label} is a scalar. Give it a first axis, with one row an example.")
+        lengths[label] = len(array)
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
+        raise ValueError(f"The arrays differ in length: {listed}. Give each one row an example.")
+    if not any(lengths.values()):
+        raise ValueError(f"{name} is empty. Pass at least one example.")
+    return next(iter(lengths.values()))

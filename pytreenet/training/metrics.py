@@ -1,0 +1,58 @@
+"""What `metrics=` takes, and the averaging of per-batch values."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pytreenet.core.errors import nearest
+from pytreenet.core.static import Static
+
+Metric = str | Callable[[Any, Any], Any]
+MetricsArgument = Metric | Iterable[Metric] | Mapping[str, Metric] | None
+Metrics = tuple[tuple[str, Static], ...]  # hashable, so that it can be a static argument
+
+
+def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
+    """The share of right answers, from logits with classes on axis 1, or one binary logit.
+
+    Negative labels, such as cross-entropy's `ignore_index`, do not count.
+    """
+    if output.shape == target.shape and (output.ndim == 1 or output.shape[1] == 1):
+        return jnp.mean((output > 0) == (target > 0.5))
+    if output.shape == target.shape:
+        target = target.argmax(1)
+    if output.shape[:1] + output.shape[2:] != target.shape or output.shape[1] == 1:
+        raise ValueError(
+            f"accuracy cannot compare an output of shape {output.shape} with a target of shape "
+            f"{target.shape}. Pass your own function as metrics={{name: fn}}."
+        )
+    return jnp.sum(output.argmax(1) == target) / jnp.maximum(jnp.sum(target >= 0), 1)
+
+
+_BY_NAME = {"accuracy": accuracy}
+
+
+def as_metrics(metrics: MetricsArgument) -> Metrics:
+    if isinstance(metrics, Mapping):
+        pairs = list(metrics.items())
+    else:
+        listed = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ())
+        pairs = [(m if isinstance(m, str) else getattr(m, "__name__", "<>"), m) for m in listed]
+    names = [name for name, _ in pairs]
+    for name, metric in pairs:
+        if isinstance(metric, str) and metric not in _BY_NAME:
+            raise ValueError(f"There is no metric {metric!r}.{nearest(metric, _BY_NAME)}")
+        if not isinstance(metric, str) and not callable(metric):
+            raise TypeError(f"The metric {name!r} must be a function of (output, target).")
+        if name == "loss" or name.startswith("<") or names.count(name) > 1:
+            raise ValueError(f"A metric needs a name of its own, not {name!r}. Pass {{name: fn}}.")
+    return tuple((name, Static(_BY_NAME[m] if isinstance(m, str) else m)) for name, m in pairs)
+
+
+def average(values: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, float]:
+    """Per-example means of per-batch means, the loss first."""
+    names = sorted(values[0], key=lambda name: name != "loss")
+    return {n: float(np.average([float(v[n]) for v in values], weights=sizes)) for n in names}
