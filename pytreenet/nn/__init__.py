@@ -27,6 +27,7 @@ from pytreenet.nn.activation import (
     Softsign,
     Tanh,
 )
+from pytreenet.nn.attention import MultiheadAttention
 from pytreenet.nn.batchnorm import (
     BatchNorm1d,
     BatchNorm2d,
@@ -47,6 +48,7 @@ from pytreenet.nn.conv import (
     LazyConv3d,
 )
 from pytreenet.nn.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
+from pytreenet.nn.embedding import Embedding
 from pytreenet.nn.flatten import Flatten, Unflatten
 from pytreenet.nn.linear import Dense, Identity, LazyLinear, Linear
 from pytreenet.nn.loss import (
@@ -73,14 +75,25 @@ from pytreenet.nn.pool import (
     MaxPool2d,
     MaxPool3d,
 )
+from pytreenet.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from pytreenet.nn.resize import Upsample
 from pytreenet.nn.sequential import Sequential
+from pytreenet.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "CELU",
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -108,7 +121,9 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
@@ -119,6 +134,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LazyConv1d",
     "LazyConv2d",
@@ -137,10 +153,12 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "Parameter",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "Sequential",
@@ -151,6 +169,11 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
     "functional",

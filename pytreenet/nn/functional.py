@@ -24,6 +24,7 @@ from pytreenet.nn.activation import (
     softsign,
     tanh,
 )
+from pytreenet.nn.attention import scaled_dot_product_attention
 from pytreenet.nn.batchnorm import batch_norm, instance_norm
 from pytreenet.nn.conv import (
     conv1d,
@@ -34,6 +35,7 @@ from pytreenet.nn.conv import (
     conv_transpose3d,
 )
 from pytreenet.nn.dropout import dropout, dropout1d, dropout2d, dropout3d
+from pytreenet.nn.embedding import embedding
 from pytreenet.nn.linear import linear
 from pytreenet.nn.loss import (
     binary_cross_entropy_with_logits,
@@ -93,6 +95,7 @@ __all__ = [
     "dropout2d",
     "dropout3d",
     "elu",
+    "embedding",
     "gelu",
     "glu",
     "group_norm",
@@ -122,6 +125,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "silu",

@@ -11,6 +11,7 @@ from pytreenet.core.arrays import describe, is_array, is_inexact
 from pytreenet.core.fields import Buffer
 from pytreenet.core.module import Module
 from pytreenet.nn import _indices
+from pytreenet.nn._arguments import number, one_of
 from pytreenet.nn._inputs import as_array, require_rank, widened
 
 
@@ -32,7 +33,7 @@ def cross_entropy(
     >>> round(float(F.cross_entropy(jnp.zeros((2, 4)), jnp.array([0, 3]))), 4)
     1.3863
     """
-    _check_smoothing(label_smoothing)
+    label_smoothing = number(label_smoothing, "label_smoothing", 0, 1)
     logits, axis = _scores(input)
     log_probs = jax.nn.log_softmax(logits, axis)
     given = as_array(target, "The target")
@@ -129,17 +130,19 @@ def _of_labels(
         kept = labels != labels.dtype.type(ignore_index)
     else:
         kept = jnp.ones_like(labels, bool)
+    bad = (labels < 0) | (labels >= classes)
 
     # A mask, not a gather: its gradient fuses with the softmax's, where a scatter would not.
     each_class = _along(jnp.arange(classes, dtype=labels.dtype), axis, log_probs.ndim)
-    chosen = (jnp.expand_dims(labels, axis) == each_class) & jnp.expand_dims(kept, axis)
+    chosen = (jnp.expand_dims(labels, axis) == each_class) | jnp.expand_dims(bad, axis)
+    chosen &= jnp.expand_dims(kept, axis)
     log_probs = _by_class(log_probs, weight, axis)
     losses = -jnp.sum(jnp.where(chosen, log_probs, 0), axis)
     if smoothing:
         uniform = jnp.where(kept, -jnp.mean(log_probs, axis), 0)
         losses = (1 - smoothing) * losses + smoothing * uniform
-    # A factor, so that a bad label spoils the gradient as well as the loss.
-    losses *= jnp.where(kept & ((labels < 0) | (labels >= classes)), jnp.nan, 1.0)
+    # A bad label chose every class, so that this factor spoils the gradient as well as the loss.
+    losses *= jnp.where(kept & bad, jnp.nan, 1.0)
     if reduction != "mean":
         return _reduce(losses, reduction)
     counted = kept if weight is None else _by_class(chosen, weight, axis)
@@ -219,22 +222,16 @@ def _reduce(losses: jax.Array, reduction: str) -> jax.Array:
 
 
 def _check_reduction(reduction: str) -> None:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
-
-
-def _check_smoothing(label_smoothing: float) -> None:
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+    one_of(reduction, ("mean", "sum", "none"), "reduction")
 
 
 def _check_beta(beta: float) -> None:
-    if not 0 <= beta < math.inf:
+    if not 0 <= number(beta, "beta") < math.inf:
         raise ValueError(f"beta must be finite and at least 0, not {beta}.")
 
 
 def _check_delta(delta: float) -> None:
-    if not 0 < delta < math.inf:
+    if not 0 < number(delta, "delta") < math.inf:
         raise ValueError(f"delta must be finite and above 0, not {delta}.")
 
 
@@ -290,8 +287,7 @@ class CrossEntropyLoss(_LabelLoss):
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
-        _check_smoothing(label_smoothing)
-        self.label_smoothing = float(label_smoothing)
+        self.label_smoothing = number(label_smoothing, "label_smoothing", 0, 1)
 
     def forward(self, input: Any, target: Any) -> jax.Array:
         return cross_entropy(

@@ -1,0 +1,299 @@
+"""Scaled dot-product attention (Vaswani et al., 2017), alone and with several heads."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pytreenet.core.arrays import describe
+from pytreenet.core.module import Module
+from pytreenet.nn._arguments import flag, number
+from pytreenet.nn._distributions import normal, xavier_uniform
+from pytreenet.nn._inputs import as_array, count, for_product, require_rank
+from pytreenet.nn._parameters import declare
+from pytreenet.nn.dropout import dropout
+from pytreenet.nn.linear import Linear, linear
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    rng: Any = None,
+) -> jax.Array:
+    """`softmax(scale * query @ key.T + attn_mask) @ value`, with `scale = 1 / sqrt(E)` by default.
+
+    The shapes are `(..., L, E)`, `(..., S, E)` and `(..., S, V)`. `attn_mask` broadcasts to
+    `(..., L, S)`: a float one is added, and a boolean one is true where a query *may* see a key.
+    `is_causal` also hides from query `i` the keys after `i`. A query that sees no key gives zeros.
+    With `enable_gqa`, each key and value head (axis -3) serves a run of query heads.
+
+    >>> x = jnp.ones((2, 4, 7, 8))
+    >>> F.scaled_dot_product_attention(x, x, x, is_causal=True).shape
+    (2, 4, 7, 8)
+    """
+    q, k, v = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
+    given = f"got {q.shape}, {k.shape} and {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(
+            f"Expected a query (..., L, E), a key (..., S, E) and a value (..., S, V), {given}."
+        )
+    if enable_gqa:
+        if min(q.ndim, k.ndim, v.ndim) < 3 or any(q.shape[-3] % x.shape[-3] for x in (k, v)):
+            raise ValueError(
+                f"Expected key and value heads, on axis -3, that divide the query's, {given}."
+            )
+        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    try:
+        batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"Expected a query, key and value whose leading axes broadcast, {given}. "
+            "For fewer key heads than query heads, pass enable_gqa=True."
+        ) from None
+    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
+
+    shape = (*batch, q.shape[-2], k.shape[-2])
+    masks = [_causal(*shape[-2:])] if is_causal else []
+    if attn_mask is not None:
+        masks.append(mask := _mask(attn_mask, "attn_mask"))
+        sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
+        if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(f"Expected an attn_mask that broadcasts to {shape}, got {mask.shape}.")
+    return _attend(q, k, v, masks, scale, number(dropout_p, "dropout_p", 0, 1), rng)[0]
+
+
+def _mask(value: Any, name: str) -> jax.Array:
+    mask = as_array(value, name)
+    if mask.dtype != bool and not jnp.issubdtype(mask.dtype, jnp.floating):
+        raise TypeError(
+            f"{name} must be boolean or floating, not {describe(mask)}. Use {name}.astype(bool)."
+        )
+    return mask
+
+
+def _causal(queries: int, keys: int) -> jax.Array:
+    return jnp.tri(queries, keys, dtype=bool)
+
+
+def _attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masks: Sequence[jax.Array],
+    scale: float | None,
+    dropout_p: float,
+    rng: Any,
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the attention weights. A boolean mask is true where a key may be seen."""
+    q, k, v = for_product(*(x.astype(jnp.result_type(x, 1.0)) for x in (q, k, v)))
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("...le,...se->...ls", q, k, preferred_element_type=wide)
+    scores *= 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    for mask in masks:
+        mask = lax.expand_dims(mask, range(scores.ndim - mask.ndim))
+        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
+    weights = _softmax(scores)
+    if dropout_p:
+        weights = dropout(weights, dropout_p, rng=rng)
+    weights = weights.astype(v.dtype)
+    output = jnp.einsum("...ls,...sv->...lv", weights, v, preferred_element_type=wide)
+    return output.astype(v.dtype), weights
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    """Softmax over the last axis, in which a row that is all -inf gives zeros."""
+    top = jnp.max(scores, -1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+    powers = jnp.exp(scores - top)
+    # Any other row holds exp(0), so the floor changes only a sum of zero.
+    return powers * (1 / jnp.maximum(jnp.sum(powers, -1, keepdims=True), 1))
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    weights, (change,) = _softmax(*primals), tangents
+    return weights, weights * (change - jnp.sum(weights * change, -1, keepdims=True))
+
+
+class MultiheadAttention(Module):
+    """Projects a query, key and value, attends with each head, and projects the joined heads.
+
+    The input projections start Xavier uniform and the biases at zero. They are packed in
+    `in_proj_weight`, unless `kdim` or `vdim` differs from `embed_dim`.
+
+    >>> x = jnp.ones((2, 7, 8))
+    >>> output, weights = nn.MultiheadAttention(8, 2, batch_first=True).init(0)(x, x, x)
+    >>> output.shape, weights.shape
+    ((2, 7, 8), (2, 7, 7))
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.embed_dim = size = count(embed_dim, "embed_dim")
+        self.num_heads = count(num_heads, "num_heads")
+        if size % num_heads:
+            raise ValueError(f"embed_dim, {size}, must be a multiple of num_heads, {num_heads}.")
+        self.kdim = size if kdim is None else count(kdim, "kdim")
+        self.vdim = size if vdim is None else count(vdim, "vdim")
+        self.dropout = number(dropout, "dropout", 0, 1)
+        self.add_zero_attn = flag(add_zero_attn, "add_zero_attn")
+        self.batch_first = flag(batch_first, "batch_first")
+        bias, add_bias_kv = flag(bias, "bias"), flag(add_bias_kv, "add_bias_kv")
+
+        def optional(wanted: bool, shape: tuple[int, ...], init: Any) -> Any:
+            return declare(shape, init, device, dtype) if wanted else None
+
+        packed, zeros = self.kdim == self.vdim == size, jax.nn.initializers.zeros
+        self.in_proj_weight = optional(packed, (3 * size, size), xavier_uniform)
+        self.q_proj_weight = optional(not packed, (size, size), xavier_uniform)
+        self.k_proj_weight = optional(not packed, (size, self.kdim), xavier_uniform)
+        self.v_proj_weight = optional(not packed, (size, self.vdim), xavier_uniform)
+        self.in_proj_bias = optional(bias, (3 * size,), zeros)
+        self.bias_k = optional(add_bias_kv, (1, 1, size), normal(1 / math.sqrt(size)))
+        self.bias_v = optional(add_bias_kv, (1, 1, size), normal(1 / math.sqrt(size)))
+        self.out_proj = Linear(size, size, bias, device, dtype, bias_init=zeros)
+
+    @property
+    def head_dim(self) -> int:
+        return self.embed_dim // self.num_heads
+
+    def forward(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        key_padding_mask: Any = None,
+        need_weights: bool = True,
+        attn_mask: Any = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The output, shaped like `query`, and the weights `(batch, L, S)` if `need_weights`.
+
+        `query` is `(L, batch, embed_dim)` and the others `(S, batch, kdim or vdim)`, with the first
+        two axes swapped if `batch_first`, or without the batch axis. `key_padding_mask` is
+        `(batch, S)`; `attn_mask` is `(L, S)` or `(batch * num_heads, L, S)`. A float mask is added
+        to the scores, and a boolean one is true where a key is *hidden*. `is_causal` also hides from
+        query `i` the keys after `i`. A query that sees no key has weights of zero.
+        """
+        inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
+        batch, queries, keys = self._sizes(*inputs)
+        masks = self._masks(key_padding_mask, attn_mask, batch, queries, keys)
+        if is_causal:
+            masks.append(_causal(queries, keys))
+
+        q, k, v = map(self._split_heads, self._project(*inputs))
+        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+        if extra := k.shape[-2] - keys:
+            masks = [_widened_by(mask, extra) for mask in masks]
+        rate = self.dropout if self.training else 0.0
+        rng = self.next_key() if rate else None
+        heads, weights = _attend(q, k, v, masks, None, rate, rng)
+
+        heads = jnp.moveaxis(heads, -2, self._time_axis(heads.ndim - 1))
+        output = self.out_proj(heads.reshape(*heads.shape[:-2], self.embed_dim))
+        if not need_weights:
+            return output, None
+        return output, weights.mean(-3) if average_attn_weights else weights
+
+    def _time_axis(self, rank: int) -> int:
+        return 1 if self.batch_first and rank == 3 else 0
+
+    def _sizes(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[tuple[int, ...], int, int]:
+        """The batch shape, which may be empty, and the numbers of queries and of keys."""
+        time = self._time_axis(q.ndim)
+        if q.ndim in (2, 3) and q.ndim == k.ndim == v.ndim and k.shape[:-1] == v.shape[:-1]:
+            batch, of_keys = (x.shape[:time] + x.shape[time + 1 : -1] for x in (q, k))
+            features = q.shape[-1], k.shape[-1], v.shape[-1]
+            if batch == of_keys and features == (self.embed_dim, self.kdim, self.vdim):
+                return batch, q.shape[time], k.shape[time]
+        form = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
+        raise ValueError(
+            f"Expected a query {form.format('L', self.embed_dim)}, a key "
+            f"{form.format('S', self.kdim)} and a value {form.format('S', self.vdim)}, or all "
+            f"without the batch axis, got {q.shape}, {k.shape} and {v.shape}."
+        )
+
+    def _masks(
+        self, padding: Any, pairs: Any, batch: tuple[int, ...], queries: int, keys: int
+    ) -> list[jax.Array]:
+        masks = []
+        if padding is not None:
+            mask = _mask(padding, "key_padding_mask")
+            if mask.shape != (*batch, keys):
+                raise ValueError(
+                    f"Expected a key_padding_mask of shape {(*batch, keys)}, got {mask.shape}."
+                )
+            masks.append(mask[..., None, None, :])
+        if pairs is not None:
+            mask = _mask(pairs, "attn_mask")
+            each_head = math.prod(batch) * self.num_heads, queries, keys
+            if mask.shape == each_head:
+                mask = mask.reshape(*batch, self.num_heads, queries, keys)
+            elif mask.shape != (queries, keys):
+                raise ValueError(
+                    f"Expected an attn_mask of shape {(queries, keys)} or {each_head}, "
+                    f"got {mask.shape}."
+                )
+            masks.append(mask)
+        return [~mask if mask.dtype == bool else mask for mask in masks]
+
+    def _project(self, *inputs: jax.Array) -> list[jax.Array]:
+        require_rank(self.in_proj_weight, 2, "in_proj_weight")
+        require_rank(self.in_proj_bias, 1, "in_proj_bias")
+        weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        if self.in_proj_weight is not None:
+            weights = jnp.split(self.in_proj_weight, 3)
+        biases = [None] * 3 if self.in_proj_bias is None else jnp.split(self.in_proj_bias, 3)
+        return [linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
+
+    def _split_heads(self, x: jax.Array) -> jax.Array:
+        """From the layout of the inputs to `(batch, heads, time, head_dim)`."""
+        heads = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
+        return jnp.moveaxis(heads, self._time_axis(x.ndim), -2)
+
+    def _extended(self, x: jax.Array, learned: jax.Array | None) -> jax.Array:
+        """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
+        parts = [x]
+        blank = jnp.zeros_like(x[..., :1, :])
+        if learned is not None:
+            shape = *[1] * (x.ndim - 3), self.num_heads, 1, self.head_dim
+            parts.append(blank + learned.astype(x.dtype).reshape(shape))
+        if self.add_zero_attn:
+            parts.append(blank)
+        return jnp.concatenate(parts, -2)
+
+    def extra_repr(self) -> str:
+        size = self.embed_dim
+        defaults = dict(dropout=0, add_zero_attn=False, kdim=size, vdim=size, batch_first=False)
+        changed = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
+        return ", ".join([f"embed_dim={size}", f"num_heads={self.num_heads}", *changed])
+
+
+def _widened_by(mask: jax.Array, keys: int) -> jax.Array:
+    """`mask` with further keys, which every query sees."""
+    widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys)]
+    return jnp.pad(mask, widths, constant_values=mask.dtype == bool)

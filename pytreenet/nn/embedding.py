@@ -1,0 +1,137 @@
+"""A table of vectors, looked up by integer id."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from pytreenet.core.arrays import describe, is_array, is_inexact
+from pytreenet.core.fields import Initializer
+from pytreenet.core.module import Module
+from pytreenet.nn import _indices
+from pytreenet.nn._distributions import normal
+from pytreenet.nn._inputs import as_array, count, require_rank
+from pytreenet.nn._parameters import choose, declare
+
+
+def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> jax.Array:
+    """`weight[input]`, for ids of any shape. The row `padding_idx` gets no gradient.
+
+    An id out of range, a negative one too, raises, or gives a row of NaN where it is traced.
+    """
+    ids, table = as_array(input), _table(weight)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"Ids must be integers, not {describe(ids)}. Use ids.astype(int).")
+    padding = _padding_row(padding_idx, len(table))
+    _indices.check(input if is_array(input) else ids, _indices.Limit("id", len(table)))
+    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+    rows = table.at[ids].get(
+        mode="fill",
+        fill_value=jnp.nan,
+        wrap_negative_indices=False,
+        out_sharding=_sharding_of_rows(ids, table),
+    )
+    if padding is None:
+        return rows
+    return jnp.where((ids == padding)[..., None], jax.lax.stop_gradient(rows), rows)
+
+
+def _table(weight: Any) -> jax.Array:
+    table = as_array(weight, "The table")
+    require_rank(table, 2, "a table")
+    if not is_inexact(table):
+        raise TypeError(f"The table must hold floats, not {describe(table)}. Use astype(float).")
+    return table
+
+
+def _padding_row(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is None:
+        return None
+    index = count(padding_idx, "padding_idx", -rows)
+    if index >= rows:
+        raise ValueError(f"padding_idx must be below num_embeddings, {rows}, not {index}.")
+    return index % rows
+
+
+def _sharding_of_rows(ids: jax.Array, table: jax.Array) -> NamedSharding | None:
+    """Under Explicit mesh axes JAX must be told: the rows lie where their ids do."""
+    of_ids, of_table = jax.typeof(ids).sharding, jax.typeof(table).sharding
+    if not any(of_ids.spec) and not any(of_table.spec):
+        return None
+    columns = of_table.spec[1]
+    if set(jax.tree.leaves(columns)) & set(jax.tree.leaves(tuple(of_ids.spec))):
+        columns = None
+    mesh = of_ids.mesh if any(of_ids.spec) else of_table.mesh
+    return NamedSharding(mesh, PartitionSpec(*of_ids.spec, columns))  # type: ignore[no-untyped-call]
+
+
+def _with_zero_row(
+    init: Initializer, row: int, key: jax.Array, shape: tuple[int, ...], dtype: Any
+) -> jax.Array:
+    return jnp.asarray(init(key, shape, dtype)).at[row].set(0)
+
+
+class Embedding(Module):
+    """`y = weight[ids]`. The table starts standard normal, with zeros in the row `padding_idx`.
+
+    >>> nn.Embedding(10, 4).init(0)(jnp.array([[1, 2, 9]])).shape
+    (1, 3, 4)
+    """
+
+    weight: jax.Array
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: None = None,
+        *,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        weight_init: Initializer | None = None,
+    ) -> None:
+        if max_norm is not None:
+            raise NotImplementedError(
+                "max_norm is not supported, because it rewrites the table during a lookup. "
+                "Rescale the rows that the layer returns."
+            )
+        if scale_grad_by_freq or sparse:
+            option = "sparse" if sparse else "scale_grad_by_freq"
+            raise NotImplementedError(
+                f"{option}=True is not supported: the gradient is the plain dense one. Leave it out."
+            )
+        shape = count(num_embeddings, "num_embeddings"), count(embedding_dim, "embedding_dim")
+        self.padding_idx = _padding_row(padding_idx, shape[0])
+        init = choose(weight_init, normal(1.0), "weight_init")
+        if self.padding_idx is not None:
+            init = functools.partial(_with_zero_row, init, self.padding_idx)
+        self.weight = declare(shape, init, device, dtype)
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        """A layer that holds `embeddings`, `(num_embeddings, embedding_dim)`. It needs no `init`."""
+        table = _table(embeddings)
+        layer = cls(table.shape[0], table.shape[1], padding_idx).replace(weight=table)
+        return layer.requires_grad_(not freeze)
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.weight.shape[-1]
+
+    def forward(self, input: Any) -> jax.Array:
+        return embedding(input, self.weight, self.padding_idx)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"

@@ -1,0 +1,315 @@
+"""The Transformer (Vaswani et al., 2017): its two kinds of layer, their stacks, and the whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pytreenet.core.containers import ModuleList
+from pytreenet.core.converting import as_placement, inexact_dtype
+from pytreenet.core.fields import Undrawn
+from pytreenet.core.module import Module
+from pytreenet.nn._arguments import flag
+from pytreenet.nn._distributions import xavier_uniform
+from pytreenet.nn._inputs import as_array, count
+from pytreenet.nn._parameters import declare
+from pytreenet.nn.activation import by_name, relu
+from pytreenet.nn.attention import MultiheadAttention
+from pytreenet.nn.dropout import Dropout
+from pytreenet.nn.linear import Linear
+from pytreenet.nn.normalization import LayerNorm
+
+Activation = str | Callable[..., Any]
+
+
+class _Layer(Module):
+    """A run of residual branches: the attentions named in `_attentions`, then a feed-forward one.
+
+    Branch `n` has the children `norm{n}` and `dropout{n}`, counting from 1.
+    """
+
+    _attentions = ("self_attn",)
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: Activation = relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        if count(d_model, "d_model") % count(nhead, "nhead"):
+            raise ValueError(f"d_model, {d_model}, must be a multiple of nhead, {nhead}.")
+        if activation is None:
+            raise TypeError("activation must be a name or a function. For none, use nn.Identity().")
+        common: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        for name in self._attentions:
+            layer = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **common)
+            setattr(self, name, layer)
+        self.linear1 = Linear(d_model, count(dim_feedforward, "dim_feedforward"), **common)
+        self.dropout = Dropout(dropout)
+        self.linear2 = Linear(dim_feedforward, d_model, **common)
+        self.norm_first = flag(norm_first, "norm_first")
+        branches = range(1, len(self._attentions) + 2)
+        for branch in branches:
+            setattr(self, f"norm{branch}", LayerNorm(d_model, layer_norm_eps, **common))
+        for branch in branches:
+            setattr(self, f"dropout{branch}", Dropout(dropout))
+        self.activation: Any = by_name(activation)
+
+    def _residuals(self, input: Any, *attentions: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        x = as_array(input)
+        for number, branch in enumerate([*attentions, self._feed_forward], 1):
+            norm, drop = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
+            x = x + drop(branch(norm(x))) if self.norm_first else norm(x + drop(branch(x)))
+        return x
+
+    def _feed_forward(self, x: jax.Array) -> Any:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+    def extra_repr(self) -> str:
+        name = getattr(self.activation, "__name__", None)
+        return f"norm_first={self.norm_first}" + (f", activation={name}" if name else "")
+
+
+def _attending(
+    layer: Module, memory: Any, mask: Any, padding: Any, is_causal: bool
+) -> Callable[[jax.Array], Any]:
+    """The branch in which `layer` attends to `memory`, or with None to the branch's own input."""
+
+    def branch(x: jax.Array) -> Any:
+        source = x if memory is None else memory
+        masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
+        return layer(x, source, source, need_weights=False, **masks)[0]
+
+    return branch
+
+
+class TransformerEncoderLayer(_Layer):
+    """Self-attention, then a feed-forward network, each as `x = norm(x + dropout(branch(x)))`.
+
+    With `norm_first`, each is `x = x + dropout(branch(norm(x)))`. Shapes and masks are those of
+    `MultiheadAttention`. In training mode the dropout needs `rng=`.
+
+    >>> layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).init(0)
+    >>> layer(jnp.ones((2, 7, 8)), is_causal=True, rng=1).shape
+    (2, 7, 8)
+    """
+
+    self_attn: MultiheadAttention
+
+    def forward(
+        self,
+        src: Any,
+        src_mask: Any = None,
+        src_key_padding_mask: Any = None,
+        is_causal: bool = False,
+    ) -> jax.Array:
+        own = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        return self._residuals(src, own)
+
+
+class TransformerDecoderLayer(_Layer):
+    """A `TransformerEncoderLayer` with a branch in the middle that attends to `memory`."""
+
+    _attentions = ("self_attn", "multihead_attn")
+
+    def forward(
+        self,
+        tgt: Any,
+        memory: Any,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> jax.Array:
+        memory = as_array(memory, "memory")
+        own = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        across = _attending(
+            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
+        )
+        return self._residuals(tgt, own, across)
+
+
+class _Stack(Module):
+    def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
+        if not isinstance(layer, Module):
+            raise TypeError(f"The layer to repeat must be a Module, not {layer!r}. Construct one.")
+        if not isinstance(norm, Module | None):
+            raise TypeError(f"norm must be a Module or None, not {norm!r}. Use nn.LayerNorm.")
+        self.layers = ModuleList([layer] * count(num_layers, "num_layers", 0))
+        self.norm = norm
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    def _through(self, x: Any, *memory: Any, **masks: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x, *memory, **masks)
+        return x if self.norm is None else self.norm(x)
+
+    def extra_repr(self) -> str:
+        return ""
+
+
+class TransformerEncoder(_Stack):
+    """Copies of `encoder_layer` in a row, then `norm`. They start equal and train apart.
+
+    >>> encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 3).init(0)
+    >>> encoder.eval()(jnp.ones((7, 2, 8))).shape
+    (7, 2, 8)
+    """
+
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = False,
+    ) -> None:
+        if enable_nested_tensor:
+            raise NotImplementedError(
+                "enable_nested_tensor=True is not supported: JAX has no nested arrays. Leave it out."
+            )
+        super().__init__(encoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        src: Any,
+        mask: Any = None,
+        src_key_padding_mask: Any = None,
+        is_causal: bool | None = None,
+    ) -> Any:
+        return self._through(
+            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
+        )
+
+
+class TransformerDecoder(_Stack):
+    """Copies of `decoder_layer` in a row, then `norm`. They start equal and train apart."""
+
+    def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        super().__init__(decoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        tgt: Any,
+        memory: Any,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Any:
+        return self._through(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
+
+
+class Transformer(Module):
+    """An encoder, and a decoder that attends to its output. It has no embeddings and no head.
+
+    `init` draws every matrix Xavier uniform, each on its own. A custom encoder or decoder keeps
+    the weights that it has already.
+
+    >>> model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).init(0).eval()
+    >>> model(jnp.ones((2, 7, 8)), jnp.ones((2, 5, 8)), tgt_is_causal=True).shape
+    (2, 5, 8)
+    """
+
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: Activation = relu,
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.d_model, self.nhead = count(d_model, "d_model"), count(nhead, "nhead")
+        self.batch_first = flag(batch_first, "batch_first")
+        sizes = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps
+        options = *sizes, batch_first, norm_first, bias, device, dtype
+        norm = LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
+        encoder, decoder = custom_encoder, custom_decoder
+        if encoder is None:
+            depth = count(num_encoder_layers, "num_encoder_layers", 0)
+            encoder = TransformerEncoder(TransformerEncoderLayer(*options), depth, norm)
+        if decoder is None:
+            depth = count(num_decoder_layers, "num_decoder_layers", 0)
+            decoder = TransformerDecoder(TransformerDecoderLayer(*options), depth, norm)
+        self.encoder = encoder.apply(_redeclare_matrices)
+        self.decoder = decoder.apply(_redeclare_matrices)
+
+    def forward(
+        self,
+        src: Any,
+        tgt: Any,
+        src_mask: Any = None,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        src_key_padding_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Any:
+        memory = self.encoder(
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
+        )
+        return self.decoder(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
+
+    @staticmethod
+    def generate_square_subsequent_mask(
+        sz: int, device: Any = None, dtype: Any = None
+    ) -> jax.Array:
+        """The causal mask as floats: -inf above the diagonal, and zero elsewhere."""
+        dtype = jnp.float32 if dtype is None else inexact_dtype(dtype, "dtype=")
+        mask = jnp.triu(jnp.full((count(sz, "sz", 0),) * 2, -jnp.inf, dtype), 1)
+        return mask if device is None else jax.device_put(mask, as_placement(device))
+
+
+def _redeclare_matrices(module: Module) -> None:
+    """A declaration of its own also stops `init` from drawing a matrix equal to its copies."""
+    for name, array in list[tuple[str, Any]](module.named_parameters(recurse=False)):
+        if isinstance(array, Undrawn) and array.ndim > 1 and None not in array.shape:
+            setattr(
+                module, name, declare(array.shape, xavier_uniform, array.placement, array.dtype)
+            )
