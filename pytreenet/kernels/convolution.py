@@ -1,17 +1,24 @@
-"""Convolution and its transpose."""
+"""Convolution and its transpose, in PyTorch's layouts."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import DTypeLike
 
-Ints = tuple[int, ...]
-Pairs = tuple[tuple[int, int], ...]
-
-
-def _add_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + bias.reshape(1, -1, *[1] * (y.ndim - 2))
+from pytreenet.kernels.choice import ConvAlgorithms, Problem, Settings, choose
+from pytreenet.kernels.geometry import (
+    Geometry,
+    Ints,
+    Pairs,
+    channels_first,
+    channels_last,
+)
+from pytreenet.kernels.primitives import bind
+from pytreenet.kernels.sharding import batch_parallel
 
 
 @partial(jax.jit, static_argnames=("stride", "padding", "dilation", "groups"))
@@ -25,9 +32,16 @@ def conv(
     dilation: Ints,
     groups: int,
 ) -> Array:
-    """Cross-correlate x `(N, in, *size)` with weight `(out, in/groups, *kernel)`."""
-    y = lax.conv_general_dilated(x, weight, stride, padding, None, dilation, None, groups)
-    return _add_bias(y, bias)
+    """Cross-correlate x `(N, in, *size)` with weight `(out, in/groups, *kernel)`.
+
+    `y[n, o, p] = bias[o] + sum(x[n, i, stride * p + dilation * t - low] * weight[o, i, t])`, over
+    the taps t and the inputs i of o's group. `conv_algorithms` tells how it will be computed. The
+    result is within 1e-4 of its largest value in float32; narrower types accumulate in float32.
+    """
+    g = Geometry(x.shape[2:], weight.shape[2:], stride, padding, dilation, groups)
+    if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
+        raise ValueError(_misfit(x, weight, g))
+    return _apply("forward", g, x, weight, bias)
 
 
 @partial(jax.jit, static_argnames=("stride", "padding", "output_padding", "dilation", "groups"))
@@ -42,15 +56,67 @@ def conv_transpose(
     dilation: Ints,
     groups: int,
 ) -> Array:
-    """The transpose of `conv` in x, for weight `(in, out/groups, *kernel)`."""
-    inputs, per_group, *kernel = weight.shape
-    weight = weight.reshape(groups, inputs // groups, per_group, *kernel).swapaxes(1, 2)
-    weight = jnp.flip(weight.reshape(groups * per_group, -1, *kernel), range(2, x.ndim))
-    edges = [
-        (d * (k - 1) - low, d * (k - 1) - high + extra)
-        for k, d, (low, high), extra in zip(kernel, dilation, padding, output_padding, strict=True)
-    ]
-    y = lax.conv_general_dilated(
-        x, weight, [1] * len(kernel), edges, stride, dilation, None, groups
+    """The input gradient of `conv`, for x `(N, in, *size)` and weight `(in, out/groups, *kernel)`.
+
+    Each axis grows to `(size - 1) * stride + dilation * (kernel - 1) + 1 - low - high +
+    output_padding`. Its algorithms and error are those of that `conv`.
+    """
+    # Output padding is less cropping at the high edge, which leaves exactly `size` windows.
+    edges = tuple(
+        (low, high - extra) for (low, high), extra in zip(padding, output_padding, strict=True)
     )
-    return _add_bias(y, bias)
+    axes = zip(x.shape[2:], weight.shape[2:], stride, dilation, edges, strict=True)
+    size = tuple((n - 1) * s + d * (k - 1) + 1 - low - high for n, k, s, d, (low, high) in axes)
+    g = Geometry(size, weight.shape[2:], stride, edges, dilation, groups)
+    if x.shape[1] != weight.shape[0] or weight.shape[0] % groups:
+        raise ValueError(_misfit(x, weight, g))
+    return _apply("input_grad", g, x, weight, bias)
+
+
+def conv_algorithms(
+    x_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    *,
+    stride: Ints,
+    padding: Pairs,
+    dilation: Ints,
+    groups: int,
+    dtype: DTypeLike = "float32",
+    platform: str | None = None,
+) -> ConvAlgorithms:
+    """The algorithms that `conv` and its gradients use here for these shapes and arguments.
+
+    It heeds `use_conv_algorithm` and `jax.default_matmul_precision`. The platform is `"cpu"`,
+    `"gpu"` or `"tpu"`; by default JAX's own.
+    """
+    outputs, inputs, *kernel = weight_shape
+    g = Geometry(tuple(x_shape[2:]), tuple(kernel), stride, padding, dilation, groups)
+    platform = platform or jax.default_backend()
+    problem = Problem(g, x_shape[0], inputs, outputs // groups, jnp.dtype(dtype), platform)
+    return choose(problem, Settings.current())
+
+
+def _misfit(x: Array, weight: Array, g: Geometry) -> str:
+    return (
+        f"A weight of shape {weight.shape} with groups={g.groups} and dilation {g.dilation} does "
+        f"not fit an input of shape {x.shape}."
+    )
+
+
+def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) -> Array:
+    if x.dtype != weight.dtype:
+        raise TypeError(f"Expected x and weight of one dtype, got {x.dtype} and {weight.dtype}.")
+
+    def run(x: Array, weight: Array, bias: Array | None) -> Array:
+        w = weight.transpose(*range(2, weight.ndim), 1, 0)
+        y = bind(role, channels_last(x), w, geometry=g, settings=Settings.current())
+        return channels_first(y if bias is None else _add_bias(y, bias))
+
+    return batch_parallel(run, x, weight, bias)
+
+
+def _add_bias(y: Array, bias: Array) -> Array:
+    # By whole rows of the image. The gradient of a plain broadcast is a sum that XLA moves in front
+    # of the transpose to channels last, where it costs a real transposed copy.
+    rows = y.reshape(y.shape[0] * math.prod(y.shape[1:-2]), y.shape[-2] * y.shape[-1])
+    return (rows + jnp.tile(bias, y.shape[-2])[None]).reshape(y.shape)

@@ -1,40 +1,146 @@
-"""Maxima and sums over sliding windows."""
+"""Maxima and sums over sliding windows.
 
-from functools import partial
+A small window is a few shifted slices, combined in one fused loop. Its gradient is one loop too
+(see `algorithms.phases`), where XLA's scatters an element at a time. A large window is pooled one
+axis after another. Maxima are exact; sums accumulate in float32 or wider.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Ints = tuple[int, ...]
-Pairs = tuple[tuple[int, int], ...]
+from pytreenet.kernels.algorithms import phases
+from pytreenet.kernels.algorithms.fusion import materialize, total
+from pytreenet.kernels.geometry import Geometry, Ints, Pairs, channels_first, channels_last
+from pytreenet.kernels.sharding import batch_parallel
+
+Pool = Callable[[Array, Geometry], Array]
+
+_MOST_TAPS = 27  # to unroll in one loop
 
 
 @partial(jax.jit, static_argnames=("window", "stride", "padding", "dilation"))
 def max_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs, dilation: Ints) -> Array:
-    """The largest value of each window of x `(N, C, *size)`."""
-    y: Array = lax.reduce_window(
-        x,
-        np.array(-np.inf, x.dtype),
-        lax.max,
-        (1, 1, *window),
-        (1, 1, *stride),
-        ((0, 0), (0, 0), *padding),
-        None,
-        (1, 1, *dilation),
-    )
-    return y
+    """The largest value of each window of x `(N, C, *size)`. Padding never wins; a NaN always does.
+
+    The gradient goes to the first winner in row-major order.
+    """
+    return _pool(_max, _long_max, x, Geometry(x.shape[2:], window, stride, padding, dilation))
 
 
 @partial(jax.jit, static_argnames=("window", "stride", "padding"))
 def sum_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs) -> Array:
     """The sum of each window of x `(N, C, *size)`, padded with zeros."""
-    y: Array = lax.reduce_window(
-        x,
-        np.array(0, x.dtype),
-        lax.add,
-        (1, 1, *window),
-        (1, 1, *stride),
-        ((0, 0), (0, 0), *padding),
+    g = Geometry(x.shape[2:], window, stride, padding, (1,) * len(window))
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32)) if floating else x
+    return _pool(_sum, _long_sum, wide, g).astype(x.dtype)
+
+
+def _pool(small: Pool, long: Pool, x: Array, g: Geometry) -> Array:
+    if 0 in g.out:
+        return jnp.zeros((*x.shape[:2], *g.out), x.dtype)
+
+    def run(x: Array) -> Array:
+        x = channels_last(x)
+        if g.taps <= _MOST_TAPS:
+            return channels_first(small(x, g))
+        for axis in reversed(range(g.rank)):  # the last first, so that ties go in row-major order
+            line = _along(axis, replace(g, size=x.shape[1:-1]))
+            x = (small if line.taps <= _MOST_TAPS else long)(x, line)
+        return channels_first(x)
+
+    return batch_parallel(run, x, kept=2)
+
+
+def _along(axis: int, g: Geometry) -> Geometry:
+    """The windows of g along one axis, leaving the others as they are."""
+
+    def only(values: tuple[Any, ...], neutral: object) -> tuple[Any, ...]:
+        return tuple(v if i == axis else neutral for i, v in enumerate(values))
+
+    return Geometry(
+        g.size, only(g.kernel, 1), only(g.stride, 1), only(g.padding, (0, 0)), only(g.dilation, 1)
     )
+
+
+def _lowest(x: Array) -> float:
+    return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min  # type: ignore[no-untyped-call]
+
+
+def _collect(t: Array, y: Array, g: Geometry, takes: list[Array]) -> Array:
+    """The tangent of y: for each window, the sum of t over the taps that it `takes`.
+
+    Training needs the transpose of this map to be fast, so that is the one written out.
+    """
+
+    def spread(cotangent: Array) -> Array:
+        parts = zip(takes, phases.reads(materialize(cotangent), g), strict=True)
+        x = total(jnp.where(taken, part, 0) for taken, part in parts)
+        return phases.merge(materialize(x), g)
+
+    tangent: Array = jax.linear_transpose(spread, y)(t)[0]
+    return tangent
+
+
+def _taps_by_phase(g: Geometry) -> list[Array]:
+    shape = (1, *phases.interleave((1,) * g.rank, g.stride), 1)
+    return [jnp.asarray(taps.reshape(shape)) for taps in phases.shifts(g).values()]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _max(x: Array, g: Geometry) -> Array:
+    return reduce(jnp.maximum, g.shifted(g.padded(x, fill=_lowest(x))))
+
+
+@_max.defjvp
+def _max_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (t,) = primals, tangents
+    y = materialize(_max(x, g))
+    parts = g.shifted(g.padded(x, fill=_lowest(x)))
+    inside = g.shifted(g.padded(jnp.ones((1, *g.size, 1), bool)))
+    winner = jnp.full(y.shape, -1, np.int32)
+    for tap in reversed(range(g.taps)):
+        winner = jnp.where(((parts[tap] == y) & inside[tap]) | jnp.isnan(parts[tap]), tap, winner)
+    winners = phases.reads(materialize(winner), g)
+    return y, _collect(t, y, g, list(map(jnp.equal, winners, _taps_by_phase(g))))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sum(x: Array, g: Geometry) -> Array:
+    return total(g.shifted(g.padded(x)))
+
+
+@_sum.defjvp
+def _sum_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = _sum(primals[0], g)
+    return y, _collect(tangents[0], y, g, [taps < g.taps for taps in _taps_by_phase(g)])
+
+
+def _long_max(x: Array, g: Geometry) -> Array:
+    """For windows along one axis: find each winner, then read it."""
+    axis = g.kernel.index(g.taps)
+    corners = g.stride[axis] * jnp.arange(g.out[axis]) - g.padding[axis][0]
+    places = corners[:, None] + g.dilation[axis] * jnp.arange(g.taps)[None]
+    inside = (places >= 0) & (places < g.size[axis])
+    # A tap in the padding reads its window's first real element instead, which changes no maximum.
+    first = jnp.take_along_axis(places, inside.argmax(1, keepdims=True), 1)
+    windows = jnp.take(
+        jnp.moveaxis(x, axis + 1, -1), jnp.where(inside, places, first), -1, mode="clip"
+    )
+    y = jnp.take_along_axis(windows, windows.argmax(-1, keepdims=True), -1)[..., 0]
+    y = jnp.where(lax.expand_dims(inside.any(1), range(y.ndim - 1)), y, _lowest(x))
+    return jnp.moveaxis(y, -1, axis + 1)
+
+
+def _long_sum(x: Array, g: Geometry) -> Array:
+    edges = ((0, 0), *g.padding, (0, 0))
+    zero = np.zeros((), x.dtype)
+    y: Array = lax.reduce_window(x, zero, lax.add, (1, *g.kernel, 1), (1, *g.stride, 1), edges)
     return y

@@ -1,0 +1,65 @@
+"""One matrix product over the input's patches (im2col): `y = patches(x) @ w`.
+
+A 1x1 convolution is the product alone. Otherwise the patches cost `taps` copies of the input, which
+pays for weight gradients, for strides, for few input channels and for groups. Direct arithmetic.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pytreenet.kernels.algorithms import phases
+from pytreenet.kernels.algorithms.fusion import delay, materialize, total
+from pytreenet.kernels.algorithms.split import by_groups
+from pytreenet.kernels.geometry import Geometry, window
+
+
+def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
+    """A row for each window: `(N * windows, taps * in)`."""
+    padded, inputs = g.padded(x), x.shape[-1]
+    if g.taps == 1:
+        return g.shifted(padded)[0].reshape(-1, inputs)
+    padded = materialize(padded) if after is None else delay(padded, after)
+    # A gather runs on every core and compiles to one small loop; a concatenation does neither.
+    size = padded.shape[1:-1]
+    grid = lax.iota(np.int32, math.prod(size)).reshape(1, *size)
+    corners = window(grid, (0,) * g.rank, g.out, g.stride)
+    offsets = np.array([np.ravel_multi_index(offset, size) for offset in g.offsets()], np.int32)
+    index = corners.reshape(-1, 1) + offsets[None]
+    rows = padded.reshape(len(x), -1, inputs).at[:, index].get(mode="promise_in_bounds")
+    return rows.reshape(-1, g.taps * inputs)
+
+
+@by_groups
+def forward(x: Array, w: Array, g: Geometry) -> Array:
+    return (_patches(x, g) @ w.reshape(-1, w.shape[-1])).reshape(len(x), *g.out, -1)
+
+
+@by_groups
+def input_grad(y: Array, w: Array, g: Geometry) -> Array:
+    inputs, outputs = w.shape[-2:]
+    w, rows = w.reshape(g.taps, inputs, outputs), y.reshape(-1, outputs)
+    if g.taps == 1:
+        axes = zip(g.size, g.out, g.stride, g.padding, strict=True)
+        edges = [(-low, n + low - (out - 1) * s - 1, s - 1) for n, out, s, (low, _) in axes]
+        x = (rows @ w[0].T).reshape(*y.shape[:-1], inputs)
+        return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    table = np.stack(list(phases.shifts(g).values()))
+    w = jnp.pad(w, ((0, 1), (0, 0), (0, 0)))[table.ravel()]  # a zero tap for phases that have none
+    columns = (rows @ w.reshape(-1, outputs).T).reshape(*y.shape[:-1], len(table), -1)
+    x = total(part[..., shift, :] for shift, part in enumerate(phases.reads(columns, g)))
+    x = x.reshape(len(y), *phases.cells(g), *g.stride, inputs)
+    order = phases.interleave(range(1, g.rank + 1), range(g.rank + 1, 2 * g.rank + 1))
+    return phases.merge(x.transpose(0, *order, x.ndim - 1), g)
+
+
+@by_groups
+def weight_grad(x: Array, y: Array, g: Geometry) -> Array:
+    shape = (*g.kernel, x.shape[-1], y.shape[-1])
+    y = y.reshape(-1, y.shape[-1])
+    if x.shape[-1] == 1 and g.taps <= 32:
+        # With one channel a patch has no contiguous run to copy, but a shifted image has.
+        return (jnp.stack(g.shifted(g.padded(x))).reshape(g.taps, -1) @ y).reshape(shape)
+    return lax.dot_general(_patches(x, g, after=y), y, (((0,), (0,)), ((), ()))).reshape(shape)

@@ -1,0 +1,61 @@
+"""Shifted slices times taps: `y = sum(x[shifted by t, i] * w[t, i])`, in one fused loop.
+
+No matrix product and no copy of the input for each tap. It wins where an output reads only a few
+values: depthwise convolutions with any multiplier (tens of times faster than XLA's) and first
+layers with one input channel. The loop is unrolled, so its code grows with `taps * in/groups`.
+Direct arithmetic.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pytreenet.kernels.algorithms import phases
+from pytreenet.kernels.algorithms.fusion import materialize, total
+from pytreenet.kernels.geometry import Geometry
+
+
+def _grouped(x: Array, groups: int) -> Array:
+    return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+
+
+def _channel(x: Array, i: int) -> Array:
+    return lax.slice_in_dim(x, i, i + 1, axis=x.ndim - 1)
+
+
+def forward(x: Array, w: Array, g: Geometry) -> Array:
+    inputs, outputs = w.shape[-2:]
+    w = w.reshape(g.taps, inputs, *[1] * (g.rank + 1), g.groups, outputs // g.groups)
+    parts = g.shifted(_grouped(g.padded(x), g.groups))
+    y = total(_channel(part, i) * w[t, i] for t, part in enumerate(parts) for i in range(inputs))
+    return materialize(y).reshape(*y.shape[:-2], outputs)
+
+
+def input_grad(y: Array, w: Array, g: Geometry) -> Array:
+    inputs, each = w.shape[-2], w.shape[-1] // g.groups
+    w = w.reshape(g.taps, inputs, g.groups, each).transpose(3, 0, 2, 1)
+    w = jnp.pad(w, ((0, 0), (0, 1), (0, 0), (0, 0)))  # a zero tap for the phases that have none
+    shape = (each, 1, *phases.interleave((1,) * g.rank, g.stride), g.groups, inputs)
+    shifts = phases.shifts(g)
+    table = w[:, np.stack(list(shifts.values())).reshape(len(shifts), -1)]
+    x = total(
+        _channel(part, o) * table[:, s].reshape(shape)[o]
+        for s, part in enumerate(phases.reads(_grouped(y, g.groups), g))
+        for o in range(each)
+    )
+    return phases.merge(x, g).reshape(len(y), *g.size, g.groups * inputs)
+
+
+def weight_grad(x: Array, y: Array, g: Geometry) -> Array:
+    inputs, outputs = x.shape[-1] // g.groups, y.shape[-1]
+    y = _grouped(y, g.groups)
+    parts = g.shifted(_grouped(g.padded(x), g.groups))
+    products = tuple(_channel(part, i) * y for part in parts for i in range(inputs))
+    # One reduction with many results reads both arrays once; separate sums would copy each slice.
+    sums = lax.reduce(
+        products,
+        (np.zeros((), y.dtype),) * len(products),
+        lambda a, b: tuple(map(lax.add, a, b)),
+        range(1, g.rank + 1),
+    )
+    return jnp.stack(sums).sum(1).reshape(*g.kernel, inputs, outputs)

@@ -1,0 +1,158 @@
+"""Winograd's minimal filtering (Lavin and Gray 2016): `y = A'[(G w) * (B' x)]` along each axis.
+
+A tile of m outputs under k taps is a polynomial product, so its values at m + k - 1 points decide
+it. The channels are then mixed by one matrix product a point: 36 in place of 144 for a 4x4 tile
+under 3x3 taps, 64 in place of 400 under 5x5. It needs stride 1 and no dilation, and wins from about
+16 channels, given enough tiles to pay for transforming the weights.
+
+The error in float32 is about 1e-5 of the largest result, and not relative to each element. A NaN or
+an infinity spreads to the whole of each tile that reads it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax import Array, lax
+
+from pytreenet.kernels.algorithms.fusion import delay, materialize, total
+from pytreenet.kernels.algorithms.split import by_groups
+from pytreenet.kernels.geometry import Geometry, Ints, pad, window
+
+Matrix = npt.NDArray[np.float64]
+
+# With the point at infinity these make eight. More would pass the error bound.
+_POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5)
+
+
+def _evaluation(points: int, terms: int) -> Matrix:
+    """From a polynomial's coefficients to its values; the value at infinity is the leading one."""
+    finite = np.vander(np.array(_POINTS[: points - 1]), terms, increasing=True)
+    return np.vstack([finite, np.eye(terms)[-1:]])
+
+
+def _interpolation(points: int) -> Matrix:
+    """B': the transpose of the map from values back to coefficients."""
+    return np.linalg.inv(_evaluation(points, points)).T.round(12).astype(np.float64)
+
+
+def most_points(g: Geometry) -> int:
+    """The most points along an axis. Errors multiply from axis to axis."""
+    return 8 if g.rank < 3 else 6
+
+
+def tile(g: Geometry, batch: int) -> Ints:
+    """The tile with the least `work`."""
+    sizes = [range(1, min(4, most_points(g) + 1 - k) + 1) if k > 1 else [1] for k in g.kernel]
+    return min(itertools.product(*sizes), key=lambda m: work(g, batch, m))
+
+
+def work(g: Geometry, batch: int, m: Ints) -> int:
+    """Multiplications for each pair of channels. Transforming weights costs as much as 48 tiles."""
+    return math.prod(_points(g, m)) * (batch * math.prod(_counts(g, m)) + 48)
+
+
+def _points(g: Geometry, m: Ints) -> Ints:
+    return tuple(n + k - 1 for n, k in zip(m, g.kernel, strict=True))
+
+
+def _counts(g: Geometry, m: Ints) -> Ints:
+    return tuple(-(-out // n) for out, n in zip(g.out, m, strict=True))
+
+
+def _mix(matrix: Matrix, parts: list[Array], axis: int) -> Array:
+    """`matrix @ parts` as one fused loop, with the matrix's rows along a new `axis`."""
+    shape = [-1 if i == axis else 1 for i in range(parts[0].ndim + 1)]
+    columns = matrix.T.astype(parts[0].dtype)
+    return total(
+        column.reshape(shape) * lax.expand_dims(part, [axis])
+        for column, part in zip(columns, parts, strict=True)
+    )
+
+
+def _to_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Array:
+    """Transform the tiles, m apart, of `(N, *size, C)`. Gives `(points, tiles, C)`."""
+    for done, (matrix, step, count) in enumerate(zip(matrices, m, _counts(g, m), strict=True)):
+        x = materialize(x) if done else x
+        parts = [
+            lax.slice_in_dim(x, i, i + step * (count - 1) + 1, step, axis=2 * done + 1)
+            for i in range(matrix.shape[1])
+        ]
+        x = _mix(matrix, parts, done)
+    return x.reshape(math.prod(_points(g, m)), -1, x.shape[-1])
+
+
+def _from_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Array:
+    """The transpose of `_to_points`. Where tiles overlap, they add up."""
+    x = x.reshape(*_points(g, m), -1, *_counts(g, m), x.shape[-1])
+    for done, (matrix, step) in enumerate(zip(matrices, m, strict=True)):
+        rows = np.pad(matrix.T, ((0, -matrix.shape[1] % step), (0, 0)))
+        blocks, tiles = np.split(rows, len(rows) // step), g.rank + done
+        terms = []
+        for later, block in enumerate(blocks):  # rows that land this many tiles further on
+            edges = [(0, 0)] * (tiles - 1) + [(later, len(blocks) - 1 - later)]
+            terms.append(pad(_mix(block, list(x), tiles + 1), edges))
+        x = materialize(total(terms))
+    size = [x.shape[2 * axis + 1] * step for axis, step in enumerate(m)]
+    return x.reshape(len(x), *size, x.shape[-1])
+
+
+def _input_matrices(g: Geometry, m: Ints) -> Iterable[Matrix]:
+    return map(_interpolation, _points(g, m))
+
+
+def _output_matrices(g: Geometry, m: Ints) -> Iterable[Matrix]:
+    return map(_evaluation, _points(g, m), m)
+
+
+def _weight_matrix(g: Geometry, m: Ints) -> Matrix:
+    matrix = np.ones((1, 1))
+    for points, k in zip(_points(g, m), g.kernel, strict=True):
+        matrix = np.kron(matrix, _evaluation(points, k)).astype(np.float64)
+    return matrix
+
+
+def _whole_tiles(x: Array, g: Geometry, m: Ints) -> Array:
+    axes = zip(_counts(g, m), m, g.kernel, strict=True)
+    return g.padded(x, [count * step + k - 1 for count, step, k in axes])
+
+
+def _outputs(y: Array, g: Geometry, m: Ints) -> Array:
+    """Both gradients start from this, and XLA computes it once for the two."""
+    y = pad(y, [(0, -out % step) for out, step in zip(g.out, m, strict=True)])
+    return _to_points(materialize(y), _output_matrices(g, m), g, m)
+
+
+def _weights(w: Array, g: Geometry, m: Ints, until: Array) -> Array:
+    u: Array = _weight_matrix(g, m).astype(w.dtype) @ delay(w.reshape(g.taps, -1), until)
+    return u.reshape(-1, *w.shape[-2:])
+
+
+@by_groups
+def forward(x: Array, w: Array, g: Geometry) -> Array:
+    m = tile(g, len(x))
+    x = _to_points(materialize(_whole_tiles(x, g, m)), _input_matrices(g, m), g, m)
+    y = _from_points(x @ _weights(w, g, m, x), _output_matrices(g, m), g, m)
+    return window(y, (0,) * g.rank, g.out)
+
+
+@by_groups
+def input_grad(y: Array, w: Array, g: Geometry) -> Array:
+    m = tile(g, len(y))
+    y = _outputs(y, g, m)
+    x = jnp.einsum("pto,pio->pti", y, _weights(w, g, m, y))
+    x = _from_points(x, _input_matrices(g, m), g, m)
+    return g.unpadded(x)
+
+
+@by_groups
+def weight_grad(x: Array, y: Array, g: Geometry) -> Array:
+    m = tile(g, len(x))
+    y = _outputs(y, g, m)
+    x = _to_points(delay(_whole_tiles(x, g, m), y), _input_matrices(g, m), g, m)
+    u = jnp.einsum("pti,pto->pio", x, y)
+    w: Array = _weight_matrix(g, m).T.astype(u.dtype) @ u.reshape(len(u), -1)
+    return w.reshape(*g.kernel, *u.shape[1:])

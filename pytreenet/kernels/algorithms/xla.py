@@ -1,0 +1,62 @@
+"""XLA's own convolution, for any shape, dtype and platform. Direct arithmetic.
+
+All three maps are issued as plain NHWC by HWIO convolutions of explicitly transposed operands.
+XLA's CPU backend brings other layouts to that form only outside loops: inside `lax.scan` the
+weight gradient that autodiff emits falls to a scalar loop, 10 to 80 times slower.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pytreenet.kernels.geometry import Geometry
+
+
+def _layout(rank: int) -> lax.ConvDimensionNumbers:
+    data = (0, rank + 1, *range(1, rank + 1))
+    return lax.ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data)
+
+
+def _flipped(w: Array, groups: int) -> Array:
+    """Reverse the taps of w `(*kernel, in/groups, out)` and swap its channels within each group."""
+    *kernel, inputs, outputs = w.shape
+    w = lax.rev(w, range(len(kernel))).reshape(*kernel, inputs, groups, outputs // groups)
+    return jnp.swapaxes(w, -1, -3).reshape(*kernel, outputs // groups, groups * inputs)
+
+
+def forward(x: Array, w: Array, g: Geometry) -> Array:
+    return lax.conv_general_dilated(
+        x, w, g.stride, g.padding, None, g.dilation, _layout(g.rank), g.groups
+    )
+
+
+def input_grad(y: Array, w: Array, g: Geometry) -> Array:
+    edges = [
+        (span - 1 - low, n + low - (out - 1) * s - 1)
+        for n, out, span, s, (low, _) in zip(
+            g.size, g.out, g.span, g.stride, g.padding, strict=True
+        )
+    ]
+    return lax.conv_general_dilated(
+        y,
+        _flipped(w, g.groups),
+        (1,) * g.rank,
+        edges,
+        g.stride,
+        g.dilation,
+        _layout(g.rank),
+        g.groups,
+    )
+
+
+def weight_grad(x: Array, y: Array, g: Geometry) -> Array:
+    edges = [
+        (low, (out - 1) * s + span - n - low)
+        for n, out, span, s, (low, _) in zip(
+            g.size, g.out, g.span, g.stride, g.padding, strict=True
+        )
+    ]
+    x, y = jnp.swapaxes(x, 0, -1), jnp.moveaxis(y, 0, -2)
+    w = lax.conv_general_dilated(
+        x, y, g.dilation, edges, None, g.stride, _layout(g.rank), batch_group_count=g.groups
+    )
+    return jnp.moveaxis(w, 0, -2)

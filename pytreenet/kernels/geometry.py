@@ -1,0 +1,104 @@
+"""Where the windows of a convolution or a pool lie, and the array moves that follow from it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import max_dim
+
+Ints = tuple[int, ...]
+Pairs = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Sliding windows over the spatial axes of a channels-last array `(N, *size, C)`."""
+
+    size: Ints
+    kernel: Ints
+    stride: Ints
+    padding: Pairs
+    dilation: Ints
+    groups: int = 1
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.size)
+
+    @property
+    def taps(self) -> int:
+        """The number of positions in a window."""
+        return math.prod(self.kernel)
+
+    @property
+    def span(self) -> Ints:
+        """The extent of a window, with the gaps that dilation leaves."""
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    @property
+    def out(self) -> Ints:
+        """The number of windows along each axis."""
+        axes = zip(self.size, self.padding, self.span, self.stride, strict=True)
+        return tuple(
+            max_dim((n + low + high - span) // s + 1, 0) for n, (low, high), span, s in axes
+        )
+
+    def offsets(self) -> Iterator[Ints]:
+        """The offset of each tap from its window's corner, in row-major order."""
+        axes = zip(self.span, self.dilation, strict=True)
+        return itertools.product(*(range(0, span, d) for span, d in axes))
+
+    def padded(self, x: Array, size: Sequence[int] | None = None, fill: float = 0) -> Array:
+        """Pad x; with `size`, move the high edges so that the result has that size."""
+        edges = self.padding
+        if size is not None:
+            axes = zip(self.padding, self.size, size, strict=True)
+            edges = tuple((low, total - n - low) for (low, _), n, total in axes)
+        return pad(x, edges, fill)
+
+    def shifted(self, padded: Array) -> list[Array]:
+        """What each tap sees of the padded input: `taps` arrays of shape `(N, *out, ...)`."""
+        return [window(padded, offset, self.out, self.stride) for offset in self.offsets()]
+
+    def unpadded(self, x: Array) -> Array:
+        """The transpose of `padded`, whatever size that gave."""
+        axes = zip(self.padding, self.size, x.shape[1:], strict=False)
+        return pad(x, [(-low, n + low - total) for (low, _), n, total in axes])
+
+
+def pad(x: Array, edges: Sequence[tuple[int, int]], fill: float = 0) -> Array:
+    """Pad the axes after the first; a negative edge crops."""
+    if all(edge == (0, 0) for edge in edges):
+        return x
+    rest = [(0, 0, 0)] * (x.ndim - 1 - len(edges))
+    return lax.pad(x, np.array(fill, x.dtype), [(0, 0, 0), *((a, b, 0) for a, b in edges), *rest])
+
+
+def window(x: Array, start: Sequence[int], count: Sequence[int], step: Ints | None = None) -> Array:
+    """Take `count` elements, `step` apart, along each of the axes after the first."""
+    step = step or (1,) * len(start)
+    stop = [a + (n - 1) * s + 1 for a, n, s in zip(start, count, step, strict=True)]
+    rest = x.shape[1 + len(start) :]
+    return lax.slice(
+        x, (0, *start, *[0] * len(rest)), (x.shape[0], *stop, *rest), (1, *step, *[1] * len(rest))
+    )
+
+
+def channels_last(x: Array) -> Array:
+    """`(N, C, *size)` to `(N, *size, C)`. XLA cancels this against the previous layer's inverse."""
+    return jnp.moveaxis(x, 1, -1)
+
+
+def channels_first(x: Array) -> Array:
+    """`(N, *size, C)` to `(N, C, *size)`."""
+    return jnp.moveaxis(x, -1, 1)
+
+
+def per_channel(v: Array, x: Array) -> Array:
+    """Give a vector `(C,)` the rank of a channels-last x."""
+    return lax.expand_dims(v, range(x.ndim - 1))

@@ -1,0 +1,33 @@
+"""Let a kernel run under every kind of mesh axis without a sharding rule for each of its steps."""
+
+from collections.abc import Callable
+
+import jax
+from jax import Array, lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+
+def batch_parallel(
+    kernel: Callable[..., Array], x: Array, *others: Array | None, kept: int = 1
+) -> Array:
+    """`kernel(x, *others)`, whose result has x's rank and its sharding along `kept` leading axes.
+
+    Auto axes need nothing. Explicit ones are handed to the compiler for the length of the call.
+    Under `shard_map`, every operand is made to vary over the same axes, as JAX's own operations do;
+    the transpose of that step sums a replicated weight's gradient across devices.
+    """
+    types = [jax.typeof(v) for v in (x, *others) if v is not None]
+    varying = frozenset().union(*(t.mat.varying for t in types))
+    args = jax.tree.map(lambda v: _vary(v, varying), (x, *others))
+    meshes = [t.sharding.mesh for t in types if AxisType.Explicit in t.sharding.mesh.axis_types]
+    if not meshes:
+        return kernel(*args)
+    mesh = meshes[0]
+    out = NamedSharding(mesh, PartitionSpec(*tuple(types[0].sharding.spec)[:kept]))  # type: ignore[no-untyped-call]
+    result: Array = jax.sharding.auto_axes(kernel, axes=mesh.explicit_axes, out_sharding=out)(*args)
+    return result
+
+
+def _vary(v: Array, axes: frozenset[str]) -> Array:
+    missing = tuple(sorted(axes - jax.typeof(v).mat.varying, key=str))
+    return lax.pcast(v, missing, to="varying") if missing else v

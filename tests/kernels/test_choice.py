@@ -1,0 +1,123 @@
+"""Asking for the algorithm, overriding it, and what other platforms get."""
+
+import threading
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pytreenet import kernels
+
+OPTIONS = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1), "groups": 1}
+X, W = jax.ShapeDtypeStruct((9, 64, 19, 22), "f"), jax.ShapeDtypeStruct((48, 64, 3, 3), "f")
+conv = partial(kernels.conv, **OPTIONS)
+gradients = jax.jit(jax.grad(lambda x, w: (conv(x, w) ** 2).sum(), (0, 1)))
+
+
+def chosen(x=X.shape, w=W.shape, **changes):
+    return kernels.conv_algorithms(x, w, **OPTIONS | changes)
+
+
+def convolutions(f, platform, *args):
+    text = jax.export.export(f, platforms=[platform])(*args).mlir_module()
+    return text.count("stablehlo.convolution")
+
+
+def test_each_family_of_shapes_gets_its_algorithm():
+    assert set(chosen()) == {"winograd"}
+    assert set(chosen(w=(48, 64, 1, 1))) == {"patches"}
+    assert set(chosen(w=(64, 1, 3, 3), groups=64)) == {"taps"}
+    assert chosen(stride=(2, 2)).weight_grad == "patches"
+
+
+def test_float64_and_the_highest_precision_get_direct_arithmetic():
+    with kernels.use_conv_algorithm("winograd"):
+        assert "winograd" not in chosen(dtype="float64")
+        with jax.default_matmul_precision("highest"):
+            assert "winograd" not in chosen()
+
+
+def test_the_highest_precision_is_exact_on_integers_even_after_a_fast_call():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-9, 9, v.shape).astype("f") for v in (X, W))
+    exact = jax.lax.conv(x, w, (1, 1), "SAME")
+    assert not np.array_equal(conv(x, w), exact)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_array_equal(conv(x, w), exact)
+
+
+def test_an_override_reaches_a_function_that_jit_has_already_traced():
+    assert convolutions(gradients, "cpu", X, W) == 0
+    with kernels.use_conv_algorithm("xla"):
+        assert convolutions(gradients, "cpu", X, W) == 3
+        with kernels.use_conv_algorithm(None):
+            assert convolutions(gradients, "cpu", X, W) == 0
+    assert convolutions(gradients, "cpu", X, W) == 0
+
+
+def test_an_override_reaches_a_function_that_jit_has_already_run():
+    x, w = jnp.zeros((64, 1, 8, 8)).at[0, 0, 0, 0].set(jnp.nan), jnp.ones((1, 1, 3, 3))
+    spoiled = jax.jit(lambda: jnp.isnan(conv(x, w)).sum())
+    assert spoiled() == 4
+    with kernels.use_conv_algorithm("winograd"):
+        assert spoiled() > 4  # a NaN fills its tile
+    assert spoiled() == 4
+
+
+def test_gradients_keep_an_override_made_inside_the_function():
+    def loss(x, w):
+        with kernels.use_conv_algorithm("xla"):
+            return (conv(x, w) ** 2).sum()
+
+    assert convolutions(jax.jit(jax.grad(loss, (0, 1))), "cpu", X, W) == 3
+
+
+def test_an_override_that_does_not_apply_leaves_the_automatic_choice():
+    automatic = chosen(stride=(2, 2))
+    with kernels.use_conv_algorithm("winograd"):
+        assert chosen(stride=(2, 2)) == automatic
+
+
+def test_an_override_stays_in_its_thread():
+    seen = []
+    with kernels.use_conv_algorithm("xla"):
+        thread = threading.Thread(target=lambda: seen.extend(chosen()))
+        thread.start()
+        thread.join()
+    assert set(seen) == {"winograd"}
+
+
+def test_an_unknown_algorithm_is_an_error_that_lists_the_known():
+    with (
+        pytest.raises(ValueError, match=r"'winograd'.*got 'fft'"),
+        kernels.use_conv_algorithm("fft"),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accelerators_get_xlas_own_convolution(platform):
+    assert set(chosen(platform=platform)) == {"xla"}
+    text = jax.export.export(gradients, platforms=[platform])(X, W).mlir_module()
+    assert text.count("stablehlo.convolution") == 3
+    assert not any(op in text for op in ("dot_general", "scatter", "barrier"))
+    members = [jax.ShapeDtypeStruct((4, *v.shape), "f") for v in (X, W)]
+    text = jax.export.export(jax.jit(jax.vmap(gradients)), platforms=[platform])(*members)
+    assert "stablehlo.while" not in text.mlir_module()
+
+
+def test_an_export_for_any_batch_size_runs():
+    def net(x):
+        y = kernels.batch_norm(conv(x, jnp.ones((3, 2, 3, 3)), jnp.ones(3)), None, None, eps=1e-5)[
+            0
+        ]
+        return kernels.max_pool(
+            y, window=(2, 2), stride=(2, 2), padding=((0, 0),) * 2, dilation=(1, 1)
+        )
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2, 6, 4"), "f")
+    exported = jax.export.export(jax.jit(net))(shape)
+    x = np.random.default_rng(0).standard_normal((5, 2, 6, 4), "f")
+    np.testing.assert_allclose(exported.call(x), net(x), atol=1e-5)
