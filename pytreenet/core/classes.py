@@ -54,7 +54,7 @@ def check_name(cls: type, name: str) -> None:
         )
 
 
-def prepare(cls: Any) -> None:
+def prepare(cls: Any, init: bool, kw_only: bool) -> None:
     own = vars(cls)
     if "__call__" in own or overrides(cls, "__call__"):
         raise TypeError(
@@ -74,11 +74,11 @@ def prepare(cls: Any) -> None:
     by_hand = parent is not base_module(cls) and not vars(parent).get("_init_is_generated")
     post_init = getattr(cls, "__post_init__", None)
     calls_parent = post_init is not None and "__init__" in post_init.__code__.co_names
-    needs_init = "__init__" not in own and bool(annotated or "__post_init__" in own)
+    needs_init = init and "__init__" not in own and bool(annotated or "__post_init__" in own)
     generate = needs_init and (calls_parent or not by_hand)
     documented = cls.__doc__
     cls.__doc__ = documented or " "  # or dataclass would write one
-    dataclasses.dataclass(cls, init=generate, eq=False, repr=False)
+    dataclasses.dataclass(cls, init=generate, kw_only=kw_only, eq=False, repr=False)
     cls.__doc__, cls._init_is_generated = documented, generate
     if needs_init and not generate:
         cls.__init__ = _extend_init(cls, parent)

@@ -47,7 +47,7 @@ class ModuleList(Module):
         """The fields that are items. A subclass may have others."""
         return [key for key in keys_of(self) if key.isdigit()]
 
-    def _key(self, index: Any) -> Hashable:
+    def _key(self, index: Any) -> Any:
         if isinstance(index, jax.core.Tracer):
             raise TypeError(f"A {type(self).__name__} needs a Python index. Use jax.lax.switch.")
         index = operator.index(index)
@@ -163,7 +163,7 @@ class ModuleDict(Module):
     ) -> None:
         self.update(() if modules is None else modules)
 
-    def _path_key(self, key: Hashable) -> Hashable:
+    def _path_key(self, key: Hashable) -> Any:
         return jax.tree_util.DictKey(key)
 
     def __len__(self) -> int:
@@ -220,7 +220,7 @@ class ModuleDict(Module):
 
 
 class _Tree(Packed, Module):
-    """A tuple or a foreign pytree. Users never hold one: reading its field rebuilds the original."""
+    """A tuple or a foreign pytree. Reading its field rebuilds the original."""
 
 
 collections.abc.Sequence.register(ModuleList)

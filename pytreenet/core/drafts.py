@@ -174,7 +174,7 @@ _Frozen = tuple[Any, dict[Entry, _Use]]
 
 def snapshot(node: N) -> N:
     """`node` as it is now, frozen."""
-    return node if node._draft is None else _freeze(node._draft, {}, None)[0]  # type: ignore[no-any-return]
+    return node if node._draft is None else _freeze(node._draft, {}, None)[0]
 
 
 def _freeze(draft: Draft, done: dict[int, _Frozen], closing: dict[int, Draft] | None) -> _Frozen:

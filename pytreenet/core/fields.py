@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+import typing
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -101,7 +102,7 @@ def Parameter(
     role = {"buffer": False} | ({} if requires_grad is None else {"frozen": not requires_grad})
     if data is None and init is None:
         raise TypeError("Parameter needs an array, or shape= and init=.")
-    return _declare("Parameter", data, shape, init, dtype, role)
+    return typing.cast(jax.Array, _declare("Parameter", data, shape, init, dtype, role))
 
 
 def Buffer(
@@ -124,7 +125,7 @@ def Buffer(
     role = {"buffer": True, "persistent": persistent, "cast": cast, "export": shown}
     if shape is not None and init is None:
         init = jax.nn.initializers.zeros
-    return _declare("Buffer", data, shape, init, dtype, role)
+    return typing.cast(jax.Array, _declare("Buffer", data, shape, init, dtype, role))
 
 
 def _declare(what: str, data: Any, shape: Any, init: Any, dtype: Any, role: dict[str, Any]) -> Any:

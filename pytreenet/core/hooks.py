@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import describe, is_inexact
+from pytreenet.core.arrays import describe, is_inexact, is_traced
 from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, shape_pass, snapshot, thaw
 from pytreenet.core.errors import dotted
 from pytreenet.core.layout import Hook, Node
@@ -83,7 +83,8 @@ def around(draft: Draft, forward: Callable[[Any], Any], args: Args, kwargs: Kwar
     if post:
         shapes = _arrays(_as_tuple(_output_shapes(draft, hooked, args)))
         zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        arrays, carrier = _input_end(tuple(post), module, _arrays(args), zeros)
+        ends = _batched_like((module, args, kwargs), (_arrays(args), zeros))
+        arrays, carrier = _input_end(tuple(post), module, *ends)
         args = _merge(args, arrays)
     output = hooked(draft.node, args)
     outputs = _as_tuple(output)
@@ -105,6 +106,17 @@ def _output_shapes(draft: Draft, hooked: Callable[[Any, Args], Any], args: Args)
         return jax.eval_shape(run)
     finally:
         _measuring.reset(token)
+
+
+def _batched_like(others: Any, tree: Any) -> Any:
+    """`tree` unchanged, but mapped by every `vmap` that maps one of `others`.
+
+    An unmapped value gets the sum of its gradients over the batch; a hook must see each alone.
+    """
+    true = jnp.array(True)
+    for leaf in filter(is_traced, jax.tree.leaves(others)):
+        true |= (leaf.ravel()[:1] == leaf.ravel()[:1]).all()
+    return jax.tree.map(lambda leaf: jnp.where(true, leaf, leaf), tree)
 
 
 def _as_tuple(output: Any) -> Args:

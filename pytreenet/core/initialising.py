@@ -72,6 +72,7 @@ def _as_shape(value: Any) -> Any:
 
 def _on_shapes(function: Callable[[Inputs], object], inputs: Inputs) -> None:
     """Trace `function`, with the arrays among its inputs as tracers and the rest as they are."""
+    treedef: Any
     flat, treedef = jax.tree.flatten(jax.tree.map(_as_shape, inputs))
     shapes = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, jax.ShapeDtypeStruct)}
 

@@ -113,7 +113,7 @@ class Node:
     _state: State
     _draft: "Draft | None" = None
 
-    def _path_key(self, key: Hashable) -> Hashable:
+    def _path_key(self, key: Hashable) -> Any:
         if str(key).isdigit():
             return jax.tree_util.SequenceKey(int(str(key)))
         return jax.tree_util.GetAttrKey(str(key))

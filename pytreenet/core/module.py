@@ -52,9 +52,10 @@ class Module(Node, metaclass=classes.ModuleMeta):
     def __init__(self) -> None:
         """Subclasses may call this, and need not."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, init: bool = True, kw_only: bool = False, **kwargs: Any) -> None:
+        """As for a dataclass, `init=False` keeps the parent's `__init__`, for type checkers too."""
         super().__init_subclass__(**kwargs)
-        classes.prepare(cls)
+        classes.prepare(cls, init, kw_only)
 
     # Calling
 
@@ -410,5 +411,5 @@ class Module(Node, metaclass=classes.ModuleMeta):
         __delattr__ = attributes.delete
 
 
-dataclasses.dataclass(Module, init=False, eq=False, repr=False)  # type: ignore[call-overload]
+dataclasses.dataclass(Module, init=False, eq=False, repr=False)
 register(Module)

@@ -4,5 +4,5 @@ from typing import Any
 
 import jax
 
-# A JAX context, not a Python one, so that a jitted helper inside `forward` is traced for each dtype.
+# A JAX context, so that a jitted helper inside `forward` is traced once for each dtype.
 compute_dtype: Any = jax.make_user_context(None)

@@ -17,14 +17,14 @@ from pytreenet.core.errors import Path, dotted
 from pytreenet.core.layout import Node
 
 
-def as_key(seed: Any, name: str) -> jax.Array:
+def as_key(seed: Any, name: str) -> Any:
     """A typed key from a typed key, a `PRNGKey` or an int."""
     if isinstance(seed, int) and not isinstance(seed, bool):
         return jax.random.key(seed)
     dtype, shape = getattr(seed, "dtype", None), getattr(seed, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         if shape == ():
-            return seed  # type: ignore[no-any-return]
+            return seed
         raise ValueError(f"{name} must be one key, not {describe(seed)}. Use jax.vmap over them.")
     if dtype == np.uint32 and shape in ((2,), (4,)):
         return jax.random.wrap_key_data(jnp.asarray(seed))

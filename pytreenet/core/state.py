@@ -54,7 +54,7 @@ def export(root: Node, keep_vars: bool) -> dict[str, Any]:
 
 
 def put(root: Node, arrays: Mapping[str, Any]) -> None:
-    """Write some arrays into a draft. They keep their dtype, unless it would make a float an int."""
+    """Write some arrays into a draft. Their dtype stays, unless it would make a float an int."""
     _require_mapping(arrays, "with_arrays")
     entries = _entries(root)
     for name, value in arrays.items():

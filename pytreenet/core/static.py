@@ -166,7 +166,7 @@ class _Identity:
 
 
 def _fingerprint(value: Any, within: tuple[int, ...]) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, float | complex | np.inexact):

@@ -125,9 +125,9 @@ def _search(node: Any, name: str) -> tuple[Any, Hashable] | None:
     for key, _, value in fields_of(node):
         if str(key) == name:
             return node, key
-        if isinstance(value, Node) and name.startswith(f"{key}."):
-            if found := _search(value, name[len(str(key)) + 1 :]):
-                return found
+        below = isinstance(value, Node) and name.startswith(f"{key}.")
+        if below and (found := _search(value, name.removeprefix(f"{key}."))):
+            return found
     return None
 
 

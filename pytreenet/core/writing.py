@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -40,7 +40,8 @@ def writable(node: Node, key: Hashable) -> Draft:
     if draft.scope.mode is Mode.STEP and draft.scope.trace != get_opaque_trace_state():
         raise RuntimeError(
             f"{draft.name()} writes {key!r} inside an inner JAX transform, where the write would "
-            "be lost. Pass the layer through it: self.block, y = transform(Block.step)(self.block, x)."
+            "be lost. Pass the layer through it: "
+            "self.block, y = transform(Block.step)(self.block, x)."
         )
     return draft
 
@@ -158,6 +159,8 @@ def _classify(draft: Draft, key: Hashable, value: Any, old: Entry | None) -> Ent
     if kept or holds_dynamic(value) or _awaits_items(value):
         before = draft_of(old.value).entries if old and was_container else {}
         return Entry(Slot(Kind.CHILD, role), _container(draft, key, value, before, role))
+    if declared and value is not None and jax.tree_util.all_leaves([value]):
+        raise TypeError(f"{name} is declared as an array but got {describe(value)}. Give it one.")
     static = _static(value, name)
     return Entry(Slot(Kind.STATIC, role, static), static.value)
 
@@ -245,13 +248,14 @@ def _check_structure(name: str, old: Entry | None, new: Entry | None) -> None:
     """In a stateful call, arrays and modules may come and go; static values may not change."""
     before, after = (entry.value if entry else None for entry in (old, new))
     if isinstance(before, Node) and isinstance(after, Node):
-        was: Mapping[Hashable, Entry] = draft_of(before).entries
-        now = draft_of(after).entries
+        was, now = draft_of(before).entries, draft_of(after).entries
         for key in was if type(before) is type(after) else ():
             _check_structure(f"{name}.{key}", was[key], now.get(key))
-        return
-    statics = [e.slot.static if e and e.value is not None else None for e in (old, new)]
-    if statics[0] != statics[1]:
+        changed = type(before) is not type(after) and type(after) not in CONTAINERS.values()
+    else:
+        statics = [e.slot.static if e and e.value is not None else None for e in (old, new)]
+        changed = statics[0] != statics[1]
+    if changed:
         raise TypeError(
             f"{name} is static and cannot change in a stateful call ({describe(before)} to "
             f"{describe(after)}): jit would compile again at every step. Make it an array in "

@@ -34,7 +34,7 @@ def predict(trainer: Any, source: Source) -> Any:
             if leaf.shape[:1] != (size_of(batch),):
                 raise ValueError(
                     f"predict joins outputs along their first axis, but a batch of "
-                    f"{size_of(batch)} gave {describe(leaf)}. Call the model on the batches yourself."
+                    f"{size_of(batch)} gave {describe(leaf)}. Call the model yourself."
                 )
         outputs.append(output)
     # Joined on the host: XLA would compile a concatenation for each number of batches.

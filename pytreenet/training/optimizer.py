@@ -143,7 +143,7 @@ def _inject(state: Any, values: Mapping[str, Any], known: set[str]) -> Any:
             old, value = new[name], jnp.asarray(values[name])
             if value.shape not in ((), old.shape):
                 raise ValueError(
-                    f"{name} has shape {old.shape}, not {value.shape}. For a sweep, jax.vmap over it."
+                    f"{name} has shape {old.shape}, not {value.shape}. Sweep it with jax.vmap."
                 )
             floats = jnp.issubdtype(value.dtype, jnp.floating) and old.dtype.kind in "biu"
             new[name] = jnp.broadcast_to(value, old.shape).astype(float if floats else old.dtype)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test parity lint bench
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python -m pytreenet.demo $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --ignore tests/parity $(ARGS)
+
+parity: $(VENV)/.has-test $(VENV)/.has-torch
+	$(BIN)/python -m pytest -q -n auto tests/parity $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("pytreenet needs Python 3.11 or later. Use make PYTHON=python3.11.")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra, so that a target installs only what it needs.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

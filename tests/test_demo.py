@@ -1,0 +1,65 @@
+import gzip
+import re
+import struct
+
+import numpy as np
+import pytest
+
+from pytreenet import demo
+
+IMAGES = "train-images-idx3-ubyte"
+
+
+def idx(array):
+    return struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Class k is a bright row k. The training files are plain and the test files gzipped."""
+    random = np.random.default_rng(0)
+    for split, size, end, pack in [("train", 128, "", bytes), ("t10k", 20, ".gz", gzip.compress)]:
+        labels = random.integers(0, 3, size, np.uint8)
+        images = random.integers(0, 60, (size, 5, 7), np.uint8)
+        images[np.arange(size), labels] = 255
+        (tmp_path / f"{split}-images-idx3-ubyte{end}").write_bytes(pack(idx(images)))
+        (tmp_path / f"{split}-labels-idx1-ubyte{end}").write_bytes(pack(idx(labels)))
+    return tmp_path
+
+
+def accuracy(capsys):
+    return float(re.search(r"^test accuracy: (\d\.\d{3})$", capsys.readouterr().out, re.M)[1])
+
+
+def test_the_digits_reach_98_percent(capsys):
+    assert demo.main([]) == 0 and accuracy(capsys) >= 0.98
+
+
+def test_idx_files_train_gzipped_or_not(folder, capsys):
+    assert demo.main(["--data", str(folder), "--epochs", "15"]) == 0 and accuracy(capsys) == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (None, "is missing"),
+        (lambda data: b"", "cut short"),
+        (lambda data: data[:10], "cut short"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data + b"\0", "too long"),
+        (lambda data: gzip.compress(data)[:-20], "cut short"),
+        (lambda data: gzip.compress(data)[:-8] + bytes(8), "damaged"),
+        (lambda data: b"<html>" + data, "not an IDX file"),
+        (lambda data: idx(np.zeros((0, 5, 7), np.uint8)), "no example"),
+        (lambda data: idx(np.zeros((3, 5, 7), np.uint8)), "3 images but"),
+    ],
+)
+def test_a_bad_file_gets_one_line_that_names_it(folder, capsys, damage, message):
+    path = folder / IMAGES
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    assert demo.main(["--data", str(folder)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(path) in line and message in line
