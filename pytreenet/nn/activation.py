@@ -261,7 +261,7 @@ class _Plain(Module):
         pass
 
 
-class ReLU(_Plain):
+class ReLU(_Plain, init=False):
     """`max(x, 0)`.
 
     >>> nn.ReLU()(jnp.array([-1.0, 2.0])).tolist()
@@ -272,7 +272,7 @@ class ReLU(_Plain):
         return relu(input)
 
 
-class ReLU6(_Plain):
+class ReLU6(_Plain, init=False):
     """`min(max(x, 0), 6)`."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -315,7 +315,7 @@ class ELU(Module):
         return elu(input, self.alpha)
 
 
-class SELU(_Plain):
+class SELU(_Plain, init=False):
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -342,35 +342,35 @@ class GELU(Module):
         return gelu(input, self.approximate)
 
 
-class SiLU(_Plain):
+class SiLU(_Plain, init=False):
     """`x * sigmoid(x)`, also called swish."""
 
     def forward(self, input: Any) -> jax.Array:
         return silu(input)
 
 
-class Mish(_Plain):
+class Mish(_Plain, init=False):
     """`x * tanh(softplus(x))`."""
 
     def forward(self, input: Any) -> jax.Array:
         return mish(input)
 
 
-class Sigmoid(Module):
+class Sigmoid(Module, init=False):
     """`1 / (1 + exp(-x))`."""
 
     def forward(self, input: Any) -> jax.Array:
         return sigmoid(input)
 
 
-class LogSigmoid(Module):
+class LogSigmoid(Module, init=False):
     """`log(sigmoid(x))`, without overflow."""
 
     def forward(self, input: Any) -> jax.Array:
         return logsigmoid(input)
 
 
-class Tanh(Module):
+class Tanh(Module, init=False):
     """The hyperbolic tangent."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -387,14 +387,14 @@ class Hardtanh(Module):
         return hardtanh(input, self.min_val, self.max_val)
 
 
-class Hardsigmoid(_Plain):
+class Hardsigmoid(_Plain, init=False):
     """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
 
     def forward(self, input: Any) -> jax.Array:
         return hardsigmoid(input)
 
 
-class Hardswish(_Plain):
+class Hardswish(_Plain, init=False):
     """`x * hardsigmoid(x)`."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -411,7 +411,7 @@ class Softplus(Module):
         return softplus(input, self.beta, self.threshold)
 
 
-class Softsign(Module):
+class Softsign(Module, init=False):
     """`x / (1 + |x|)`."""
 
     def forward(self, input: Any) -> jax.Array:

@@ -226,13 +226,13 @@ class _BatchNorm(_RunningNorm):
         return super().extra_repr() + named
 
 
-class BatchNorm1d(_BatchNorm):
+class BatchNorm1d(_BatchNorm, init=False):
     """`BatchNorm2d` for inputs of shape `(N, num_features)` or `(N, num_features, length)`."""
 
     _rank = 1
 
 
-class BatchNorm2d(_BatchNorm):
+class BatchNorm2d(_BatchNorm, init=False):
     """`(x - mean) / sqrt(var + eps) * weight + bias` for each channel of `(N, C, height, width)`.
 
     In training, the statistics are the batch's, and the running ones move towards them by
@@ -249,7 +249,7 @@ class BatchNorm2d(_BatchNorm):
     _rank = 2
 
 
-class BatchNorm3d(_BatchNorm):
+class BatchNorm3d(_BatchNorm, init=False):
     """`BatchNorm2d` for inputs of shape `(N, num_features, depth, height, width)`."""
 
     _rank = 3
@@ -286,13 +286,13 @@ class _InstanceNorm(_RunningNorm):
         return number(self.momentum, "momentum")
 
 
-class InstanceNorm1d(_InstanceNorm):
+class InstanceNorm1d(_InstanceNorm, init=False):
     """`InstanceNorm2d` for inputs of shape `(..., num_features, length)`."""
 
     _rank = 1
 
 
-class InstanceNorm2d(_InstanceNorm):
+class InstanceNorm2d(_InstanceNorm, init=False):
     """`(x - mean) / sqrt(var + eps)` for each channel of each example of `(..., C, height, width)`.
 
     By default it has no arrays. `affine` and `track_running_stats` add those of `BatchNorm2d`.
@@ -302,7 +302,7 @@ class InstanceNorm2d(_InstanceNorm):
     _rank = 2
 
 
-class InstanceNorm3d(_InstanceNorm):
+class InstanceNorm3d(_InstanceNorm, init=False):
     """`InstanceNorm2d` for inputs of shape `(..., num_features, depth, height, width)`."""
 
     _rank = 3

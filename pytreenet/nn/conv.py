@@ -314,13 +314,13 @@ class _Conv(_Filters):
         return _conv(self._rank, input, self.weight, self.bias, *options)
 
 
-class Conv1d(_Conv):
+class Conv1d(_Conv, init=False):
     """`Conv2d` for inputs of shape `(..., in_channels, length)`."""
 
     _rank = 1
 
 
-class Conv2d(_Conv):
+class Conv2d(_Conv, init=False):
     """Cross-correlation of inputs of shape `(..., in_channels, height, width)`.
 
     `y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])`, over the
@@ -334,7 +334,7 @@ class Conv2d(_Conv):
     _rank = 2
 
 
-class Conv3d(_Conv):
+class Conv3d(_Conv, init=False):
     """`Conv2d` for inputs of shape `(..., in_channels, depth, height, width)`."""
 
     _rank = 3
@@ -374,11 +374,11 @@ class _LazyConv(_Conv):
         self.bias = complete(self.bias, shape[:1], math.prod(shape[1:]))
 
 
-class LazyConv1d(_LazyConv, Conv1d):
+class LazyConv1d(_LazyConv, Conv1d, init=False):
     """A `Conv1d` that takes `in_channels` from `init`'s example input, or from loaded weights."""
 
 
-class LazyConv2d(_LazyConv, Conv2d):
+class LazyConv2d(_LazyConv, Conv2d, init=False):
     """A `Conv2d` that takes `in_channels` from `init`'s example input, or from loaded weights.
 
     >>> nn.LazyConv2d(8, 3).init(0, jnp.ones((1, 5, 9, 7))).weight.shape
@@ -386,7 +386,7 @@ class LazyConv2d(_LazyConv, Conv2d):
     """
 
 
-class LazyConv3d(_LazyConv, Conv3d):
+class LazyConv3d(_LazyConv, Conv3d, init=False):
     """A `Conv3d` that takes `in_channels` from `init`'s example input, or from loaded weights."""
 
 
@@ -444,13 +444,13 @@ class _ConvTranspose(_Filters):
         return tuple(n - a for n, a in zip(wanted, least, strict=True))
 
 
-class ConvTranspose1d(_ConvTranspose):
+class ConvTranspose1d(_ConvTranspose, init=False):
     """`ConvTranspose2d` for inputs of shape `(..., in_channels, length)`."""
 
     _rank = 1
 
 
-class ConvTranspose2d(_ConvTranspose):
+class ConvTranspose2d(_ConvTranspose, init=False):
     """The transpose of `Conv2d`: each input pixel adds a copy of the kernel to the output.
 
     An axis grows to `(size - 1) * stride + dilation * (kernel_size - 1) + 1 - 2 * padding +
@@ -465,7 +465,7 @@ class ConvTranspose2d(_ConvTranspose):
     _rank = 2
 
 
-class ConvTranspose3d(_ConvTranspose):
+class ConvTranspose3d(_ConvTranspose, init=False):
     """`ConvTranspose2d` for inputs of shape `(..., in_channels, depth, height, width)`."""
 
     _rank = 3

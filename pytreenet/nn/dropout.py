@@ -105,7 +105,7 @@ class _Dropout(Module):
         return _dropout(self._rank, input, self.p, self.training, key)
 
 
-class Dropout(_Dropout):
+class Dropout(_Dropout, init=False):
     """In training, zeroes each value with probability `p` and divides the rest by `1 - p`.
 
     The call then needs `rng=`. In evaluation mode the input passes through.
@@ -117,19 +117,19 @@ class Dropout(_Dropout):
     _rank = 0
 
 
-class Dropout1d(_Dropout):
+class Dropout1d(_Dropout, init=False):
     """`Dropout` of whole channels, for inputs of shape `(..., channels, length)`."""
 
     _rank = 1
 
 
-class Dropout2d(_Dropout):
+class Dropout2d(_Dropout, init=False):
     """`Dropout` of whole channels, for inputs of shape `(..., channels, height, width)`."""
 
     _rank = 2
 
 
-class Dropout3d(_Dropout):
+class Dropout3d(_Dropout, init=False):
     """`Dropout` of whole channels, for inputs of shape `(..., channels, depth, height, width)`."""
 
     _rank = 3

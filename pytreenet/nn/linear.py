@@ -8,14 +8,16 @@ import jax
 from pytreenet import kernels
 from pytreenet.core.fields import Initializer
 from pytreenet.core.module import Module
+from pytreenet.nn._arguments import flag
 from pytreenet.nn._inputs import as_array, count, for_product, require_rank
 from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
 from pytreenet.nn.activation import by_name
 
 
-def linear(input: Any, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
     """`input @ weight.T + bias`, over any leading axes. `weight` is `(out, in)`."""
-    x = as_array(input)
+    x, weight = as_array(input), as_array(weight, "The weight")
+    bias = None if bias is None else as_array(bias, "The bias")
     require_rank(weight, 2, "a weight")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
@@ -25,7 +27,7 @@ def linear(input: Any, weight: jax.Array, bias: jax.Array | None = None) -> jax.
 
 
 class Identity(Module):
-    """Returns its input. As in PyTorch, it takes any arguments so that it can stand in for a layer."""
+    """Returns its input. It takes any arguments, so that it can stand in for a layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -67,14 +69,12 @@ class Linear(Module):
         weight_init: Any,
         bias_init: Any,
     ) -> None:
-        if bias not in (True, False):
-            raise TypeError(f"bias must be True or False, not {bias!r}.")
         default = fan_in_uniform(shape[1])
         self.weight = declare(
             shape, choose(weight_init, default, "weight_init", (1, 0)), device, dtype
         )
         bias_init = choose(bias_init, default, "bias_init")
-        self.bias = declare(shape[:1], bias_init, device, dtype) if bias else None
+        self.bias = declare(shape[:1], bias_init, device, dtype) if flag(bias, "bias") else None
 
     @property
     def in_features(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn.initializers import ones, zeros
 
 from pytreenet.core.module import Module
@@ -74,7 +75,7 @@ def rms_norm(
     """`nn.RMSNorm` with a given weight."""
     x, shape = _trailing(input, normalized_shape)
     if eps is None:
-        eps = float(jnp.finfo(jnp.promote_types(x.dtype, jnp.float32)).eps)
+        eps = float(np.finfo(jnp.promote_types(x.dtype, jnp.float32)).eps)
     (weight,) = shaped(shape, weight=weight)
     y: jax.Array = kernels.rms_norm(x, weight, rank=len(shape), eps=number(eps, "eps", 0))
     return y

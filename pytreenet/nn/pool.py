@@ -299,13 +299,13 @@ class _MaxPool(Module):
         return _max_pool(input, _windows(self._rank, *options))
 
 
-class MaxPool1d(_MaxPool):
+class MaxPool1d(_MaxPool, init=False):
     """`MaxPool2d` for inputs of shape `(..., channels, length)`."""
 
     _rank = 1
 
 
-class MaxPool2d(_MaxPool):
+class MaxPool2d(_MaxPool, init=False):
     """The largest value in each window of an input of shape `(..., channels, height, width)`.
 
     `stride` defaults to `kernel_size`. Padding counts as minus infinity. `ceil_mode` keeps a last
@@ -318,7 +318,7 @@ class MaxPool2d(_MaxPool):
     _rank = 2
 
 
-class MaxPool3d(_MaxPool):
+class MaxPool3d(_MaxPool, init=False):
     """`MaxPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
 
     _rank = 3
@@ -347,13 +347,13 @@ class _AvgPool(Module):
         return _avg_pool(input, windows, self.count_include_pad, self.divisor_override)
 
 
-class AvgPool1d(_AvgPool):
+class AvgPool1d(_AvgPool, init=False):
     """`AvgPool2d` for inputs of shape `(..., channels, length)`."""
 
     _rank = 1
 
 
-class AvgPool2d(_AvgPool):
+class AvgPool2d(_AvgPool, init=False):
     """The mean of each window of an input of shape `(..., channels, height, width)`.
 
     `stride` defaults to `kernel_size`. Padding counts as zeros unless `count_include_pad=False`;
@@ -366,7 +366,7 @@ class AvgPool2d(_AvgPool):
     _rank = 2
 
 
-class AvgPool3d(_AvgPool):
+class AvgPool3d(_AvgPool, init=False):
     """`AvgPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
 
     _rank = 3
@@ -382,13 +382,13 @@ class _AdaptiveAvgPool(Module):
         return _adaptive_avg_pool(self._rank, input, self.output_size)
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, init=False):
     """`AdaptiveAvgPool2d` for inputs of shape `(..., channels, length)`."""
 
     _rank = 1
 
 
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, init=False):
     """Averages an input of shape `(..., channels, height, width)` down to `output_size`.
 
     Output i of m covers `floor(i * size / m)` to `ceil((i + 1) * size / m)`. None keeps an axis
@@ -401,7 +401,7 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     _rank = 2
 
 
-class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, init=False):
     """`AdaptiveAvgPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
 
     _rank = 3
@@ -418,19 +418,19 @@ class _AdaptiveMaxPool(Module):
         return _adaptive_max_pool(self._rank, input, self.output_size)
 
 
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, init=False):
     """`AdaptiveMaxPool2d` for inputs of shape `(..., channels, length)`."""
 
     _rank = 1
 
 
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, init=False):
     """The largest value in each of the windows that `AdaptiveAvgPool2d` averages."""
 
     _rank = 2
 
 
-class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, init=False):
     """`AdaptiveMaxPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
 
     _rank = 3

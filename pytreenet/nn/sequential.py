@@ -53,8 +53,9 @@ class Sequential(ModuleList):
     def _admit(self, layer: Any) -> None:
         if isinstance(layer, type):
             raise TypeError(f"Sequential got the class {layer.__name__}. Use {layer.__name__}().")
-        if not callable(layer):
-            fix = "Use Sequential(*layers)." if isinstance(layer, list | tuple) else "Leave it out."
+        several = isinstance(layer, list | tuple) or type(layer) is ModuleList
+        if several or not callable(layer):
+            fix = "Use Sequential(*layers)." if several else "Leave it out."
             raise TypeError(f"Sequential takes modules and functions, not {describe(layer)}. {fix}")
 
     def __add__(self, other: Any) -> Any:
