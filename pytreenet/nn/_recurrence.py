@@ -39,12 +39,15 @@ class _Inputs(NamedTuple):
     state: State
 
 
+@functools.partial(jax.jit, static_argnames="mode")
 def advance(mode: str, weights: Weights, x: jax.Array, state: State | None) -> State:
     """The state after one step on `x`, `(batch, features)`. None starts from zeros."""
     weight, inputs = _prepare(mode, weights, x, state)
     return _cell(mode, weight.T, inputs)
 
 
+# Jitted, or each call outside jit would compile its loop afresh.
+@functools.partial(jax.jit, static_argnames=("mode", "reverse"))
 def unroll(
     mode: str,
     weights: Weights,
@@ -68,7 +71,7 @@ def _prepare(
     weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = weights
     if mode == "GRU":  # the reset gate scales the state's share alone, so the two stay apart
         bypass = linear(x, weight_ih, bias_ih)
-        drive = jnp.zeros_like(bypass)
+        drive = _zeros_like(bypass)
         if bias_hh is not None:
             drive += lax.expand_dims(bias_hh, range(drive.ndim - 1))
     else:
@@ -80,11 +83,16 @@ def _prepare(
     sizes = (weight_hh.shape[1], len(weight_hh) // 4)[: 2 if mode == "LSTM" else 1]
     # Cut from the drive, so that a carry is sharded like the batch from the first step on.
     first = drive[0] if drive.ndim == 3 else drive
-    start = tuple(jnp.zeros_like(first[:, :size], dtype) for size in sizes)
+    start = tuple(_zeros_like(first[:, :size]).astype(dtype) for size in sizes)
     if state is not None:
         start = tuple(zeros + given for zeros, given in zip(start, state, strict=True))
     _, weight_hh, weight_hr = for_product(start[0], weight_hh, weight_hr)
     return weight_hh, _Inputs(widened(drive), bypass, weight_hr, start)
+
+
+def _zeros_like(x: jax.Array) -> jax.Array:
+    """Outside `jax.set_mesh`, `jnp.zeros_like` drops an Explicit sharding on JAX 0.12."""
+    return jnp.where(False, lax.stop_gradient(x), 0)
 
 
 def _product(h: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Scaled dot-product attention (Vaswani et al., 2017), alone and with several heads."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +71,8 @@ def scaled_dot_product_attention(
         sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
         if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(f"Expected an attn_mask that broadcasts to {shape}, got {mask.shape}.")
-    return _attend(q, k, v, masks, scale, number(dropout_p, "dropout_p", 0, 1), rng)[0]
+    rate = number(dropout_p, "dropout_p", 0, 1)
+    return _attend(q, k, v, masks, scale, rate, rng)[0]  # type: ignore[no-any-return]
 
 
 def _mask(value: Any, name: str) -> jax.Array:
@@ -86,6 +88,7 @@ def _causal(queries: int, keys: int) -> jax.Array:
     return jnp.tri(queries, keys, dtype=bool)
 
 
+@functools.partial(jax.jit, static_argnames="dropout_p")
 def _attend(
     q: jax.Array,
     k: jax.Array,
@@ -114,7 +117,7 @@ def _attend(
 @jax.custom_jvp
 def _softmax(scores: jax.Array) -> jax.Array:
     """Softmax over the last axis, in which a row that is all -inf gives zeros."""
-    top = jnp.max(scores, -1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+    top = jnp.max(scores, -1, keepdims=True, initial=np.finfo(scores.dtype).min)
     powers = jnp.exp(scores - top)
     # Any other row holds exp(0), so the floor changes only a sum of zero.
     return powers * (1 / jnp.maximum(jnp.sum(powers, -1, keepdims=True), 1))
@@ -196,8 +199,8 @@ class MultiheadAttention(Module):
         `query` is `(L, batch, embed_dim)` and the others `(S, batch, kdim or vdim)`, with the first
         two axes swapped if `batch_first`, or without the batch axis. `key_padding_mask` is
         `(batch, S)`; `attn_mask` is `(L, S)` or `(batch * num_heads, L, S)`. A float mask is added
-        to the scores, and a boolean one is true where a key is *hidden*. `is_causal` also hides from
-        query `i` the keys after `i`. A query that sees no key has weights of zero.
+        to the scores, and a boolean one is true where a key is *hidden*. `is_causal` also hides
+        from query `i` the keys after `i`. A query that sees no key has weights of zero.
         """
         inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
         batch, queries, keys = self._sizes(*inputs)
@@ -277,14 +280,14 @@ class MultiheadAttention(Module):
 
     def _extended(self, x: jax.Array, learned: jax.Array | None) -> jax.Array:
         """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
-        parts = [x]
-        blank = jnp.zeros_like(x[..., :1, :])
+        keys, extra = x.shape[-2], (learned is not None) + self.add_zero_attn
+        leading = [(0, 0)] * (x.ndim - 2)
+        if extra:
+            x = jnp.pad(x, [*leading, (0, extra), (0, 0)])
         if learned is not None:
-            shape = *[1] * (x.ndim - 3), self.num_heads, 1, self.head_dim
-            parts.append(blank + learned.astype(x.dtype).reshape(shape))
-        if self.add_zero_attn:
-            parts.append(blank)
-        return jnp.concatenate(parts, -2)
+            row = learned.reshape(*[1] * (x.ndim - 3), self.num_heads, 1, self.head_dim)
+            x += jnp.pad(row.astype(x.dtype), [*leading, (keys, extra - 1), (0, 0)])
+        return x
 
     def extra_repr(self) -> str:
         size = self.embed_dim

@@ -64,7 +64,7 @@ def _sharding_of_rows(ids: jax.Array, table: jax.Array) -> NamedSharding | None:
     if set(jax.tree.leaves(columns)) & set(jax.tree.leaves(tuple(of_ids.spec))):
         columns = None
     mesh = of_ids.mesh if any(of_ids.spec) else of_table.mesh
-    return NamedSharding(mesh, PartitionSpec(*of_ids.spec, columns))  # type: ignore[no-untyped-call]
+    return NamedSharding(mesh, PartitionSpec(*of_ids.spec, columns))
 
 
 def _with_zero_row(
@@ -103,7 +103,7 @@ class Embedding(Module):
         if scale_grad_by_freq or sparse:
             option = "sparse" if sparse else "scale_grad_by_freq"
             raise NotImplementedError(
-                f"{option}=True is not supported: the gradient is the plain dense one. Leave it out."
+                f"{option}=True is not supported: gradients are plain and dense. Leave it out."
             )
         shape = count(num_embeddings, "num_embeddings"), count(embedding_dim, "embedding_dim")
         self.padding_idx = _padding_row(padding_idx, shape[0])
@@ -116,7 +116,7 @@ class Embedding(Module):
     def from_pretrained(
         cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None
     ) -> Self:
-        """A layer that holds `embeddings`, `(num_embeddings, embedding_dim)`. It needs no `init`."""
+        """A layer that holds `embeddings`, `(num_embeddings, embedding_dim)`. Needs no `init`."""
         table = _table(embeddings)
         layer = cls(table.shape[0], table.shape[1], padding_idx).replace(weight=table)
         return layer.requires_grad_(not freeze)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pytreenet.core.arrays import describe, is_array, is_inexact
@@ -123,9 +124,9 @@ def _of_labels(
     reduction: str,
     smoothing: float,
 ) -> jax.Array:
-    classes = log_probs.shape[axis]
     labels = _labels(target, log_probs.shape, axis, ignore_index)
-    bounds = jnp.iinfo(labels.dtype)
+    classes = log_probs.shape[axis]
+    bounds = np.iinfo(labels.dtype)
     if bounds.min <= ignore_index <= bounds.max:
         kept = labels != labels.dtype.type(ignore_index)
     else:

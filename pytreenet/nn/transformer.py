@@ -1,7 +1,7 @@
 """The Transformer (Vaswani et al., 2017): its two kinds of layer, their stacks, and the whole."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +24,12 @@ Activation = str | Callable[..., Any]
 
 
 class _Layer(Module):
-    """A run of residual branches: the attentions named in `_attentions`, then a feed-forward one.
+    """A run of residual branches: one attention or two, then a feed-forward network.
 
     Branch `n` has the children `norm{n}` and `dropout{n}`, counting from 1.
     """
 
-    _attentions = ("self_attn",)
+    _has_memory: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -50,14 +50,15 @@ class _Layer(Module):
         if activation is None:
             raise TypeError("activation must be a name or a function. For none, use nn.Identity().")
         common: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
-        for name in self._attentions:
-            layer = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **common)
-            setattr(self, name, layer)
+        attention: dict[str, Any] = {"dropout": dropout, "batch_first": batch_first, **common}
+        self.self_attn = MultiheadAttention(d_model, nhead, **attention)
+        if self._has_memory:
+            self.multihead_attn = MultiheadAttention(d_model, nhead, **attention)
         self.linear1 = Linear(d_model, count(dim_feedforward, "dim_feedforward"), **common)
         self.dropout = Dropout(dropout)
         self.linear2 = Linear(dim_feedforward, d_model, **common)
         self.norm_first = flag(norm_first, "norm_first")
-        branches = range(1, len(self._attentions) + 2)
+        branches = (1, 2, 3) if self._has_memory else (1, 2)
         for branch in branches:
             setattr(self, f"norm{branch}", LayerNorm(d_model, layer_norm_eps, **common))
         for branch in branches:
@@ -103,8 +104,6 @@ class TransformerEncoderLayer(_Layer):
     (2, 7, 8)
     """
 
-    self_attn: MultiheadAttention
-
     def forward(
         self,
         src: Any,
@@ -119,7 +118,7 @@ class TransformerEncoderLayer(_Layer):
 class TransformerDecoderLayer(_Layer):
     """A `TransformerEncoderLayer` with a branch in the middle that attends to `memory`."""
 
-    _attentions = ("self_attn", "multihead_attn")
+    _has_memory = True
 
     def forward(
         self,
@@ -179,7 +178,7 @@ class TransformerEncoder(_Stack):
     ) -> None:
         if enable_nested_tensor:
             raise NotImplementedError(
-                "enable_nested_tensor=True is not supported: JAX has no nested arrays. Leave it out."
+                "enable_nested_tensor=True is not supported: JAX lacks nested arrays. Leave it out."
             )
         super().__init__(encoder_layer, num_layers, norm)
 

@@ -190,6 +190,15 @@ def test_dropout_acts_between_layers_and_only_in_training():
         jax.eval_shape(layer, ones)
 
 
+def test_a_second_call_outside_jit_compiles_nothing(caplog):
+    layer = filled(nn.LSTM(3, 4))
+    first = layer(X)
+    with jax.log_compiles():
+        second = layer(X)
+    assert not caplog.records
+    close(second, first, 0)
+
+
 def test_dropout_with_one_layer_warns_at_the_callers_line():
     with pytest.warns(UserWarning, match="num_layers=1") as caught:
         nn.GRU(3, 4, dropout=0.5)
@@ -229,6 +238,8 @@ def test_a_batch_sharded_over_explicit_axes_gives_the_same_gradients(cls):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
         sharded = jax.device_put(X, P(None, "data")), jax.device_put(lengths, P("data"))
         close(run(layer, *sharded), expected)
+        layer = jax.device_put(layer, P())
+    close(run(layer, *sharded), expected)
 
 
 @pytest.mark.parametrize(
