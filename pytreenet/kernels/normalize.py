@@ -1,6 +1,5 @@
 """Norms whose statistics come from one example. Each computes in float32 or wider."""
 
-import math
 from functools import partial
 
 import jax
@@ -33,9 +32,11 @@ def group_norm(
 
     Gives `(y, mean, biased variance)`, with statistics of shape `(N, groups)`.
     """
-    grouped = _wide(x).reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    y, mean, var = _standardise(grouped, (-1,), eps)
-    return _affine(y.reshape(x.shape), weight, bias, 1).astype(x.dtype), mean[..., 0], var[..., 0]
+    grouped = _wide(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    axes = tuple(range(2, grouped.ndim))
+    y, mean, var = _standardise(grouped, axes, eps)
+    y = _affine(y.reshape(x.shape), weight, bias, 1)
+    return y.astype(x.dtype), mean.squeeze(axes), var.squeeze(axes)
 
 
 @partial(jax.jit, static_argnames=("size", "alpha", "beta", "k"))

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from pytreenet.nn._arguments import axis_index, one_of
 from pytreenet.nn._inputs import as_array
 
-_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
 
 def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
     """Pad by `(before, after)` for the last axis, then for the one before it, and so on.
@@ -22,7 +20,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     [3, 2, 1, 2, 3, 2]
     """
     x = as_array(input)
-    one_of(mode, ("constant", *_NUMPY_MODES), "mode")
+    one_of(mode, ("constant", "reflect", "replicate", "circular"), "mode")
     if not isinstance(pad, Sequence) or not all(hasattr(n, "__index__") for n in pad):
         raise TypeError(f"pad must be a flat tuple of ints, last axis first, not {pad!r}.")
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
@@ -46,20 +44,34 @@ def pad_edges(
     if mode == "constant":
         fill = jnp.asarray(0 if value is None else value, x.dtype)
         return jax.lax.pad(x, fill, [(low, high, 0) for low, high in edges])
-    grow = [(max(low, 0), max(high, 0)) for low, high in edges]
-    crop = [(min(low, 0), min(high, 0)) for low, high in edges]
+    for axis, (low, high) in enumerate(edges):
+        if low or high:
+            x = _pad_axis(x, axis, low, high, mode)
+    return x
+
+
+def _pad_axis(x: jax.Array, axis: int, low: int, high: int, mode: str) -> jax.Array:
+    """Slices of this axis alone. `jnp.pad` slices every axis, which a sharded batch refuses."""
+
+    def part(x: jax.Array, start: int, stop: int | None) -> jax.Array:
+        return jax.lax.slice_in_dim(x, start, stop, axis=axis)
+
+    crop = max(-low, 0), min(high, 0) or None
     if mode == "circular":  # what wraps around is what the crop leaves
-        x = _cropped(x, crop)
-    for size, amount in zip(x.shape, map(max, grow), strict=True):
-        least = {"reflect": amount + 1, "circular": amount, "replicate": 1}[mode]
-        if amount and size < least:
-            raise ValueError(
-                f"Padding by {amount} in mode {mode!r} needs an axis of at least {least}, got "
-                f"{size} in an input of shape {x.shape}. Pad by less."
-            )
-    x = jnp.pad(x, grow, _NUMPY_MODES[mode])
-    return x if mode == "circular" else _cropped(x, crop)
-
-
-def _cropped(x: jax.Array, edges: Sequence[tuple[int, int]]) -> jax.Array:
-    return x[tuple(slice(-low, high or None) for low, high in edges)]
+        x, crop = part(x, *crop), (0, None)
+    size, low, high = x.shape[axis], max(low, 0), max(high, 0)
+    amount = max(low, high)
+    least = {"reflect": amount + 1, "circular": amount, "replicate": 1}[mode]
+    if size < least:
+        raise ValueError(
+            f"Padding by {amount} in mode {mode!r} needs an axis of at least {least}, got {size}. "
+            "Pad by less."
+        )
+    if mode == "reflect":
+        before = jnp.flip(part(x, 1, low + 1), axis)
+        after = jnp.flip(part(x, size - high - 1, size - 1), axis)
+    elif mode == "replicate":
+        before, after = part(x, 0, 1).repeat(low, axis), part(x, size - 1, size).repeat(high, axis)
+    else:
+        before, after = part(x, size - low, size), part(x, 0, high)
+    return part(jnp.concatenate([before, x, after], axis), *crop)

@@ -1,5 +1,7 @@
+import jax
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 from pytreenet.nn import functional as F
 
@@ -14,6 +16,14 @@ def test_amounts_start_at_the_last_axis(mode, numpy_mode):
     np.testing.assert_array_equal(
         F.pad(X, (3, 0, 1, 2), mode), np.pad(X, [(1, 2), (3, 0)], numpy_mode)
     )
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_a_sharded_batch_stays_sharded(mode):
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        x = jax.device_put(X[:2], PartitionSpec("data"))
+        y = jax.eval_shape(lambda x: F.pad(x, (2, 0), mode), x)
+    assert y.shape == (2, 6) and y.sharding.spec[0] == "data"
 
 
 def test_a_negative_amount_crops():
