@@ -1,6 +1,7 @@
 """Activations. At a kink, each has the gradient that PyTorch gives it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet.core.arrays import describe, is_traced
+from pytreenet.core.converting import inexact_dtype
 from pytreenet.core.errors import nearest
 from pytreenet.core.module import Module
 from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
@@ -17,8 +19,9 @@ from pytreenet.nn._parameters import declare
 from pytreenet.nn._spatial import floating, wrong_channels
 
 
-def _floats(input: Any) -> jax.Array:
-    return floating(as_array(input))
+def _floats(input: Any, dtype: Any = None) -> jax.Array:
+    x = as_array(input)
+    return floating(x) if dtype is None else x.astype(inexact_dtype(dtype, "dtype="))
 
 
 @never_in_place
@@ -71,7 +74,12 @@ def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
 
 def gelu(input: Any, approximate: str = "none") -> jax.Array:
     """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
-    return jax.nn.gelu(_floats(input), _approximation(approximate) == "tanh")
+    x = _floats(input)
+    wide = widened(x)
+    if _approximation(approximate) == "tanh":
+        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+    # jax.nn.gelu goes through erfc, which takes twice as long on a CPU.
+    return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
 @never_in_place
@@ -145,13 +153,13 @@ def glu(input: Any, dim: int = -1) -> jax.Array:
 
 def softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32."""
-    x = _floats(input) if dtype is None else as_array(input).astype(dtype)
+    x = _floats(input, dtype)
     return jax.nn.softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
 
 
 def log_softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
-    x = _floats(input) if dtype is None else as_array(input).astype(dtype)
+    x = _floats(input, dtype)
     return jax.nn.log_softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
 
 
@@ -303,6 +311,9 @@ class PReLU(Module):
 
     def forward(self, input: Any) -> jax.Array:
         return prelu(input, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"num_parameters={self.num_parameters}"
 
 
 class ELU(Module):

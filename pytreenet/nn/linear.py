@@ -23,7 +23,8 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
         raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"Expected an input of shape (..., {weight.shape[1]}), got {x.shape}.")
-    return kernels.dense(*for_product(x, weight, bias))
+    y: jax.Array = kernels.dense(*for_product(x, weight, bias))
+    return y
 
 
 class Identity(Module):

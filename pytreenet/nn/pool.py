@@ -278,6 +278,13 @@ def adaptive_max_pool3d(
     return _adaptive_max_pool(3, input, output_size, return_indices)
 
 
+def _shown(pool: Module, **defaults: Any) -> str:
+    """A pool's windows, and those of its other options that differ from these defaults."""
+    changed = [name for name, default in defaults.items() if getattr(pool, name) != default]
+    names = "kernel_size", "stride", "padding", *changed
+    return ", ".join(f"{name}={getattr(pool, name)}" for name in names)
+
+
 class _MaxPool(Module):
     _rank: ClassVar[int]
 
@@ -297,6 +304,9 @@ class _MaxPool(Module):
     def forward(self, input: Any) -> jax.Array:
         options = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
         return _max_pool(input, _windows(self._rank, *options))
+
+    def extra_repr(self) -> str:
+        return _shown(self, dilation=(1,) * self._rank, ceil_mode=False)
 
 
 class MaxPool1d(_MaxPool, init=False):
@@ -345,6 +355,9 @@ class _AvgPool(Module):
         options = self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
         windows = _windows(self._rank, *options)
         return _avg_pool(input, windows, self.count_include_pad, self.divisor_override)
+
+    def extra_repr(self) -> str:
+        return _shown(self, ceil_mode=False, count_include_pad=True, divisor_override=None)
 
 
 class AvgPool1d(_AvgPool, init=False):

@@ -119,3 +119,8 @@ def test_averages_neither_wrap_integers_nor_overflow_half_precision():
 def test_a_bad_argument_or_input_is_named(make, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         make()
+
+
+def test_repr_shows_the_windows_and_the_options_that_are_not_defaults():
+    assert repr(nn.MaxPool1d(2)) == "MaxPool1d(kernel_size=(2,), stride=(2,), padding=(0,))"
+    assert repr(nn.AvgPool1d(3, 2, 1, True)).endswith("padding=(1,), ceil_mode=True)")
