@@ -1,0 +1,216 @@
+"""What every layer promises, whatever it computes."""
+
+import copy
+import functools
+import inspect
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec
+
+import pytreenet as ptn
+from pytreenet import nn
+
+VECTORS, STATE, SEQUENCE, MEMORY = (3, 4), (3, 2), (3, 2, 4), (5, 2, 4)
+IMAGE = {1: (2, 4, 5), 2: (2, 4, 5, 3), 3: (2, 4, 3, 2, 3)}
+LABELS = np.array([[0, 3, 1], [2, 2, 0]])  # one row for each of the two sets of inputs
+
+
+def case(cls, *args, inputs=(VECTORS,), **options):
+    """How to construct a layer, and its inputs: shapes of random floats, or `LABELS`."""
+    return cls.__name__, (functools.partial(cls, *args, **options), inputs)
+
+
+def each_rank(name, *args, **options):
+    return [case(getattr(nn, f"{name}{n}d"), *args, inputs=[IMAGE[n]], **options) for n in IMAGE]
+
+
+ACTIVATIONS = """CELU ELU GELU GLU Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish ReLU
+    ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh"""
+REGRESSIONS = nn.BCEWithLogitsLoss, nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss
+CASES = dict(
+    [
+        case(nn.Identity),
+        case(nn.Linear, 4, 2),
+        case(nn.LazyLinear, 2),
+        case(nn.Dense, 2, "gelu"),
+        case(nn.Sequential, nn.Dense(5), nn.BatchNorm1d(5), nn.functional.silu, nn.Dropout(0.2)),
+        *each_rank("Conv", 4, 2, 2, padding=1, padding_mode="reflect"),
+        *each_rank("LazyConv", 2, 2),
+        *each_rank("ConvTranspose", 4, 2, 2, stride=2),
+        *each_rank("MaxPool", 2),
+        *each_rank("AvgPool", 2, ceil_mode=True),
+        *each_rank("AdaptiveAvgPool", 2),
+        *each_rank("AdaptiveMaxPool", 2),
+        *each_rank("BatchNorm", 4, momentum=None),
+        *each_rank("InstanceNorm", 4, affine=True, track_running_stats=True),
+        *each_rank("Dropout", 0.2),
+        case(nn.Dropout, 0.2),
+        case(nn.LayerNorm, 4),
+        case(nn.RMSNorm, 4),
+        case(nn.GroupNorm, 2, 4, inputs=[IMAGE[1]]),
+        case(nn.LocalResponseNorm, 3, inputs=[IMAGE[1]]),
+        case(nn.Upsample, (7, 4), mode="bilinear", inputs=[IMAGE[2]]),
+        case(nn.Flatten, inputs=[IMAGE[2]]),
+        case(nn.Unflatten, 1, (2, 2)),
+        *(case(getattr(nn, name)) for name in ACTIVATIONS.split()),
+        case(nn.PReLU, 4),
+        case(nn.Softmax, 1),
+        case(nn.LogSoftmax, 1),
+        case(nn.Embedding, 4, 2, inputs=[LABELS]),
+        *(case(cls, 4, 2, inputs=[VECTORS, STATE]) for cls in (nn.RNNCell, nn.GRUCell)),
+        case(nn.LSTMCell, 4, 2, inputs=[VECTORS, [STATE, STATE]]),
+        *(case(cls, 4, 2, 2, dropout=0.2, inputs=[SEQUENCE]) for cls in (nn.RNN, nn.GRU, nn.LSTM)),
+        case(nn.MultiheadAttention, 4, 2, 0.2, inputs=[SEQUENCE, MEMORY, MEMORY]),
+        case(nn.TransformerEncoderLayer, 4, 2, 6, inputs=[SEQUENCE]),
+        case(nn.TransformerDecoderLayer, 4, 2, 6, inputs=[SEQUENCE, MEMORY]),
+        case(nn.TransformerEncoder, nn.TransformerEncoderLayer(4, 2, 6, 0), 1, inputs=[SEQUENCE]),
+        case(
+            nn.TransformerDecoder,
+            nn.TransformerDecoderLayer(4, 2, 6, 0),
+            1,
+            inputs=[SEQUENCE, MEMORY],
+        ),
+        case(nn.Transformer, 4, 2, 1, 1, 6, 0, inputs=[MEMORY, SEQUENCE]),
+        *(case(cls, inputs=[VECTORS, LABELS]) for cls in (nn.CrossEntropyLoss, nn.NLLLoss)),
+        *(case(cls, inputs=[VECTORS, VECTORS]) for cls in REGRESSIONS),
+    ]
+)
+HAVE_NO_FORWARD = {"Module", "ModuleDict", "ModuleList"}
+
+every_layer = pytest.mark.parametrize("name", CASES)
+
+
+@functools.cache
+def prepared(name):
+    """The built layer with random arrays, and two sets of inputs stacked along a first axis."""
+    (make, given), generator = CASES[name], np.random.default_rng(0)
+
+    def draw(x):
+        if isinstance(x, list):
+            return tuple(map(draw, x))
+        return x if x is LABELS else generator.standard_normal((2, *x), np.float32)
+
+    inputs = draw([*given])
+    shapes = jax.eval_shape(lambda: make().init(0, *first(inputs)))
+    layer = jax.tree.map(lambda s: generator.uniform(0.1, 1, s.shape).astype(s.dtype), shapes)
+    return jax.device_put(layer), inputs
+
+
+def first(tree):
+    return jax.tree.map(lambda x: x[0], tree)
+
+
+def types(tree):
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(x.shape, x.dtype, x.weak_type) for x in leaves]
+
+
+def train(layer, batch):
+    """A scan body: the next layer, its output, and the gradient of a loss."""
+
+    def loss(layer):
+        layer, output = layer.step(*batch[0], rng=batch[1])
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(output)), (layer, output)
+
+    gradient, (layer, output) = jax.grad(loss, has_aux=True)(layer)
+    return layer, (output, gradient)
+
+
+def test_every_exported_layer_has_a_case():
+    classes = {name for name in nn.__all__ if inspect.isclass(getattr(nn, name))}
+    assert {name for name in classes if issubclass(getattr(nn, name), nn.Module)} == {
+        *CASES,
+        *HAVE_NO_FORWARD,
+    }
+
+
+@every_layer
+def test_jit_grad_scan_and_vmap_agree_and_copies_share_one_trace(name):
+    (layer, inputs), traces = prepared(name), []
+
+    # These programs run for microseconds, so optimising them would only cost time.
+    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    def run(layer, inputs, seeds):
+        traces.append(None)
+        after, (scanned, gradients) = jax.lax.scan(train, layer, (inputs, seeds))
+        mapped = jax.vmap(lambda x, seed: layer.step(*x, rng=seed)[1])(inputs, seeds)
+        return after, scanned, mapped, gradients, layer.eval()(*first(inputs))
+
+    results = after, scanned, mapped, gradients, _ = run(layer, inputs, np.arange(2))
+    assert types(after) == types(layer)
+    assert all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(results))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), scanned, mapped)
+    assert all(np.asarray(gradient).any() for gradient in gradients.parameters())
+    assert not any(np.asarray(gradient).any() for gradient in gradients.buffers())
+    assert all(map(np.array_equal, after.parameters(), layer.parameters()))
+
+    run(after, inputs, np.arange(2))
+    for twin in (pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), layer.eval().train()):
+        assert ptn.tree_equal(run(twin, inputs, np.arange(2)), results)
+    assert len(traces) == 1
+
+
+@every_layer
+def test_construction_allocates_nothing_and_an_unbuilt_layer_copies(name):
+    (make, _), (built, inputs) = CASES[name], prepared(name)
+    layer = make()
+    assert not jax.tree.leaves(layer)
+    twins = make(), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    assert {jax.tree.structure(twin) for twin in twins} == {jax.tree.structure(layer)}
+    assert types(jax.eval_shape(lambda: twins[-1].init(1, *first(inputs)))) == types(built)
+    assert repr(layer).startswith(name) and repr(built).startswith(name)
+
+
+@every_layer
+def test_evaluation_mode_needs_no_key_and_is_a_scan_carry_too(name):
+    layer, inputs = prepared(name)
+    run = functools.partial(jax.lax.scan, train, xs=(inputs, None))
+    assert types(jax.eval_shape(run, layer.eval())[0]) == types(layer.eval())
+
+
+@every_layer
+def test_half_precision_keeps_the_types_of_the_layers_arrays(name):
+    layer, inputs = prepared(name)
+    halves = jax.tree.map(lambda x: x if x is LABELS else x.astype(jnp.bfloat16), inputs)
+    cast = jax.eval_shape(lambda: layer.bfloat16())
+    for model, given in [(layer.autocast(jnp.bfloat16), inputs), (cast, halves)]:
+        after, (output, gradient) = jax.eval_shape(train, model, (first(given), 0))
+        assert types(after) == types(gradient) == types(model)
+    wanted = jnp.float32 if name.endswith("Loss") else jnp.bfloat16
+    assert all(y.dtype == wanted for y in jax.tree.leaves(output))
+
+
+@pytest.mark.parametrize("name", ["Linear", "Dense", "Conv1d", "LazyConv2d", "ConvTranspose3d"])
+def test_autocast_computes_products_in_its_type(name):
+    layer, inputs = prepared(name)
+    assert (
+        jax.eval_shape(lambda: layer.autocast(jnp.bfloat16)(*first(inputs))).dtype == jnp.bfloat16
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if [*CASES[name][0]().parameters()]])
+def test_a_stack_of_layers_runs_under_vmap_and_is_an_error_without(name):
+    layer, inputs = prepared(name)
+    stack = jax.tree.map(lambda x: np.stack([x] * 4), layer)  # 4 would broadcast with the inputs
+
+    def call(layer):
+        return layer.step(*first(inputs), rng=0)[1]
+
+    assert all(len(y) == 4 for y in jax.tree.leaves(jax.eval_shape(jax.vmap(call), stack)))
+    with pytest.raises(ValueError, match="vmap"):
+        jax.eval_shape(call, stack)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if any(CASES[name][1][0] is s for s in IMAGE.values())]
+)
+def test_image_layers_keep_a_batch_sharded_over_an_explicit_axis(name):
+    layer, (x,) = prepared(name)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        batch = [jax.device_put(x[0], PartitionSpec("data"))], 0
+        _, (y, _) = jax.eval_shape(train, jax.device_put(layer, PartitionSpec()), batch)
+    assert y.sharding.spec[0] == "data"
