@@ -1,5 +1,6 @@
 """Python's attribute protocol on top of `reading` and `writing`."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -9,7 +10,8 @@ from typing import Any
 from pytreenet.core.classes import check_name, declared_role, wants_array
 from pytreenet.core.drafts import Entry, Mode, draft_of, keys_of, settings_of, snapshot
 from pytreenet.core.errors import nearest
-from pytreenet.core.layout import Kind, Layout, Node, Slot, assemble
+from pytreenet.core.fields import Undrawn
+from pytreenet.core.layout import Kind, Layout, Node, Slot, Unbuilt, assemble
 from pytreenet.core.reading import Packed, expose, read
 from pytreenet.core.static import Static
 from pytreenet.core.writing import assign, holds_dynamic, remove, writable
@@ -59,7 +61,22 @@ def put(node: Node, name: str, value: Any) -> None:
             )
     else:
         assign(draft, name, value)
+        field = getattr(cls, "__dataclass_fields__", {}).get(name)
+        if field and value is field.default and holds_dynamic(value):
+            _estrange(draft.entries[name], object())
     return None
+
+
+def _estrange(entry: Entry, mark: object) -> None:
+    """Give a field's default origins of its own, so that each instance is drawn afresh."""
+    if isinstance(entry.value, Undrawn):
+        entry.value = dataclasses.replace(entry.value, origin=(mark, entry.value.origin))
+    elif isinstance(entry.value, Node):
+        draft = draft_of(entry.value)
+        if lazy := draft.settings.unbuilt:
+            draft.settings = draft.settings._replace(unbuilt=Unbuilt((mark, lazy.origin)))
+        for child in draft.entries.values():
+            _estrange(child, mark)
 
 
 def delete(node: Node, name: str) -> None:

@@ -129,36 +129,44 @@ def stateful(method: Any = None, /, *, jit: bool = False) -> Any:
         raise TypeError(
             f"stateful takes the unbound method. Use ptn.stateful({owner})(model, ...)."
         )
-    method = getattr(method, "_stateful_body", method)
+    method = method._stateful.method if hasattr(method, "_stateful") else method
     refuse_rng(method)
-    name = getattr(method, "__name__", "method")
-
-    def advance(module: Any, rng: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with entered(module, Mode.STEP, rng) as draft:
-            value = method(draft, *args, **kwargs)
-            first = value[0] if isinstance(value, tuple) and value else value
-            if draft_of(draft).replaced and type(first) is type(draft) and first is not draft:
-                raise TypeError(
-                    f"{type(draft).__name__}.{name} is @stateful and returns self.replace(...), so "
-                    "its changes would be lost. Assign to self's fields instead."
-                )
-        return draft, value
-
-    compiled = jax.jit(advance)
 
     @functools.wraps(method)
     def run(self: Any, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
+        body: _Body = run._stateful  # type: ignore[attr-defined]
         if not isinstance(self, Node):
-            raise TypeError(f"{name} is stateful: pass a module first, not {describe(self)}.")
-        in_place = is_running(self)
-        if jit and not in_place:
-            rng = None if rng is None else as_key(rng, "rng")
-            module, value = compiled(self, rng, args, kwargs)
+            raise TypeError(f"{body.name} is stateful: pass a module first, not {describe(self)}.")
+        if self._draft:
+            module, value = body.advance(self, rng, args, kwargs)
         else:
-            module, value = advance(self, rng, args, kwargs)
-        if not in_place:
-            warn_if_discarded(name, "model" if value is None else "model, value")
+            module, value = body.start(
+                self, None if rng is None else as_key(rng, "rng"), args, kwargs
+            )
+            warn_if_discarded(body.name, "model" if value is None else "model, value")
         return module if value is None else (module, value)
 
-    run._stateful_body = method  # type: ignore[attr-defined]
+    # An attribute and not a closure, because IPython's autoreload replaces only the former.
+    run._stateful = _Body(method, jit)  # type: ignore[attr-defined]
     return run
+
+
+class _Body:
+    def __init__(self, method: Callable[..., Any], jit: bool) -> None:
+        self.method, self.name = method, getattr(method, "__name__", "method")
+        self.start = jax.jit(self.advance) if jit else self.advance
+
+    def advance(self, module: Any, rng: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if module._draft and not is_running(module):  # called from `__init__` or `build`
+            with serving(module._draft, rng):
+                return module, self.method(module, *args, **kwargs)
+        with entered(module, Mode.STEP, rng) as draft:
+            value = self.method(draft, *args, **kwargs)
+            returned = value if isinstance(value, tuple) else (value,)
+            others = [item for item in returned if type(item) is type(draft) and item is not draft]
+            if others and draft_of(draft).replaced:
+                raise TypeError(
+                    f"{type(draft).__name__}.{self.name} is @stateful and returns "
+                    "self.replace(...), so its changes would be lost. Assign to self's fields."
+                )
+        return draft, value

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from pytreenet.core.drafts import Mode, Scope, blank, draft_of
-from pytreenet.core.fields import Role
-from pytreenet.core.layout import Settings, Unbuilt, register
+from pytreenet.core.fields import Declared, Role
+from pytreenet.core.layout import Node, Settings, Unbuilt, register
 from pytreenet.core.reading import expose
 
 _ARRAY = re.compile(r"((jax\.)?Array|(jnp|jax\.numpy)\.ndarray|[\w.]+\[(jax\.)?Array, *['\"].*)")
@@ -25,6 +25,11 @@ class ModuleMeta(abc.ABCMeta):
     if not TYPE_CHECKING:  # so that type checkers keep reading each class's own `__init__`
 
         def __call__(cls, /, *args, **kwargs):
+            if (
+                getattr(cls, "_init_fields", cls.__dataclass_fields__)
+                is not cls.__dataclass_fields__
+            ):
+                raise TypeError(f"{cls.__name__} is a dataclass already. Remove @dataclass.")
             with Scope(Mode.EDIT) as scope:
                 lazy = Unbuilt() if overrides(cls, "build") else None
                 module = scope.owner = blank(cls, scope, (), Settings(unbuilt=lazy))
@@ -80,10 +85,13 @@ def prepare(cls: Any, init: bool, kw_only: bool) -> None:
     cls.__doc__ = documented or " "  # or dataclass would write one
     dataclasses.dataclass(cls, init=generate, kw_only=kw_only, eq=False, repr=False)
     cls.__doc__, cls._init_is_generated = documented, generate
+    cls._init_fields = cls.__dataclass_fields__  # a second @dataclass would lose their options
     if needs_init and not generate:
         cls.__init__ = _extend_init(cls, parent)
     for name, value in [*own.items()]:
-        if not hasattr(base_module(cls), name) and not name.startswith(("__", "_abc", "_init_is")):
+        if not hasattr(base_module(cls), name) and not name.startswith(("__", "_abc", "_init_")):
+            if isinstance(value, Node | Declared) and name not in annotated:
+                raise TypeError(f"{cls.__name__}.{name} would never train. Annotate it as a field.")
             plain = not hasattr(type(value), "__get__")
             if plain or name in cls.__dataclass_fields__:
                 expose(cls, name)
@@ -105,23 +113,32 @@ def _extend_init(cls: Any, parent: Any) -> Callable[..., None]:
     """
     added = [f for f in dataclasses.fields(cls) if f.name not in parent.__dataclass_fields__]
     names = [field.name for field in added if field.init]
-    positional = len(inspect.signature(parent.__init__).parameters) == 1
+    signature = inspect.signature(parent.__init__)
+    # A generated `__init__` further up ends by calling `__post_init__`, which must not run twice.
+    post_init_runs = "__init__" in parent.__init__.__code__.co_names and any(
+        vars(base).get("_init_is_generated") and hasattr(base, "__post_init__")
+        for base in parent.__mro__
+    )
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(names, args, strict=False)) if positional else {}
+        given = dict(zip(names, args, strict=False)) if len(signature.parameters) == 1 else {}
         args = args[len(given) :]
         given |= {name: kwargs.pop(name) for name in names if name in kwargs and name not in given}
-        for name in names:
-            if name in given:
-                setattr(self, name, given[name])
+        for name in filter(given.__contains__, names):
+            setattr(self, name, given[name])
         _fill_defaults(self, added)
+        taken = signature.bind_partial(self, *args, **kwargs).arguments
+        for name in [*signature.parameters.keys() & names]:  # the parent builds from this one
+            given.pop(name, None)
+            if name not in taken and name in draft_of(self).entries:
+                kwargs[name] = getattr(self, name)
         parent.__init__(self, *args, **kwargs)
         if missing := [name for name in names if name not in draft_of(self).entries]:
             raise TypeError(f"{cls.__name__}() is missing {missing[0]}=. Pass it by keyword.")
-        for name in names:  # a default in the parent's `__init__` must not undo the caller's value
-            if name in given:
-                setattr(self, name, given[name])
-        if type(self).__init__ is __init__ and hasattr(self, "__post_init__"):
+        for name, value in given.items():  # a value set by the parent must not undo the caller's
+            setattr(self, name, value)
+        outermost = type(self).__init__ is __init__
+        if outermost and not post_init_runs and hasattr(self, "__post_init__"):
             self.__post_init__()
 
     return __init__

@@ -16,6 +16,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from pytreenet.core.arrays import detach
 from pytreenet.core.errors import Path, dotted
+from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import (
     Kind,
     Layout,
@@ -52,6 +53,7 @@ class Scope:
         self.drafts: list[Draft] = []
         self.owner: Node | None = None  # in an edit, the draft on which all mutators act in place
         self.constructing = False
+        self.applying = False  # within `apply`, an array written at an alias goes to its source
         self.streams: list[Any] = []  # the `rng=` arguments in force, innermost last
         self.checks: list[Callable[[], None]] = []
 
@@ -163,13 +165,13 @@ def link(
 
 
 class _Use(NamedTuple):
-    """A place in a subtree where a tied entry sits, and how many aliases lie on the way to it."""
+    """Where a tied entry or an undrawn origin sits, and how many aliases lie on the way there."""
 
     aliases: int
     path: Path
 
 
-_Frozen = tuple[Any, dict[Entry, _Use]]
+_Frozen = tuple[Any, dict[Hashable, _Use]]
 
 
 def snapshot(node: N) -> N:
@@ -186,7 +188,9 @@ def _freeze(draft: Draft, done: dict[int, _Frozen], closing: dict[int, Draft] | 
         return done[id(draft)]
     if closing is None:
         draft.node._settle(final=False)
-    values, uses = [], dict[Entry, list[_Use]]()
+    values, uses = [], dict[Hashable, list[_Use]]()
+    if draft.settings.unbuilt:
+        uses[draft.settings.unbuilt.origin] = [_Use(0, ())]
     for key, entry in draft.entries.items():
         value, alias = entry.value, entry.is_alias(draft.entries, key)
         if entry.slot.kind is Kind.CHILD and isinstance(value, Node):
@@ -198,12 +202,15 @@ def _freeze(draft: Draft, done: dict[int, _Frozen], closing: dict[int, Draft] | 
             values.append(value)
             if entry.places:
                 uses.setdefault(entry, []).append(_Use(alias, (key,)))
+            if isinstance(value, Undrawn):
+                uses.setdefault(value.origin, []).append(_Use(0, (key,)))
 
     sources = {entry: min(found, key=lambda use: use.aliases) for entry, found in uses.items()}
-    pairs = [(u.path, sources[e].path) for e in uses for u in uses[e] if u is not sources[e]]
-    aliases = {alias for alias, _ in pairs}
-    ties = tuple(t for t in pairs if not any(t[0][:i] in aliases for i in range(len(t[0]))))
-    state = tuple(values), _layout(draft, ties)
+    repeats = [(e, u.path, sources[e].path) for e in uses for u in uses[e] if u is not sources[e]]
+    pairs = {alias: source for shared, alias, source in repeats if isinstance(shared, Entry)}
+    ties = tuple((a, s) for a, s in pairs.items() if not any(a[:i] in pairs for i in range(len(a))))
+    twins = tuple((twin, first) for shared, twin, first in repeats if not isinstance(shared, Entry))
+    state = tuple(values), _layout(draft, ties, twins)
     for path, _ in ties:
         state = _without(state, path)
     node = object.__new__(type(draft.node)) if closing is None else draft.node
@@ -212,15 +219,16 @@ def _freeze(draft: Draft, done: dict[int, _Frozen], closing: dict[int, Draft] | 
     return node, sources
 
 
-def _layout(draft: Draft, ties: tuple[Tie, ...]) -> Layout:
+def _layout(draft: Draft, ties: tuple[Tie, ...], twins: tuple[Tie, ...]) -> Layout:
     slots, old = {key: entry.slot for key, entry in draft.entries.items()}, draft.layout
     if (
         old is not None
-        and (old.settings is draft.settings and old.ties == ties and [*old.slots] == [*slots])
+        and old.settings is draft.settings
+        and (old.ties, old.twins, [*old.slots]) == (ties, twins, [*slots])
         and all(map(operator.is_, old.slots.values(), slots.values()))
     ):
         return old
-    return Layout(slots, draft.settings, ties)
+    return Layout(slots, draft.settings, ties, twins)
 
 
 def _without(state: State, path: Path) -> State:

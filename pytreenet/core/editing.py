@@ -1,16 +1,17 @@
 """Mutators: methods written as if they changed the model, which return a changed copy."""
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeVar, cast
 
 from pytreenet.core.arrays import describe
 from pytreenet.core.classes import overrides
 from pytreenet.core.drafts import Entry, Mode, Scope, draft_of, fields_of, link, snapshot, thaw
-from pytreenet.core.errors import warn_if_discarded
+from pytreenet.core.errors import dotted, warn_if_discarded
 from pytreenet.core.layout import Kind, Node
 from pytreenet.core.reading import Packed
-from pytreenet.core.walking import locate, nodes, places, require_built, select
+from pytreenet.core.walking import locate, nodes, places, require_built, select, ties
 from pytreenet.core.writing import assign, carry_ties
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -108,7 +109,22 @@ def set_frozen(root: Node, frozen: bool, at: Any) -> None:
         entries[name].slot = slot._replace(role=slot.role._replace(frozen=frozen))
 
 
-def apply(node: Any, function: Callable[[Any], Any], seen: set[Entry]) -> Any:
+def apply(root: Node, function: Callable[[Any], Any]) -> Any:
+    scope, tied = draft_of(root).scope, dict(ties(root))
+    applying, scope.applying = scope.applying, True
+    try:
+        result = _visit(root, function, set())
+    finally:
+        scope.applying = applying
+    if result is not root and scope.constructing and not draft_of(root).path:
+        raise TypeError("Inside __init__, apply cannot replace self. Return None for it.")
+    if len(left := dict(ties(result))) < len(tied):
+        lost = ", ".join(dotted(alias) for alias in tied if alias not in left)
+        warnings.warn(f"apply replaced a module and so untied {lost}. Tie it again.", stacklevel=4)
+    return result
+
+
+def _visit(node: Any, function: Callable[[Any], Any], seen: set[Entry]) -> Any:
     """Call `function` on the children of a draft, then on the draft; return what replaces it."""
     draft = draft_of(node)
     keys: list[Hashable] = [key for key, _, value in fields_of(node) if isinstance(value, Node)]
@@ -116,7 +132,7 @@ def apply(node: Any, function: Callable[[Any], Any], seen: set[Entry]) -> Any:
         entry = draft.entries[key]
         if entry not in seen:
             seen.add(entry)
-            result = apply(entry.value, function, seen)
+            result = _visit(entry.value, function, seen)
             if entry.places and result is not entry.value:
                 substitute(entry, result)
             else:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pytreenet.core.arrays import describe
+from pytreenet.core.arrays import describe, to_jax
 from pytreenet.core.errors import uninitialised
 from pytreenet.core.static import Static
 
@@ -58,6 +58,19 @@ class Undrawn:
         if None in self.shape:
             raise uninitialised("This array's layer", lazy=True)
         return int(math.prod(self.shape))
+
+    def draw(self, key: jax.Array, name: str) -> Any:
+        if None in self.shape:
+            raise ValueError(f"{name} still has shape {self.shape}. Declare its sizes in build.")
+        array = to_jax(self.init(key, self.shape, self.dtype), name)
+        if array.shape != self.shape:
+            raise ValueError(
+                f"The initialiser of {name} returned {describe(array)}. "
+                f"Return the shape that it is given, {self.shape}."
+            )
+        # A copy, because an initialiser may hand out one array twice, which donation refuses.
+        array = array.astype(self.dtype).copy()
+        return array if self.placement is None else jax.device_put(array, self.placement)
 
     def _key(self) -> Hashable:
         return self.shape, self.dtype, Static(self.init), self.placement
@@ -149,6 +162,8 @@ def field(
     """`dataclasses.field`, which can also mark the field as a buffer (see `Buffer`)."""
     if not buffer and not (persistent and cast):
         raise TypeError("persistent= and cast= describe buffers. Add buffer=True.")
+    if "static" in options:
+        raise TypeError("field has no static=: whatever is not an array or a module is static.")
     metadata = {**(options.pop("metadata", None) or {})}
     metadata["pytreenet"] = Role(buffer=buffer, persistent=persistent, cast=cast)
     return dataclasses.field(metadata=metadata, **options)

@@ -13,7 +13,7 @@ from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, shape_pass, snap
 from pytreenet.core.errors import dotted
 from pytreenet.core.layout import Hook, Node
 from pytreenet.core.randomness import serving
-from pytreenet.core.static import Static
+from pytreenet.core.static import Static, find_inside
 from pytreenet.core.walking import modules, select
 
 Args = tuple[Any, ...]
@@ -25,6 +25,15 @@ _measuring = contextvars.ContextVar("measuring", default=False)
 def add(root: Node, when: str, hook: Any, at: Any, prepend: bool, kwargs: bool = False) -> None:
     if not callable(hook):
         raise TypeError(f"A hook must be a function, not {describe(hook)}.")
+    bound = isinstance(getattr(hook, "__self__", None), Node)
+    if (
+        bound
+        or find_inside(hook, lambda item: isinstance(item, Node) and bool(item._draft)) is not None
+    ):
+        raise TypeError(
+            "This hook holds a module, and would keep using that module's old arrays. "
+            "Pass a plain function, which gets the hooked module as its first argument."
+        )
     named = {dotted(path): module for path, module in modules(root, aliases=True)}
     chosen = [root] if at is None else [named[name] for name in select(named, at)]
     new = (Hook(when, Static(hook), kwargs),)
@@ -34,15 +43,17 @@ def add(root: Node, when: str, hook: Any, at: Any, prepend: bool, kwargs: bool =
 
 
 def remove(root: Node, hook: Any) -> None:
-    wanted, found = Static(hook), False
-    for _, module in modules(root):
-        draft = draft_of(module)
-        old = draft.settings.hooks
-        kept = tuple(h for h in old if h.function.value is not hook and h.function != wanted)
-        if len(kept) < len(old):
-            draft.settings, found = draft.settings._replace(hooks=kept), True
+    drafts = [draft_of(module) for _, module in modules(root)]
+    present = [h for draft in drafts for h in draft.settings.hooks]
+    # A model that has been through jit or pickle may hold an equal function, not the same one.
+    found = [h for h in present if h.function.value is hook] or [
+        h for h in present if h.function == Static(hook)
+    ]
     if not found:
         raise ValueError(f"{hook!r} is not a hook of this model. Pass the function you registered.")
+    for draft in drafts:
+        kept = tuple(h for h in draft.settings.hooks if not any(h is gone for gone in found))
+        draft.settings = draft.settings._replace(hooks=kept)
 
 
 def _of(draft: Draft, when: str) -> list[Hook]:

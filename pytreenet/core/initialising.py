@@ -1,21 +1,24 @@
 """`init`: build the lazy layers from shapes, then draw every missing array from its path."""
 
 import dataclasses
+import functools
 import inspect
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from pytreenet.core.arrays import describe, is_array, is_traced, to_jax, to_numpy
+from pytreenet.core.arrays import is_array, is_traced, to_numpy
 from pytreenet.core.drafts import Draft, draft_of, shape_pass, snapshot, thaw
+from pytreenet.core.editing import configure
 from pytreenet.core.errors import Path, dotted
+from pytreenet.core.examples import Example
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node, Unbuilt
 from pytreenet.core.randomness import as_key, derive
-from pytreenet.core.walking import leaves, nodes, places
+from pytreenet.core.walking import children, leaves, nodes, places
 from pytreenet.core.writing import carry_ties
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,26 +37,26 @@ def initialise(root: Node, key: Any, inputs: Inputs) -> None:
         )
 
 
+def rebuild(root: Node, examples: Mapping[Any, str]) -> None:
+    """Build lazy layers from the examples, by dotted path, that a saved model was built from."""
+    builder = _Builder(root)
+    with shape_pass(builder.reach):
+        while ready := [draft for draft in _unbuilt(root) if dotted(draft.path) in examples]:
+            for draft in ready:
+                if draft.settings.unbuilt:  # a parent's build may have called it
+                    inputs = Example(examples[dotted(draft.path)]).inputs()
+                    _on_shapes(functools.partial(builder.build, draft), inputs)
+
+
 def _draw(root: Node, key: jax.Array) -> bool:
     where, first = places(root), dict[Hashable, str]()
     for path, _, value in leaves(root):
         if not isinstance(value, Undrawn):
             continue
         name = dotted(path)
-        if None in value.shape:
-            raise ValueError(f"{name} still has shape {value.shape}. Declare its sizes in build.")
         label = first.setdefault(value.origin, name)  # copies of one module start equal
-        array = to_jax(value.init(derive(key, label), value.shape, value.dtype), name)
-        if array.shape != value.shape:
-            raise ValueError(
-                f"The initialiser of {name} returned {describe(array)}. "
-                f"Return the shape that it is given, {value.shape}."
-            )
-        # A copy, because an initialiser may hand out one array twice, which donation refuses.
-        array = array.astype(value.dtype).copy()
         draft, field = where[name]
-        placed = array if value.placement is None else jax.device_put(array, value.placement)
-        draft.entries[field].value = placed
+        draft.entries[field].value = value.draw(derive(key, label), name)
     return bool(first)
 
 
@@ -114,7 +117,7 @@ class _Builder:
             while twins := [d for d in _unbuilt(self.root) if _origin(d) in self.examples]:
                 for twin in twins:  # a copy that forward never calls, such as a target network
                     example = self.examples[_origin(twin)]
-                    _on_shapes(lambda given, twin=twin: self.build(twin, given), example)  # type: ignore[misc]
+                    _on_shapes(functools.partial(self.build, twin), example)
         if left := [draft.name() for draft in _unbuilt(self.root)]:
             raise RuntimeError(
                 f"{', '.join(left)} stayed unbuilt, because forward never called it on the example "
@@ -139,14 +142,20 @@ class _Builder:
     def build(self, draft: Draft, inputs: Inputs) -> None:
         origin, module = _origin(draft), draft.node
         held = {id(value): value for _, _, value in leaves(module)}
+        older = {node for _, node in children(module)}
         args, kwargs = _accepted(module.build, inputs)
-        draft.settings = draft.settings._replace(unbuilt=None)
+        draft.settings = draft.settings._replace(unbuilt=None, example=Example.of((args, kwargs)))
         owner, draft.scope.owner = draft.scope.owner, module
         with jax.ensure_compile_time_eval():  # the constants that build makes must be real arrays
             module.build(*args, **kwargs)
             for _, node in nodes(module):
                 node._settle(final=True)
         draft.scope.owner = owner
+        for child in [node for _, node in children(module) if node not in older]:
+            if not draft.settings.training:
+                configure(child, training=False)
+            if draft.settings.autocast is not None:
+                configure(child, autocast=draft.settings.autocast)
 
         # What this build made takes its origin from the layer's, so the layer's copies agree.
         renamed: dict[Hashable, Hashable] = {}
@@ -163,11 +172,11 @@ class _Builder:
                 new = renamed.setdefault(entry.value.origin, (origin, name))
                 entry.value = dataclasses.replace(entry.value, origin=new)
                 held[id(entry.value)] = entry.value
-        for child in _unbuilt(module):
-            if child.settings.unbuilt and child.settings.unbuilt.site is None:
-                below: Path = child.path[len(draft.path) :]
-                new = renamed.setdefault(_origin(child), (origin, below))
-                child.settings = child.settings._replace(unbuilt=Unbuilt(new))
+        for lazy in _unbuilt(module):
+            if lazy.settings.unbuilt and lazy.settings.unbuilt.site is None:
+                below: Path = lazy.path[len(draft.path) :]
+                new = renamed.setdefault(_origin(lazy), (origin, below))
+                lazy.settings = lazy.settings._replace(unbuilt=Unbuilt(new))
         self._mark(module)
 
 

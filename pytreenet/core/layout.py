@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from pytreenet.core.errors import Path, dotted
+from pytreenet.core.examples import Example
 from pytreenet.core.fields import Role
 from pytreenet.core.static import Static
 
@@ -55,6 +56,7 @@ class Settings(NamedTuple):
     autocast: Any = None
     hooks: tuple[Hook, ...] = ()
     unbuilt: Unbuilt | None = None
+    example: Example = Example()
     treedef: Any = None  # of the foreign pytree that a `Packed` stands for
     items: Role | None = None  # what a container's new arrays become
 
@@ -63,15 +65,21 @@ Tie = tuple[Path, Path]  # alias, source. The alias is stored as None, so there 
 
 
 class Layout:
-    __slots__ = ("_key", "positions", "settings", "slots", "ties")
+    """`twins` pairs the paths of undrawn copies, which `init` treats differently from strangers."""
+
+    __slots__ = ("_key", "positions", "settings", "slots", "ties", "twins")
 
     def __init__(
-        self, slots: dict[Hashable, Slot], settings: Settings, ties: tuple[Tie, ...] = ()
+        self,
+        slots: dict[Hashable, Slot],
+        settings: Settings,
+        ties: tuple[Tie, ...],
+        twins: tuple[Tie, ...],
     ) -> None:
-        self.slots, self.settings, self.ties = slots, settings, ties
+        self.slots, self.settings, self.ties, self.twins = slots, settings, ties, twins
         dynamic = (key for key, slot in slots.items() if slot.kind is not Kind.STATIC)
         self.positions = {key: position for position, key in enumerate(dynamic)}
-        self._key = tuple(slots.items()), settings, ties
+        self._key = tuple(slots.items()), settings, ties, twins
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
@@ -86,7 +94,7 @@ class Layout:
         return len(self.slots)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.slots, self.settings, self.ties)
+        return Layout, (self.slots, self.settings, self.ties, self.twins)
 
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
@@ -98,7 +106,7 @@ class Layout:
             marks = " (buffer)" * slot.role.buffer + " (frozen)" * slot.role.frozen
             parts.append(f"{key}={slot.static}" if slot.static else f"{key}{marks}")
         settings = zip(Settings._fields, self.settings, Settings(), strict=True)
-        parts += [f"{name}={value}" for name, value, default in settings if value is not default]
+        parts += [f"{name}={value}" for name, value, default in settings if value != default]
         parts += [f"{dotted(alias)} is {dotted(source)}" for alias, source in self.ties]
         return ", ".join(parts)
 

@@ -126,7 +126,10 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
     @mutator("self")
     def autocast(self, dtype: Any) -> Self:
-        """Compute products and convolutions in `dtype`, keeping the arrays' own. None undoes it."""
+        """Compute products and convolutions in `dtype`, keeping the arrays' own.
+
+        None undoes it. To exempt a part of an autocast model, give that part `jnp.float32`.
+        """
         dtype = None if dtype is None else converting.inexact_dtype(dtype, "autocast")
         editing.configure(self, autocast=dtype)
         return self
@@ -188,13 +191,10 @@ class Module(Node, metaclass=classes.ModuleMeta):
     @mutator("self")
     def apply(self, fn: Callable[[Any], Any]) -> Self:
         """Call `fn` on a draft of each module, children first, to edit it or return another."""
-        result = editing.apply(self, fn, set())
-        if result is not self and draft_of(self).scope.constructing:
-            raise TypeError("Inside __init__, apply cannot replace self. Return None for it.")
-        return result  # type: ignore[no-any-return]
+        return editing.apply(self, fn)  # type: ignore[no-any-return]
 
     def get_submodule(self, target: str) -> "Module":
-        return read(*walking.locate(self, target, "submodule")) if target else self  # type: ignore[no-any-return]
+        return read(*walking.locate(self, target, "submodule")) if target else self
 
     def get_parameter(self, target: str) -> jax.Array:
         return read(*walking.locate(self, target, "parameter"))  # type: ignore[no-any-return]

@@ -69,7 +69,7 @@ def next_key(node: Node) -> jax.Array:
         return jax.random.key(0)
     draft = node._draft
     name = draft.name() if draft else type(node).__name__
-    if draft is None or draft.scope.mode is Mode.EDIT:
+    if draft is None or (draft.scope.mode is Mode.EDIT and not draft.scope.streams):
         raise RuntimeError(
             f"{name} draws a random key outside a call, so no rng= reaches it. "
             "Run the method as ptn.stateful(Class.method)(model, ..., rng=key)."
@@ -78,6 +78,7 @@ def next_key(node: Node) -> jax.Array:
         raise RuntimeError(
             f"{name} draws random numbers, but the call has no rng=. "
             "Pass rng=key, or use model.eval() for inference."
+            + ("" if draft.path else " Neither reaches a layer that is not a field of the model.")
         )
     stream = draft.scope.streams[-1]
     if stream.trace != get_opaque_trace_state():

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.drafts import Mode, keys_of, settings_of, shape_pass, shown_values
+from pytreenet.core.drafts import Draft, Mode, keys_of, settings_of, shape_pass, shown_values
 from pytreenet.core.errors import uninitialised
 from pytreenet.core.fields import Declared, Undrawn
 from pytreenet.core.layout import Node
@@ -48,17 +48,24 @@ def _unpack(packed: Packed) -> Any:
         return tuple(items)
     tree = treedef.unflatten(items)
     if draft:
-        name, before = draft.name(), [*map(id, jax.tree.leaves(tree, is_atom))]
-
-        def check(items: list[Any] = items) -> None:  # holds the items, and so their ids
-            if [*map(id, jax.tree.leaves(tree, is_atom))] != before:
-                raise RuntimeError(
-                    f"{name} was changed in place, but reading it gives a copy. "
-                    "Assign a new value to the field instead."
-                )
-
-        draft.scope.checks.append(check)
+        watch(draft, tree, "Reading it gives a copy: assign a new value to the field.")
     return tree
+
+
+def watch(draft: Draft, tree: Any, advice: str) -> None:
+    """Raise at the end of the scope if `tree`, which the model does not hold, has been changed."""
+
+    def items() -> list[Any]:
+        if isinstance(tree, list | dict):
+            return [*(tree.values() if isinstance(tree, dict) else tree)]
+        return jax.tree.leaves(tree, is_atom)
+
+    def check() -> None:
+        if [*map(id, items())] != [*map(id, before)]:
+            raise RuntimeError(f"{name} was changed in place, and the change is lost. {advice}")
+
+    name, before = draft.name(), items()
+    draft.scope.checks.append(check)
 
 
 class ClassDefault:

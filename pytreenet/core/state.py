@@ -1,7 +1,7 @@
 """A model's arrays as a flat dict by dotted name, out and in."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ from pytreenet.core.arrays import (
     is_inexact,
     is_traced,
     to_jax,
-    to_numpy,
 )
 from pytreenet.core.drafts import Entry, draft_of
 from pytreenet.core.errors import nearest
@@ -31,6 +30,8 @@ from pytreenet.core.walking import (
     require_built,
     require_initialised,
 )
+
+Shape = tuple[int, ...]
 
 
 def trainable(root: Node) -> dict[str, Any]:
@@ -56,90 +57,80 @@ def export(root: Node, keep_vars: bool) -> dict[str, Any]:
 def put(root: Node, arrays: Mapping[str, Any]) -> None:
     """Write some arrays into a draft. Their dtype stays, unless it would make a float an int."""
     _require_mapping(arrays, "with_arrays")
-    entries = _entries(root)
+    entries = entries_of(root)
     for name, value in arrays.items():
         if name not in entries:
             require_built(root)
             raise KeyError(f"{type(root).__name__} has no array {name!r}.{nearest(name, entries)}")
-        if problem := _misfit(name, entries[name], value):
+        if problem := _misfit(name, entries[name], _shape(name, value)):
             raise ValueError(f"with_arrays cannot use {problem}.")
-    _write(root, entries, arrays, keep_dtype=True)
+    chosen = {name: entry for name, entry in entries.items() if name in arrays}
+    write(root, chosen, arrays.__getitem__, _can_stand_in, keep_device=True)
 
 
 def load(root: Node, state: Mapping[str, Any], strict: bool, assign: bool) -> None:
     _require_mapping(state, "load_state_dict")
     require_built(root)
-    entries = {name: entry for name, entry in _entries(root).items() if entry.slot.role.persistent}
-    given = {name: value for name, value in state.items() if name in entries}
-    covered = {entries[name] for name in given}  # one name of a tied array is enough
-    missing = [name for name, entry in entries.items() if entry not in covered]
-    counters = [name for name in missing if name.rpartition(".")[2] == "num_batches_tracked"]
-    missing = [name for name in missing if name not in counters]
-    unexpected = [name for name in state if name not in entries]
+    everything = entries_of(root)
+    entries = {name: entry for name, entry in everything.items() if entry.slot.role.persistent}
+    shapes = {name: _shape(name, v) if name in entries else () for name, v in state.items()}
+    chosen = fit(root, entries, shapes, strict, stacklevel=5)
+    write(
+        root,
+        chosen,
+        state.__getitem__,
+        lambda new, old: assign and _can_stand_in(new, old),
+        keep_device=assign,
+    )
+    fill_unsaved(everything, entries)
+
+
+def fit(
+    root: Node,
+    entries: dict[str, Entry],
+    shapes: Mapping[str, Shape],
+    strict: bool,
+    stacklevel: int,
+    hint: str | None = None,
+) -> dict[str, Entry]:
+    """The entries that arrays of these names and shapes go to. One error lists every misfit."""
+    chosen = {name: entry for name, entry in entries.items() if name in shapes}
+    covered = set(chosen.values())  # one name of a tied array is enough
+    missing = [n for n, entry in entries.items() if entry not in covered and not _is_counter(n)]
+    unexpected = [name for name in shapes if name not in entries]
     skipped = [
         f"{label}: {', '.join(map(str, names))}"
         for label, names in (("missing", missing), ("unexpected", unexpected))
         if names
     ]
-    misfits = [p for name, value in given.items() if (p := _misfit(name, entries[name], value))]
+    misfits = [p for name, entry in chosen.items() if (p := _misfit(name, entry, shapes[name]))]
     if misfits or (strict and skipped):
         lines = [*(skipped if strict else ()), *(f"wrong size: {problem}" for problem in misfits)]
         fix = "Build the model as it was saved" + ("." if misfits else ", or pass strict=False.")
-        raise ValueError(
-            "\n  ".join([f"The state does not fit {type(root).__name__}.", *lines, fix])
-        )
+        title = f"The state does not fit {type(root).__name__}."
+        raise ValueError("\n  ".join([title, *lines, hint or fix]))
     if skipped:
-        warnings.warn(f"load_state_dict skipped these keys. {'; '.join(skipped)}", stacklevel=4)
-    given |= {name: 0 for name in counters if isinstance(entries[name].value, Undrawn)}
-    _write(root, entries, given, keep_dtype=assign)
-
-    # What a state dict never holds is drawn here, so that a full load needs no `init`.
-    for name, entry in _entries(root).items():
-        value = entry.value
-        if isinstance(value, Undrawn) and name not in entries and None not in value.shape:
-            entry.value = to_jax(value.init(jax.random.key(0), value.shape, value.dtype), name)
+        message = f"These keys were skipped. {'; '.join(skipped)}. {hint or ''}"
+        warnings.warn(message.strip(), stacklevel=stacklevel)
+    return chosen
 
 
-def _require_mapping(arrays: Any, method: str) -> None:
-    if not isinstance(arrays, Mapping):
-        raise TypeError(
-            f"{method} takes a dict of arrays by name, not {type(arrays).__name__}. "
-            "Pass model.state_dict()."
-        )
-
-
-def _entries(root: Node) -> dict[str, Entry]:
-    """Sources before their aliases."""
-    where = places(root).items()
-    ordered = sorted(
-        where, key=lambda p: p[1][0].entries[p[1][1]].is_alias(p[1][0].entries, p[1][1])
-    )
-    return {name: draft.entries[key] for name, (draft, key) in ordered}
-
-
-def _misfit(name: str, entry: Entry, value: Any) -> str | None:
-    shape = tuple(value.shape) if hasattr(value, "shape") else to_numpy(value, name).shape
-    wanted = getattr(entry.value, "shape", shape)
-    if len(wanted) == len(shape) and all(
-        w in (None, s) for w, s in zip(wanted, shape, strict=True)
-    ):
-        return None
-    return f"{name} of shape {shape}, where the model has {wanted}"
-
-
-def _write(
-    root: Node, entries: dict[str, Entry], arrays: Mapping[str, Any], keep_dtype: bool
+def write(
+    root: Node,
+    entries: dict[str, Entry],
+    fetch: Callable[[str], Any],
+    keep_dtype: Callable[[Any, Any], bool],
+    keep_device: bool,
 ) -> None:
+    """Fill the entries one at a time. What a value does not keep, it takes from the model."""
     waiting = [node for _, node in nodes(root) if has_open_shapes(node)]
     written: dict[Entry, str] = {}
     for name, entry in entries.items():
-        if name not in arrays:
-            continue
-        old, new = entry.value, to_jax(arrays[name], name)
+        old, new = entry.value, to_jax(fetch(name), name)
         if isinstance(new, jax.Array) and hasattr(old, "dtype"):
-            if not keep_dtype or (is_inexact(old) and not is_inexact(new)):
-                new = new if new.dtype == old.dtype else new.astype(old.dtype)
-            if not keep_dtype and (placement := _placement(old)) and not is_traced(new):
+            if new.dtype != old.dtype and not keep_dtype(new, old):
+                new = new.astype(old.dtype)
+            if not keep_device and (placement := _placement(old)) and not is_traced(new):
                 new = jax.device_put(new, placement)
         if entry not in written:
             entry.value, written[entry] = new, name
@@ -153,9 +144,57 @@ def _write(
             draft_of(node).settings = draft_of(node).settings._replace(unbuilt=None)
 
 
+def fill_unsaved(everything: dict[str, Entry], saved: Container[str]) -> None:
+    """Make what a state need not hold, so that a full load needs no `init`."""
+    for name, entry in everything.items():
+        value = entry.value
+        wanted = name not in saved or _is_counter(name)
+        if wanted and isinstance(value, Undrawn) and None not in value.shape:
+            entry.value = value.draw(jax.random.key(0), name)
+
+
+def entries_of(root: Node) -> dict[str, Entry]:
+    """A draft's arrays under each of their names, sources before their aliases."""
+    found = [(name, draft.entries, key) for name, (draft, key) in places(root).items()]
+    found.sort(key=lambda place: place[1][place[2]].is_alias(place[1], place[2]))
+    return {name: entries[key] for name, entries, key in found}
+
+
+def _can_stand_in(new: Any, old: Any) -> bool:
+    """An integer in a float's place would stop training, and `jax.grad` of the model."""
+    return is_inexact(new) or not is_inexact(old)
+
+
+def _is_counter(name: str) -> bool:
+    """Older PyTorch files have no batch counts, and PyTorch lets that pass."""
+    return name.rpartition(".")[2] == "num_batches_tracked"
+
+
+def _require_mapping(arrays: Any, method: str) -> None:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"{method} takes a dict of arrays by name, not {type(arrays).__name__}. "
+            "Pass model.state_dict()."
+        )
+
+
+def _shape(name: str, value: Any) -> Shape:
+    return tuple(value.shape) if hasattr(value, "shape") else to_jax(value, name).shape
+
+
+def _misfit(name: str, entry: Entry, shape: Shape) -> str | None:
+    wanted = getattr(entry.value, "shape", shape)
+    sizes = zip(wanted, shape, strict=False)
+    if len(wanted) == len(shape) and all(want in (None, size) for want, size in sizes):
+        return None
+    return f"{name} of shape {shape}, where the model has {wanted}"
+
+
 def _placement(value: Any) -> Any:
     if isinstance(value, Undrawn):
         return value.placement
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value.sharding
     placed = isinstance(value, jax.Array) and not is_traced(value) and value.committed
     return value.sharding if placed else None
 

@@ -5,16 +5,19 @@ hold between values that compute differently, and should hold between models bui
 """
 
 import dataclasses
+import enum
 import functools
 import importlib
 import logging
 import sys
 import types
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+_MOST_ITEMS = 10_000  # a larger mutable container is taken to have changed
 _PLAIN = (type(None), bool, int, str, bytes)
 
 
@@ -165,7 +168,8 @@ class _Identity:
         return id(self.value)
 
 
-def _fingerprint(value: Any, within: tuple[int, ...]) -> Hashable:
+def _fingerprint(value: Any, within: tuple[int, ...], depth: int = 3) -> Hashable:
+    """`depth` is how many mutable objects, one inside another, are still looked into."""
     kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
@@ -174,8 +178,8 @@ def _fingerprint(value: Any, within: tuple[int, ...]) -> Hashable:
     if id(value) in within:
         return "recursion", within.index(id(value))
 
-    def each(items: Iterable[Any]) -> tuple[Hashable, ...]:
-        return tuple(_fingerprint(item, (*within, id(value))) for item in items)
+    def each(items: Iterable[Any], depth: int = depth) -> tuple[Hashable, ...]:
+        return tuple(_fingerprint(item, (*within, id(value)), depth) for item in items)
 
     if isinstance(value, tuple | FrozenList):
         return kind, each(value)
@@ -199,8 +203,27 @@ def _fingerprint(value: Any, within: tuple[int, ...]) -> Hashable:
     options = getattr(kind, "__dataclass_params__", None)
     if options and options.frozen:
         return kind, each(getattr(value, field.name, None) for field in dataclasses.fields(value))
+    # A mutable object must be the same one and hold the same things, or the second model of a sweep
+    # over one settings object would run the first one's compiled code.
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return _Identity(value), value.shape, zlib.crc32(value.tobytes())
+    contents = _mutable_contents(value) if depth else []
+    inside = each(contents, depth - 1) if len(contents) <= _MOST_ITEMS else object()
     try:
         hash(value)
     except TypeError:
-        return _Identity(value)
-    return _Identity(value) if hasattr(kind, "__array__") and value.shape else (kind, value)
+        return _Identity(value), inside
+    return (
+        _Identity(value) if hasattr(kind, "__array__") and value.shape else (kind, value)
+    ), inside
+
+
+def _mutable_contents(value: Any) -> list[Any]:
+    if isinstance(value, list | set):
+        return [*value]
+    if isinstance(value, dict):
+        return [*value.items()]
+    opaque = isinstance(value, type | types.ModuleType | logging.Logger | enum.Enum)
+    if opaque or type(value).__module__.startswith("jax"):
+        return []
+    return [*getattr(value, "__dict__", {}).items()]

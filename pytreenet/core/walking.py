@@ -7,16 +7,17 @@ from typing import Any
 from pytreenet.core.drafts import Draft, draft_of, fields_of, keys_of, settings_of, snapshot
 from pytreenet.core.errors import Path, dotted, nearest, uninitialised
 from pytreenet.core.fields import Role, Undrawn
-from pytreenet.core.layout import Kind, Node
+from pytreenet.core.layout import Kind, Node, Tie
 from pytreenet.core.reading import Packed
 
 
-def _aliases(node: Any, path: Path = ()) -> Iterator[Path]:
+def ties(node: Any, path: Path = ()) -> Iterator[Tie]:
+    """Every alias and its source, inner ones first."""
     values, layout = node._state
-    yield from ((*path, *alias) for alias, _ in layout.ties)
     for key, position in layout.positions.items():
         if isinstance(values[position], Node):
-            yield from _aliases(values[position], (*path, key))
+            yield from ties(values[position], (*path, key))
+    yield from (((*path, *alias), (*path, *source)) for alias, source in layout.ties)
 
 
 def _walk(node: Any, path: Path, skip: set[Path]) -> Iterator[tuple[Path, Any]]:
@@ -28,7 +29,7 @@ def _walk(node: Any, path: Path, skip: set[Path]) -> Iterator[tuple[Path, Any]]:
 
 def nodes(root: Node, aliases: bool = False) -> Iterator[tuple[Path, Any]]:
     """Parents before children, hidden nodes included. A tied one comes once, unless `aliases`."""
-    return _walk(root, (), set() if aliases else set(_aliases(snapshot(root))))
+    return _walk(root, (), set() if aliases else set(dict(ties(root))))
 
 
 def modules(root: Node, aliases: bool = False) -> Iterator[tuple[Path, Any]]:
@@ -55,7 +56,7 @@ def own_leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Role, Any]]:
 def leaves(root: Node, aliases: bool = False) -> Iterator[tuple[Path, Role, Any]]:
     """A module's own arrays, then its children's. A tied one comes once, unless `aliases`."""
     root = snapshot(root)
-    skip = set() if aliases else set(_aliases(root))
+    skip = set() if aliases else set(dict(ties(root)))
     for path, node in _walk(root, (), skip):
         if not isinstance(node, Packed):
             for leaf in own_leaves(node, path):

@@ -15,7 +15,7 @@ from pytreenet.core.classes import declared_role, wants_array
 from pytreenet.core.drafts import MAX_DEPTH, Draft, Entry, Mode, blank, draft_of, link, thaw
 from pytreenet.core.fields import Declared, Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Settings, Slot
-from pytreenet.core.reading import Packed, is_atom
+from pytreenet.core.reading import Packed, is_atom, watch
 from pytreenet.core.static import Static, find_inside, freeze
 
 _NUMBER = (bool, int, float, complex, np.number, np.bool_)
@@ -55,7 +55,8 @@ def assign(draft: Draft, key: Hashable, value: Any) -> None:
     stepping = draft.scope.mode is Mode.STEP
     if stepping:
         _check_structure(draft.name(key), old, new)
-    if old is None or (not stepping and old.is_alias(draft.entries, key)):
+    through = stepping or (draft.scope.applying and new.slot.kind is Kind.LEAF)
+    if old is None or (not through and old.is_alias(draft.entries, key)):
         draft.entries[key] = new
         return
     if isinstance(old.value, Node) and isinstance(new.value, Node):
@@ -209,8 +210,13 @@ def _container(
     mode = owner.settings
     settings = Settings(mode.training, mode.autocast, treedef=treedef, items=role)
     draft = draft_of(blank(CONTAINERS[kind], owner.scope, (*owner.path, key), settings))
+    # A child that stays in the container moves, so that a loop over the old one still reaches it.
+    staying = {id(e.value): e for e in before.values() if isinstance(e.value, Node)}
     for index, item in items.items():
-        draft.entries[index] = _classify(draft, index, item, before.get(index))
+        moved = staying.pop(id(item), None)
+        draft.entries[index] = moved or _classify(draft, index, item, before.get(index))
+    if isinstance(value, list | dict):
+        watch(draft, value, "Assignment stores a copy of it: change it through the field.")
     return draft.node  # type: ignore[no-any-return]
 
 

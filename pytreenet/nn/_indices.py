@@ -43,7 +43,8 @@ def check(values: Any, limit: Limit) -> None:
 @contextlib.contextmanager
 def deferring() -> Iterator[list[tuple[Any, Limit]]]:
     """Collect the checks that tracing put off, for a caller that holds the real values."""
-    token = _deferred.set(deferred := [])
+    deferred: list[tuple[Any, Limit]] = []
+    token = _deferred.set(deferred)
     try:
         yield deferred
     finally:

@@ -1,4 +1,5 @@
 import abc
+import argparse
 import dataclasses
 import functools
 import threading
@@ -382,3 +383,58 @@ def test_the_deepest_model_allowed_runs_under_jit():
     assert jax.jit(jax.grad(lambda m: m(jnp.ones(1)).sum()))(model).state_dict().popitem()[1] == 1
     with pytest.raises(ValueError, match="100 deep"):
         nn.Sequential(model)
+
+
+def test_a_sweep_over_one_mutable_object_never_reuses_old_code():
+    class Plain:
+        scale = 0
+
+    run = jax.jit(lambda model: model.f() * getattr(model.holder, "scale", 1))
+    space, plain, table = argparse.Namespace(), Plain(), {}
+    for scale in (1, 2):
+        space.scale = plain.scale = table["scale"] = scale
+        assert run(Box(f=lambda: space.scale, holder=None)) == scale
+        assert run(Box(f=lambda: table["scale"], holder=None)) == scale
+        assert run(Box(f=lambda: 1, holder=plain)) == scale
+
+
+def test_an_added_field_reaches_the_parents_argument_of_that_name():
+    class Base(ptn.Module):
+        def __init__(self, width=1):
+            self.width, self.fc = width, nn.Linear(2, width)
+
+    class Wide(Base):
+        width: int = 3
+
+    sizes = [(m.width, m.fc.out_features) for m in (Wide(), Wide(width=4), Wide(5))]
+    assert sizes == [(3, 3), (4, 4), (5, 5)]
+
+
+def test_post_init_runs_once_through_a_mixed_chain():
+    class First(ptn.Module):
+        k: float
+
+        def __post_init__(self):
+            self.k *= 2
+
+    class Second(First):
+        def __init__(self):
+            super().__init__(k=4.0)
+
+    class Third(Second):
+        extra: int = 0
+
+    assert Third().k == 8
+
+
+def test_class_forms_that_would_lose_a_role_are_refused():
+    @dataclasses.dataclass
+    class Twice(ptn.Module):
+        n: jax.Array = ptn.field(buffer=True, default=0.0)  # noqa: RUF009
+
+    with pytest.raises(TypeError, match="Remove @dataclass"):
+        Twice()
+    with pytest.raises(TypeError, match="Annotate"):
+
+        class Unannotated(ptn.Module):
+            fc = nn.Linear(1, 1)

@@ -107,3 +107,19 @@ def test_a_backward_hook_of_the_wrong_shape_is_an_error():
     model = chain().register_full_backward_hook(lambda m, gi, go: (jnp.ones(3),), at="1")
     with pytest.raises(ValueError, match=r"returned \(float32\[3\]\)"):
         gradients(model, 1.0)
+
+
+def test_a_hook_cannot_hold_the_model():
+    class Hooked(Scale):
+        def __post_init__(self):
+            self.register_forward_hook(lambda m, args, y: y * self.w)
+
+    for make in (lambda: Hooked(1.0), lambda: chain().register_forward_hook(Scale(1.0).forward)):
+        with pytest.raises(TypeError, match="holds a module"):
+            make()
+
+
+def test_remove_hook_leaves_an_equal_hook_from_the_same_factory():
+    first, second = (lambda m, args, y: y + 1 for _ in range(2))
+    model = Scale(1.0).register_forward_hook(first).register_forward_hook(second)
+    assert model.remove_hook(first)(0.0) == 1

@@ -212,3 +212,25 @@ def test_a_bad_key_or_initialiser_is_a_clear_error():
         _ = mlp().init(jax.random.split(jax.random.key(0)))
     with pytest.raises(ValueError, match=r"initialiser of bias returned float32\[1\]"):
         _ = nn.Linear(2, 3, bias_init=lambda *_: jnp.ones(1)).init(0)
+
+
+def test_a_fields_default_is_drawn_afresh_for_each_instance():
+    class Block(ptn.Module):
+        w: jax.Array = ptn.Parameter(shape=(2,), init=jax.nn.initializers.normal())
+        fc: nn.Dense = nn.Dense(3)
+
+        def forward(self, x):
+            return self.fc(x)
+
+    first, second = nn.Sequential(Block(), Block()).init(0, X)
+    assert (first.w != second.w).all() and (first.fc.weight != second.fc.weight).all()
+
+
+def test_a_jitted_init_tells_copies_from_strangers():
+    init, layer = jax.jit(lambda model: model.init(0)), nn.Linear(3, 3)
+    assert ptn.tree_equal(*init(nn.Sequential(layer, layer))) and not ptn.tree_equal(*init(mlp()))
+
+
+def test_children_made_in_build_take_the_layers_modes():
+    model = Grows().eval().autocast(jnp.bfloat16).init(0, X)
+    assert ptn.tree_equal(model, Grows().init(0, X).eval().autocast(jnp.bfloat16))

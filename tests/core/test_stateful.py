@@ -325,3 +325,26 @@ def test_a_discarded_result_warns_once_at_the_callers_line(statement):
         exec(compile(code, "user.py", "exec"), scope)
     found = [(w.category, w.filename, w.lineno) for w in caught]
     assert found == [(ptn.DiscardedResultWarning, "user.py", 3)] * 20
+
+
+def test_a_write_through_an_alias_is_kept_or_refused():
+    def reassigns(self):
+        for layer in self.layers:
+            self.layers = list(self.layers)
+            layer(0)
+
+    def fills_later(self):
+        self.cache = cache = {}
+        cache["k"] = jnp.ones(1)
+
+    assert jax.tree.leaves(model_of(reassigns, layers=[Count(), Count()]).step()[0]) == [1, 1]
+    with pytest.raises(RuntimeError, match="cache was changed in place"):
+        _ = model_of(fills_later, cache={}).step()
+
+
+def test_a_stateful_method_works_in_place_inside_init():
+    class Dropped(PlainWorld):
+        def __post_init__(self):
+            self.step(1.0)
+
+    assert Dropped(0, 0).v == pytest.approx(-9.8)

@@ -159,3 +159,14 @@ def test_impossible_ties_are_refused():
         model = model.tie("a.a.ww", "a.b.w")
     with pytest.raises(ValueError, match="contains"):
         model = Two(model, Count()).tie("a.a", "a")
+
+
+def test_apply_writes_through_a_tie_and_warns_if_a_wrapper_undoes_it():
+    def reset(module):
+        if isinstance(module, Scale):
+            module.w = 5
+
+    tied = Two(Scale(3.0), Scale(7.0)).tie("b.w", "a.w")
+    assert is_tied(tied.apply(reset)) and tied.apply(reset).b.w == 5
+    with pytest.warns(UserWarning, match=r"untied b\.w"):
+        _ = tied.apply(lambda m: nn.Sequential(m) if isinstance(m, Scale) else None)
