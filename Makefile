@@ -2,16 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test parity lint bench
+.PHONY: demo test parity pretrained lint bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m pytreenet.demo $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --ignore tests/parity $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --ignore tests/parity --ignore tests/pretrained $(ARGS)
 
 parity: $(VENV)/.has-test $(VENV)/.has-torch
 	$(BIN)/python -m pytest -q -n auto tests/parity $(ARGS)
+
+pretrained: $(VENV)/.has-test $(VENV)/.has-pretrained
+	$(BIN)/python -m pytest -q tests/pretrained $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

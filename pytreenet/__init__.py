@@ -1,6 +1,9 @@
 """Neural networks for JAX. A model is a value: a frozen dataclass and a pytree."""
 
-from pytreenet import nn
+from pytreenet import models, nn
+from pytreenet.checkpoint.format import CheckpointError
+from pytreenet.checkpoint.loading import load
+from pytreenet.checkpoint.saving import save
 from pytreenet.core.calling import stateful
 from pytreenet.core.errors import DiscardedResultWarning
 from pytreenet.core.fields import Buffer, Parameter, field
@@ -12,6 +15,7 @@ from pytreenet.training.trainer import Trainer
 
 __all__ = [
     "Buffer",
+    "CheckpointError",
     "DiscardedResultWarning",
     "History",
     "Module",
@@ -20,7 +24,10 @@ __all__ = [
     "Parameter",
     "Trainer",
     "field",
+    "load",
+    "models",
     "nn",
+    "save",
     "stateful",
     "tree_equal",
 ]

@@ -8,7 +8,9 @@ MAY_IMPORT = {
     "core": {"core"},
     "kernels": {"kernels"},
     "nn": {"nn", "kernels", "core"},
-    "training": {"training", "nn", "kernels", "core"},
+    "checkpoint": {"checkpoint", "core"},
+    "training": {"training", "checkpoint", "nn", "kernels", "core"},
+    "models": {"models", "checkpoint", "nn", "kernels", "core"},
 }
 
 

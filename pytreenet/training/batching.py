@@ -52,12 +52,12 @@ class Loader:
             return len(self.source)  # type: ignore[arg-type]
         return None
 
-    def batches(self, shuffler: np.random.Generator | None = None) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         index = -1
         for index, raw in enumerate(self.source):
             name = f"{self.name}'s batch {index}"
             batch = _convert(tuple(raw) if isinstance(raw, list) else raw, name, copy=True)
-            _common_length(batch, name)
+            _lengths(batch, name)  # which may differ, as a graph's nodes and edges do
             yield tuple(batch) if isinstance(batch, tuple) else (batch,)
         if index < 0:
             raise ValueError(f"{self.name} gave no batch. Pass data that is not empty or used up.")
@@ -107,7 +107,7 @@ def size_of(batch: Batch) -> int:
 
 
 def _convert(data: Any, name: str, copy: bool) -> Any:
-    """Tuples and dicts are structure; all else is an array.
+    """Tuples, dicts and registered pytrees are structure; all else is an array.
 
     A loader's batches are copied, because it may refill a buffer that a queued step still reads.
     """
@@ -119,20 +119,27 @@ def _convert(data: Any, name: str, copy: bool) -> Any:
     if isinstance(data, tuple) or collated:
         items = [_convert(item, f"{name}[{i}]", copy) for i, item in enumerate(data)]
         return data._make(items) if hasattr(data, "_make") else tuple(items)
+    if not isinstance(data, list) and not jax.tree_util.all_leaves([data]):
+        return jax.tree.map(lambda leaf: _convert(leaf, name, copy), data)
     array = to_numpy(data, name)
     return np.array(array) if copy else array
 
 
-def _common_length(tree: Any, name: str) -> int:
+def _lengths(tree: Any, name: str) -> dict[str, int]:
     lengths = {}
     for path, array in jax.tree.leaves_with_path(tree):
         label = name + jax.tree_util.keystr(path)
         if array.ndim == 0:
             raise ValueError(f"{label} is a scalar. Give it a first axis, with one row an example.")
         lengths[label] = len(array)
+    if not any(lengths.values()):
+        raise ValueError(f"{name} is empty. Pass at least one example.")
+    return lengths
+
+
+def _common_length(tree: Any, name: str) -> int:
+    lengths = _lengths(tree, name)
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
         raise ValueError(f"The arrays differ in length: {listed}. Give each one row an example.")
-    if not any(lengths.values()):
-        raise ValueError(f"{name} is empty. Pass at least one example.")
     return next(iter(lengths.values()))

@@ -1,161 +1,128 @@
-"""The training loop.
-
-Steps are queued in windows and donate their buffers, and the device is waited for once a window.
-The trainer from the window's start is kept, with the window's batches, so that after a NaN or a
-Ctrl-C the steps can be replayed to just the right point. Nothing is added to the compiled step.
-"""
+"""The training loop: epochs, validation, callbacks and checkpoints."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pytreenet.core.arrays import describe
-from pytreenet.training import inference, steps
-from pytreenet.training.batching import Arrays, Batch, Source, size_of
+from pytreenet.training import inference, resuming
+from pytreenet.training.batching import Arrays, Source
 from pytreenet.training.history import History, NonFiniteError
-from pytreenet.training.metrics import Metrics, average
+from pytreenet.training.metrics import Metrics
 from pytreenet.training.progress import Progress
+from pytreenet.training.stepping import Stepper
 
-_WINDOW_SECONDS = 0.5
-_WINDOW_STEPS = 4, 64
-_WINDOW_BYTES = 2**28  # of batches kept for a replay
-
-
-@jax.jit
-def _copy(trainer: Any) -> Any:
-    """Buffers that are safe to donate: not the caller's, and one for each leaf."""
-    return jax.tree.map(jnp.copy, trainer)
+_SAVE_SECONDS = 60
 
 
-@jax.jit
-def _spoiled(before: Any, after: Any) -> jax.Array:
-    """Whether a parameter that was finite no longer is."""
-    pairs = zip(*(m.trainable_parameters().values() for m in (before, after)), strict=True)
-    return jnp.array([(jnp.isfinite(old) & ~jnp.isfinite(new)).any() for old, new in pairs]).any()
+@dataclasses.dataclass
+class Fit:
+    """One call of `Trainer.fit`."""
 
+    source: Source
+    validation: Source | None
+    epochs: int
+    shuffle: bool
+    metrics: Metrics
+    callback: Callable[[Any, History], Any] | None
+    progress: bool | None
+    checkpoint: Path | None
+    checkpoint_every: int | None
 
-class _Run:
-    """The trainer's way through the batches. `good` is always safe to hand out."""
-
-    def __init__(self, trainer: Any, metrics: Metrics, history: History) -> None:
-        self.good, self.metrics, self.history = trainer, metrics, history
-        self.live: Any = None  # the trainer after the window, unless a step was cut short
-        self.window: list[tuple[Batch, steps.Values]] = []
-        self.length, self.opened = _WINDOW_STEPS[0], 0.0
-        self.values: list[dict[str, Any]] = []
-        self.sizes: list[int] = []
-
-    def advance(self, batch: Batch) -> None:
-        if not self.window:
-            self.live, self.opened = _copy(self.good), time.perf_counter()
-        live, self.live = self.live, None
-        live, values, limits = steps.update_in_place(live, batch, self.metrics)
-        limits.enforce(batch)
-        self.window.append((batch, values))
-        self.live = live
-
-    def check(self) -> None:
-        """Wait for the window's steps, and accept them or raise `NonFiniteError`."""
-        window = self.window
-        if not window:
-            return
-        if self.live is None:
-            return self._replay()
-        values, spoiled = jax.device_get(
-            ([v for _, v in window], _spoiled(self.good.model, self.live.model))
+    def run(self, trainer: Any) -> tuple[Any, History]:
+        _vet(trainer, self.source, self.validation, self.metrics)
+        trainer, self.place = resuming.start(
+            trainer, self.source, self.shuffle, self.checkpoint, self.epochs
         )
-        if spoiled or not all(np.isfinite(np.float64(each["loss"])) for each in values):
-            return self._replay()
-        self.good, self.window = self.live, []
-        for (batch, _), each in zip(window, values, strict=True):
-            self._record(batch, each)
-        pace = (time.perf_counter() - self.opened) / len(window)
-        weight = sum(leaf.nbytes for leaf in jax.tree.leaves(window[0][0]))
-        fitting = min(_WINDOW_SECONDS / max(pace, 1e-9), _WINDOW_BYTES / max(weight, 1))
-        self.length = int(np.clip(fitting, *_WINDOW_STEPS))
-        return None
+        self.stepper = Stepper(trainer, self.metrics, self.place.record)
+        self.saved = time.monotonic(), len(self.place.history.step_losses)
+        history = self.place.history
+        try:
+            try:
+                self._loop()
+            except BaseException as error:
+                if not _is_ctrl_c(error):
+                    raise
+                history.interrupted = True
+            finally:
+                self.stepper.check()
+        except Exception as error:
+            if history.step_losses or isinstance(error, NonFiniteError):
+                vars(error).update(trainer=self._trainer(), history=history)
+            if history.step_losses and not isinstance(error, NonFiniteError):
+                error.add_note(
+                    f"The trainer after step {self._trainer().steps} is this error's .trainer."
+                )
+            raise
+        if history.interrupted:
+            self._save()
+        return self._trainer(), history
 
-    def _record(self, batch: Batch, values: dict[str, Any]) -> None:
-        self.values.append(values)
-        self.sizes.append(size_of(batch))
-        self.history.step_losses.append(float(values["loss"]))
+    def _loop(self) -> None:
+        place, stepper = self.place, self.stepper
+        if self.checkpoint is not None and not self.checkpoint.exists():
+            self._save()  # a path that cannot be written should fail now, not after an epoch
+        with contextlib.closing(Progress(self.progress, self.epochs, self.source.length())) as bar:
+            while place.epoch < self.epochs and not place.stopped:
+                for batch in place.batches(self.source, stepper.good, self.shuffle):
+                    # Before the step and not after it, so that loading overlaps the device's work.
+                    due = self._save_is_due()
+                    if due or len(stepper.window) >= stepper.length:
+                        stepper.check()
+                        bar.show(place.epoch, len(place.history.step_losses), place.latest)
+                        if due:
+                            self._save()
+                    stepper.advance(batch)
+                stepper.check()
+                self._end_epoch(bar)
 
-    def _replay(self) -> None:
-        window, self.window = self.window, []
-        for batch, _ in window:
-            after, values, _ = steps.update_in_place(_copy(self.good), batch, self.metrics)
-            loss = float(values["loss"])
-            if not np.isfinite(loss):
-                raise self._failure(f"The loss is {loss}", batch)
-            if _spoiled(self.good.model, after.model):
-                raise self._failure(f"The loss is {loss:.4g}, but the update is not finite,", batch)
-            self.good = after
-            self._record(batch, jax.device_get(values))
+    def _end_epoch(self, bar: Progress) -> None:
+        place, history = self.place, self.place.history
+        means = place.means.result()
+        if self.validation is not None:
+            measured = inference.evaluate(self.stepper.good, self.validation, self.metrics)
+            means |= {f"val_{name}": value for name, value in measured.items()}
+        # Cut to length, because a run that was stopped within its callback ends this epoch again.
+        history.update({n: [*history.get(n, [])[: place.epoch], v] for n, v in means.items()})
+        bar.show(place.epoch, len(history.step_losses), means)
+        answer = None if self.callback is None else self.callback(self.stepper.good, history)
+        if isinstance(answer, type(self.stepper.good)):
+            self.stepper.good, answer = answer, None
+        elif not (isinstance(answer, bool | None) or getattr(answer, "dtype", None) == np.bool_):
+            raise TypeError(
+                f"The callback returned {describe(answer)}. "
+                "Return None to go on, True to stop, or a trainer to go on with."
+            )
+        place.next_epoch(stopped=bool(answer))
+        self._save()
 
-    def _failure(self, cause: str, batch: Batch) -> NonFiniteError:
-        step = int(self.good.steps) + 1
-        clean = all(bool(jnp.isfinite(leaf).all()) for leaf in jax.tree.leaves(batch))
-        fix = "Try a lower learning rate." if clean else "Its batch is not finite: clean the data."
-        error = NonFiniteError(
-            f"{cause} at step {step}. {fix} The last good trainer is this error's .trainer."
-        )
-        error.step, error.trainer, error.batch, error.history = step, self.good, batch, self.history
-        return error
+    def _trainer(self) -> Any:
+        return self.place.mark(self.stepper.good)
 
-    def close_epoch(self) -> dict[str, float]:
-        means = average(self.values, self.sizes)
-        self.values, self.sizes = [], []
-        return means
+    def _save_is_due(self) -> bool:
+        if self.checkpoint is None:
+            return False
+        if self.checkpoint_every is None:
+            return time.monotonic() - self.saved[0] >= _SAVE_SECONDS
+        taken = len(self.place.history.step_losses) + len(self.stepper.window)
+        return taken - self.saved[1] >= self.checkpoint_every
+
+    def _save(self) -> None:
+        if self.checkpoint is not None:
+            resuming.save(self.checkpoint, self._trainer(), self.place)
+            self.saved = time.monotonic(), len(self.place.history.step_losses)
 
 
-def fit(
-    trainer: Any,
-    source: Source,
-    validation: Source | None,
-    *,
-    epochs: int,
-    shuffle: bool,
-    metrics: Metrics,
-    callback: Callable[[Any, History], Any] | None,
-    progress: bool | None,
-) -> tuple[Any, History]:
-    history = History()
-    run = _Run(trainer, metrics, history)
-    try:
-        _vet(trainer, source, validation, metrics)
-        with contextlib.closing(Progress(progress, epochs, source.length())) as bar:
-            for epoch in range(epochs):
-                for batch in source.batches(_shuffler(run.good) if shuffle else None):
-                    if len(run.window) >= run.length:  # here, so that loading overlaps the steps
-                        run.check()
-                        bar.show(epoch, len(history.step_losses), run.values[-1])
-                    run.advance(batch)
-                run.check()
-                means = run.close_epoch()
-                if validation is not None:
-                    measured = inference.evaluate(run.good, validation, metrics)
-                    means |= {f"val_{name}": value for name, value in measured.items()}
-                history.update({n: [*history.get(n, ()), value] for n, value in means.items()})
-                bar.show(epoch, len(history.step_losses), means)
-                if callback is not None and _stops(callback(run.good, history), run):
-                    break
-    except KeyboardInterrupt:
-        history.interrupted = True
-        run.check()
-    except NonFiniteError:
-        raise
-    except Exception as error:
-        run.check()
-        if history.step_losses:
-            vars(error).update(trainer=run.good, history=history)
-            error.add_note(f"The trainer after step {run.good.steps} is this error's .trainer.")
-        raise
-    return run.good, history
+def _is_ctrl_c(error: BaseException | None) -> bool:
+    """JAX wraps an interrupt that lands in one of its callbacks in an error of its own."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__
+    return error is not None
 
 
 def _vet(trainer: Any, source: Source, validation: Source | None, metrics: Metrics) -> None:
@@ -165,31 +132,18 @@ def _vet(trainer: Any, source: Source, validation: Source | None, metrics: Metri
     """
     if isinstance(source, Arrays):
         first = source.take(slice(source.batch_size))
-        steps.update_in_place.eval_shape(trainer, first, metrics)[2].enforce(source.columns)
+        trainer._compiled.update_in_place.eval_shape(trainer, first, metrics)[2].enforce(
+            source.columns
+        )
         if source.size % source.batch_size == 1 and source.size > 1:
             try:
-                steps.update_in_place.eval_shape(trainer, source.take(slice(1)), metrics)
+                trainer._compiled.update_in_place.eval_shape(
+                    trainer, source.take(slice(1)), metrics
+                )
             except ValueError:  # BatchNorm cannot train on the one example left over
                 source.join_last()
     if isinstance(validation, Arrays):
         first = validation.take(slice(validation.batch_size))
-        steps.evaluate.eval_shape(trainer, first, 0, metrics)[1].enforce(validation.columns)
-
-
-def _shuffler(trainer: Any) -> np.random.Generator:
-    """From the trainer alone, so that two runs of one epoch equal one run of two."""
-    return np.random.default_rng(
-        [*np.asarray(jax.random.key_data(trainer.rng)), int(trainer.steps)]
-    )
-
-
-def _stops(answer: Any, run: _Run) -> bool:
-    if isinstance(answer, type(run.good)):
-        run.good = answer
-        return False
-    if isinstance(answer, bool | None) or getattr(answer, "dtype", None) == np.bool_:
-        return bool(answer)
-    raise TypeError(
-        f"The callback returned {describe(answer)}. "
-        "Return None to go on, True to stop, or a trainer to go on with."
-    )
+        trainer._compiled.evaluate.eval_shape(trainer, first, 0, metrics)[1].enforce(
+            validation.columns
+        )

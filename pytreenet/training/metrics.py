@@ -1,11 +1,12 @@
 """What `metrics=` takes, and the averaging of per-batch values."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from pytreenet.core.errors import nearest
 from pytreenet.core.static import Static
@@ -18,12 +19,14 @@ Metrics = tuple[tuple[str, Static], ...]  # hashable, so that it can be a static
 def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
     """The share of right answers, from logits with classes on axis 1, or one binary logit.
 
-    Negative labels, such as cross-entropy's `ignore_index`, do not count.
+    Negative labels, such as cross-entropy's `ignore_index`, do not count. A target shaped like
+    the logits must be one-hot or probabilities; with several labels a row, the result is NaN.
     """
     if output.shape == target.shape and (output.ndim == 1 or output.shape[1] == 1):
         return jnp.mean((output > 0) == (target > 0.5))
     if output.shape == target.shape:
-        target = target.argmax(1)
+        exclusive = (abs(target.sum(1) - 1) < 0.01).all()
+        return jnp.where(exclusive, jnp.mean(output.argmax(1) == target.argmax(1)), jnp.nan)
     if output.shape[:1] + output.shape[2:] != target.shape or output.shape[1] == 1:
         raise ValueError(
             f"accuracy cannot compare an output of shape {output.shape} with a target of shape "
@@ -52,7 +55,18 @@ def as_metrics(metrics: MetricsArgument) -> Metrics:
     return tuple((name, Static(_BY_NAME[m] if isinstance(m, str) else m)) for name, m in pairs)
 
 
-def average(values: Sequence[Mapping[str, Any]], sizes: Sequence[int]) -> dict[str, float]:
-    """Per-example means of per-batch means, the loss first."""
-    names = sorted(values[0], key=lambda name: name != "loss")
-    return {n: float(np.average([float(v[n]) for v in values], weights=sizes)) for n in names}
+@dataclasses.dataclass
+class Means:
+    """Per-example means of per-batch means."""
+
+    sums: dict[str, float] = dataclasses.field(default_factory=lambda: {"loss": 0.0})
+    examples: int = 0
+
+    def add(self, values: Mapping[str, Any], size: int) -> None:
+        if not size:  # every label was ignored, so the batch's own means are NaN
+            values = dict.fromkeys(values, 0.0)
+        self.sums |= {name: self.sums.get(name, 0) + float(v) * size for name, v in values.items()}
+        self.examples += size
+
+    def result(self) -> dict[str, float]:
+        return {name: total / (self.examples or math.nan) for name, total in self.sums.items()}

@@ -47,6 +47,7 @@ class Optimizer(Module):
                 f"{type(model).__name__} has no trainable parameter. "
                 "Thaw some with model.requires_grad_(True, at=...)."
             )
+        _refuse_torch_habits(parameters)
         # Wrapped because a rule may close over arrays, such as a mask or a rate.
         self.tx: Any = Static(tx)
         self.names = tuple(sorted(parameters))
@@ -97,6 +98,17 @@ class Optimizer(Module):
         return f"Optimizer({len(self.names)} arrays)"
 
 
+def _refuse_torch_habits(parameters: Mapping[str, Any]) -> None:
+    """A JAX array accepts any attribute, and these two would then do nothing."""
+    fixes = {"requires_grad": "requires_grad_(False, at=...)", "data": "with_arrays({name: array})"}
+    for name, parameter in parameters.items():
+        for attribute in fixes.keys() & getattr(parameter, "__dict__", {}).keys():
+            raise ValueError(
+                f"Setting .{attribute} on {name} does nothing. "
+                f"Use model = model.{fixes[attribute]}."
+            )
+
+
 def _hold(state: Any) -> _Held:
     """A Python number in the state must be a leaf, as it is to JAX, and not a static value."""
     number = bool | int | float
@@ -107,7 +119,7 @@ def _gradients(grads: Any, model: Module, parameters: dict[str, Any]) -> dict[st
     if isinstance(grads, Module):
         grads = {dotted(path): value for path, _, value in leaves(grads)}
     elif isinstance(grads, Mapping):
-        known = {dotted(path) for path, _, _ in leaves(model)}
+        known = {dotted(path) for path, _, _ in leaves(model, aliases=True)}
         for name in grads.keys() - known:
             raise ValueError(f"grads has {name!r}, which the model lacks.{nearest(name, known)}")
     else:

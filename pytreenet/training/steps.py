@@ -1,18 +1,18 @@
 """The compiled work on one batch: an update, an evaluation, a prediction."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.calling import entered
 from pytreenet.core.drafts import Mode
 from pytreenet.nn import _indices
-from pytreenet.training.batching import Batch
+from pytreenet.training.batching import Batch, size_of
 from pytreenet.training.metrics import Metrics
 
 Values = dict[str, jax.Array]
@@ -33,6 +33,14 @@ class Limits:
         for position, limit in self.found:
             if not is_traced(leaves[position]):
                 limit.enforce(leaves[position])
+
+    def weight(self, batch: Batch) -> int:
+        """What the batch counts for in a mean: its labels that are not ignored, or its length."""
+        leaves = jax.tree.leaves(batch)
+        for position, limit in self.found:
+            if limit.ignored is not None and position == len(leaves) - 1:
+                return int((np.asarray(leaves[position]).astype(int) != limit.ignored).sum())
+        return size_of(batch)
 
 
 def _limits(deferred: list[tuple[Any, _indices.Limit]], batch: Batch) -> Limits:
@@ -61,12 +69,25 @@ def _measure(
             )
         else:
             output = model(*batch[:-1])
+            _require_a_target_each(batch, output)
             loss = trainer.loss(output, batch[-1])
             reported = {name: metric.value(output, batch[-1]) for name, metric in metrics}
     if getattr(loss, "shape", None) != ():
         raise ValueError(f"The loss must be a scalar array, not {describe(loss)}. Return its mean.")
     values = {name: jnp.mean(jnp.asarray(v, jnp.float32)) for name, v in reported.items()}
     return loss, (model, {"loss": loss, **values}, _limits(deferred, batch))
+
+
+def _require_a_target_each(batch: Batch, output: Any) -> None:
+    """A user's own loss might broadcast a loader's one target against many outputs."""
+    inputs, target = batch[0], batch[-1]
+    if all(getattr(each, "ndim", 0) for each in (inputs, target, output)) and len(inputs) == len(
+        output
+    ) != len(target):
+        raise ValueError(
+            f"The arrays of a batch differ in length: {len(inputs)} inputs and {len(target)} "
+            "targets. Give each one row an example."
+        )
 
 
 def _update(trainer: Any, batch: Batch, metrics: Metrics) -> tuple[Any, Values, Limits]:
@@ -84,25 +105,52 @@ def _update(trainer: Any, batch: Batch, metrics: Metrics) -> tuple[Any, Values, 
     return trainer, values, limits
 
 
-update = jax.jit(_update, static_argnums=2)
-update_in_place = jax.jit(_update, static_argnums=2, donate_argnums=0)
-
-
 def _inference_key(trainer: Any, index: Any) -> jax.Array:
     """For a model that draws in evaluation mode too. No training step has this key."""
     return jax.random.fold_in(jax.random.fold_in(trainer.rng, jnp.uint32(2**32 - 1)), index)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def evaluate(trainer: Any, batch: Batch, index: int, metrics: Metrics) -> tuple[Values, Limits]:
+def _evaluate(trainer: Any, batch: Batch, index: int, metrics: Metrics) -> tuple[Values, Limits]:
     key = _inference_key(trainer, index)
     _, (_, values, limits) = _measure(trainer, trainer.model.eval(), batch, key, metrics)
     return values, limits
 
 
-@jax.jit
-def predict(trainer: Any, batch: Batch, index: int) -> tuple[Any, Limits]:
+def _predict(trainer: Any, batch: Batch, index: int) -> tuple[Any, Limits]:
     key = _inference_key(trainer, index)
     with _indices.deferring() as deferred, entered(trainer.model.eval(), Mode.STEP, key) as model:
         output = model(*batch)
     return output, _limits(deferred, batch)
+
+
+class Compiled:
+    """One trainer's jitted functions, handed on to its successors.
+
+    A cache shared by all trainers would give a new one the code from before an edit to `forward`.
+    All instances are equal, so that trainers made alike still have one structure.
+    """
+
+    __slots__ = ("evaluate", "predict", "update", "update_in_place")
+
+    def __init__(self) -> None:
+        def update(trainer: Any, batch: Batch, metrics: Metrics) -> Any:
+            return _update(trainer, batch, metrics)
+
+        self.update = jax.jit(update, static_argnums=2)
+        self.update_in_place = jax.jit(update, static_argnums=2, donate_argnums=0)
+        self.evaluate = jax.jit(lambda *args: _evaluate(*args), static_argnums=3)
+        self.predict = jax.jit(lambda *args: _predict(*args))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Compiled)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, ()
+
+
+def update_in_place(trainer: Any, batch: Batch, metrics: Metrics) -> tuple[Any, Values, Limits]:
+    """An update that uses up `trainer`'s buffers."""
+    return trainer._compiled.update_in_place(trainer, batch, metrics)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from pytreenet.checkpoint.format import PathLike, as_path
 from pytreenet.core.arrays import is_array, is_traced, to_numpy
 from pytreenet.core.errors import warn_if_discarded
 from pytreenet.core.fields import Buffer
@@ -36,6 +37,8 @@ class Trainer(Module):
     3.0
     """
 
+    _resumable = True
+
     def __init__(
         self,
         model: Module,
@@ -53,11 +56,14 @@ class Trainer(Module):
         self.objective = _function(objective, "objective")
         self.rng = Buffer(as_key(rng, "rng"), cast=False)
         self.steps = Buffer(jnp.zeros((), jnp.int32), cast=False)
+        # Within an epoch that was cut short: see `resuming.Place.mark`. Otherwise zeros.
+        self.place = Buffer(jnp.zeros(5, jnp.int32), cast=False)
+        self._compiled = steps.Compiled()
 
     def step(self, *batch: Any) -> tuple[Self, jax.Array]:
         """One compiled update. Gives the next trainer, and the loss from before the update."""
         batch = jax.tree.map(_for_jit, batch)
-        trainer, values, limits = steps.update(self, batch, ())
+        trainer, values, limits = self._compiled.update(self, batch, ())
         limits.enforce(batch)
         warn_if_discarded("step", "trainer, loss", "trainer")
         return trainer, values["loss"]
@@ -73,6 +79,8 @@ class Trainer(Module):
         callback: Callable[[Self, History], Any] | None = None,
         shuffle: bool = True,
         progress: bool | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
     ) -> tuple[Self, History]:
         """Train for some epochs. Gives the next trainer and the history.
 
@@ -80,6 +88,9 @@ class Trainer(Module):
         default), or anything that gives batches each time it is iterated. `metrics` is "accuracy",
         a function of `(output, target)`, or a list or dict of those. `callback(trainer, history)`
         runs after each epoch; it may return True to stop, or a trainer to go on with.
+
+        `checkpoint` is a file to resume from, if it exists, and to save to: after each epoch, and
+        every minute or `checkpoint_every` steps. `epochs` then counts from that run's start.
 
         Ctrl-C returns the progress so far. A NaN or infinity raises `NonFiniteError`.
         """
@@ -90,16 +101,21 @@ class Trainer(Module):
         if validation is not None:
             size = batch_size if holds_arrays(validation) else None
             validation = as_source(validation, size, "validation", epochs)
-        result = fitting.fit(
-            copy.copy(self),
-            as_source(data, batch_size, "data", epochs),
-            validation,
+        if checkpoint_every is not None:
+            checkpoint_every = count(checkpoint_every, "checkpoint_every")
+            if checkpoint is None:
+                raise TypeError("checkpoint_every needs a file. Pass checkpoint=path too.")
+        result = fitting.Fit(
+            source=as_source(data, batch_size, "data", epochs),
+            validation=validation,
             epochs=epochs,
             shuffle=shuffle,
             metrics=self._metrics(metrics),
             callback=callback,
             progress=progress,
-        )
+            checkpoint=None if checkpoint is None else as_path(checkpoint),
+            checkpoint_every=checkpoint_every,
+        ).run(copy.copy(self))
         warn_if_discarded("fit", "trainer, history", "trainer")
         return result
 
@@ -113,6 +129,11 @@ class Trainer(Module):
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for an array, a tuple of inputs or a loader, in evaluation mode."""
         self._require_concrete("predict")
+        if isinstance(data, list) and data and is_array(data[0]):
+            raise ValueError(
+                "A list of arrays could be examples, batches or inputs. "
+                "Pass np.stack(examples), iter(batches) or tuple(inputs)."
+            )
         return inference.predict(self, as_source(data, batch_size, "data"))
 
     def with_hyperparams(self, **values: Any) -> Self:
@@ -142,6 +163,10 @@ def _function(function: Any, name: str) -> Any:
         raise TypeError(f"{name} is the class {function.__name__}. Use {function.__name__}().")
     if function is not None and not callable(function):
         raise TypeError(f"{name} must be a function, such as F.cross_entropy, not {function!r}.")
+    if isinstance(function, Module) and function.trainable_parameters():
+        raise ValueError(
+            f"{name} has parameters, which would not train. Put it in the model and use objective=."
+        )
     # Wrapped because it may close over arrays, such as class weights.
     return function if isinstance(function, Module | None) else Static(function)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.torch
 import torch
 
 import pytreenet as ptn
@@ -60,3 +61,37 @@ def test_hooks_change_gradients_as_pytorchs_do():
     grads = jax.grad(lambda model: (model(jnp.ones((5, 2))) ** 2).sum())(ours).state_dict()
     for name, parameter in theirs.named_parameters():
         np.testing.assert_allclose(grads[name], parameter.grad, rtol=1e-4, atol=1e-5)
+
+
+def test_files_cross_between_the_libraries_both_ways(tmp_path):
+    def make(lib):
+        return lib.Sequential(
+            lib.Conv2d(2, 3, (2, 3)), lib.BatchNorm2d(3), lib.Flatten(), lib.Linear(12, 2)
+        )
+
+    x, path = torch.linspace(-1, 1, 96).reshape(4, 2, 3, 4), tmp_path / "model.safetensors"
+    ours, _ = make(nn).init(0).step(x.numpy())
+    ptn.save(path, ours)
+    theirs = make(torch.nn)
+    theirs.load_state_dict(safetensors.torch.load_file(path))
+    np.testing.assert_allclose(ours.eval()(x.numpy()), theirs.eval()(x).detach(), atol=1e-5)
+    theirs.train()(2 * x)
+    safetensors.torch.save_model(theirs, path)
+    ours = ptn.load(path, make(nn)).eval()
+    np.testing.assert_allclose(ours(x.numpy()), theirs.eval()(x).detach(), atol=1e-5)
+    assert ours[1].num_batches_tracked == 2
+    torch.save(theirs.state_dict(), path)
+    with pytest.raises(ptn.CheckpointError, match="pickle"):
+        _ = ptn.load(path, make(nn))
+
+
+def test_a_shuffling_dataloader_resumes_to_the_same_bits(tmp_path):
+    def fit(**options):
+        data = torch.utils.data.TensorDataset(torch.arange(8.0)[:, None], torch.arange(8) % 2)
+        generator = torch.Generator().manual_seed(0)
+        loader = torch.utils.data.DataLoader(data, 2, shuffle=True, generator=generator)
+        trainer = ptn.Trainer(nn.Linear(1, 2).init(0), optax.sgd(0.1), loss=F.cross_entropy)
+        return trainer.fit(loader, **options)[0]
+
+    fit(epochs=2, checkpoint=tmp_path / "run")
+    assert ptn.tree_equal(fit(epochs=4, checkpoint=tmp_path / "run"), fit(epochs=4))

@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import signal
 
 import jax
@@ -9,12 +11,13 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
-from pytreenet.training import steps
+from pytreenet.training import resuming, steps
 
 XS = np.random.default_rng(0).normal(size=(22, 3))
 YS = (XS[:, 0] > 0).astype(np.int64)
 
 
+@functools.cache
 def classifier(rng=0):
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2))
     return ptn.Trainer(model.init(0), optax.adam(0.05), loss=F.cross_entropy, rng=rng)
@@ -28,6 +31,7 @@ class Scalar(ptn.Module):
     w: jax.Array
 
 
+@functools.cache
 def pushing(rate=1.0):
     """Each step takes the batch's mean from w, and its loss is w times that mean."""
     return ptn.Trainer(Scalar(0.0), optax.sgd(rate), objective=lambda m, x: m.w * x.mean())
@@ -264,7 +268,7 @@ def test_a_label_out_of_range_is_named(use, label):
     ("data", "options", "message"),
     [
         ((XS, YS[:-1]), {}, r"data\[0\] has 22, data\[1\] has 21"),
-        ([(XS, YS[:-1])], {}, "batch 0"),
+        ([(XS, YS[:-1])], {}, "22 inputs and 21 targets"),
         ((XS[:0], YS[:0]), {}, "empty"),
         ([], {}, "no batch"),
         ((XS, YS), {"validation": (XS[:0], YS[:0])}, "validation is empty"),
@@ -297,3 +301,79 @@ def test_the_bar_shows_in_a_terminal_and_not_in_a_pipe(capsys, monkeypatch):
     _ = pushing().fit(np.ones(4), epochs=2, batch_size=2)
     shown = capsys.readouterr().err
     assert "epoch 2/2" in shown and "4/4" in shown and "loss=-2.5" in shown
+
+
+def test_a_new_trainer_runs_the_code_as_it_is_now():
+    class Edited(Scalar):
+        def forward(self, x):
+            return self.w * x
+
+    def run():
+        trainer = ptn.Trainer(Edited(1.0), optax.sgd(0), loss=F.l1_loss)
+        data = np.ones(1), np.zeros(1)
+        return [trainer.predict(data[0]), trainer.step(*data)[1], trainer.fit(data)[1]["loss"][0]]
+
+    assert run() == [1, 1, 1]
+    Edited.forward = lambda self, x: 10 * self.w * x
+    assert run() == [10, 10, 10]
+
+
+def test_predict_refuses_to_guess_what_an_array_is():
+    class Masked(Scalar):
+        def forward(self, x, mask=1):
+            return x * mask
+
+    trainer = ptn.Trainer(Masked(1.0), optax.sgd(0), loss=F.l1_loss)
+    assert trainer.predict((np.ones(2), np.arange(2))).tolist() == [0, 1]
+    for data, message in [([(np.ones(2), np.arange(2))], "mask"), ([np.ones(2)] * 3, "np.stack")]:
+        with pytest.raises(ValueError, match=message):
+            trainer.predict(data)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_ignored_labels_count_for_nothing_at_any_batch_size(size):
+    model = nn.Linear(1, 2, bias=False).load_state_dict({"weight": [[1], [0]]})
+    trainer = ptn.Trainer(model, optax.sgd(0), loss=F.cross_entropy)
+    scores = trainer.evaluate(
+        (np.ones((4, 1)), [0, 0, 1, -100]), batch_size=size, metrics="accuracy"
+    )
+    assert scores == pytest.approx({"loss": np.log1p(np.e) - 2 / 3, "accuracy": 2 / 3})
+
+
+def test_a_loaders_batch_may_be_a_pytree_of_unequal_arrays():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Graph:
+        nodes: np.ndarray
+        edges: np.ndarray
+
+    trainer = ptn.Trainer(
+        Scalar(1.0), optax.sgd(0), objective=lambda m, g: m.w * g.nodes[g.edges].sum()
+    )
+    assert trainer.fit([Graph(np.array([1.0, 2.0]), np.array([0, 1, 1]))])[1]["loss"] == [5]
+
+
+def test_infinite_running_statistics_stop_the_run():
+    with pytest.raises(ptn.NonFiniteError, match="step 1"):
+        _ = classifier().fit((XS * 1e25, YS), batch_size=8)
+
+
+def test_ctrl_c_while_steps_are_recorded_keeps_trainer_and_history_together(monkeypatch):
+    record = resuming.Place.record
+
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        record(*args)
+
+    monkeypatch.setattr(resuming.Place, "record", interrupted)
+    trainer, history = pushing().fit(np.ones(9), batch_size=1)
+    assert history.interrupted and trainer.steps == len(history.step_losses) == 4
+
+
+def test_what_would_silently_not_train_or_not_freeze_is_refused():
+    model = nn.Linear(3, 2).init(0)
+    with pytest.raises(ValueError, match="would not train"):
+        ptn.Trainer(model, optax.sgd(1), loss=Scalar(1.0))
+    model.bias.requires_grad = False
+    with pytest.raises(ValueError, match=r"requires_grad on bias.*requires_grad_\(False"):
+        ptn.Trainer(model, optax.sgd(1), loss=F.cross_entropy)

@@ -1,0 +1,1 @@
+"""Models as safetensors files. docs/checkpoints.md gives the format."""

@@ -1,0 +1,118 @@
+"""`save`."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pytreenet.checkpoint.format import EXTRA, FLOAT8, PathLike, as_path, encode, to_metadata
+from pytreenet.core import walking
+from pytreenet.core.arrays import describe, is_traced
+from pytreenet.core.drafts import settings_of
+from pytreenet.core.errors import dotted
+from pytreenet.core.fields import Role
+from pytreenet.core.module import Module
+
+
+def save(path: PathLike, model: Module, *, only: str | Iterable[str] | None = None) -> None:
+    """Write a model, an ensemble or a trainer as a safetensors file, with PyTorch's names.
+
+    `only` takes the dotted paths or globs of the arrays to write, such as a model's adapters. If
+    the write fails or the process dies, the file that was at `path` stays whole.
+    """
+    write(as_path(path), model, only)
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"Expected a model or a trainer, not {describe(model)}. "
+            "Put several in one with nn.ModuleDict({'model': model, 'opt': opt})."
+        )
+
+
+def is_trainer(module: Module) -> bool:
+    """A trainer's file has all its arrays, persistent or not, so that a run goes on exactly."""
+    return hasattr(type(module), "_resumable")
+
+
+def write(
+    path: Path,
+    model: Module,
+    only: str | Iterable[str] | None = None,
+    notes: Mapping[str, Any] | None = None,
+    extras: Mapping[str, np.ndarray] | None = None,
+) -> None:
+    """`notes` go in the manifest, and `extras` beside the model's arrays."""
+    require_module(model)
+    walking.require_initialised(model)
+    found = walking.leaves(model, aliases=True)
+    leaves = walking.by_name(
+        (at, (r, v)) for at, r, v in found if r.persistent or is_trainer(model)
+    )
+    chosen = set(leaves) if only is None else walking.select(leaves, only, within=True)
+    values = {name: _shown(name, *leaf) for name, leaf in leaves.items() if name in chosen}
+    values |= {EXTRA + name: array for name, array in (extras or {}).items()}
+    encoded = {name: encode(value) for name, value in values.items()}
+    examples = {dotted(at): settings_of(node).example.json for at, node in walking.nodes(model)}
+    manifest = {
+        "trainer": is_trainer(model),
+        "arrays": {name: entry for name, (_, entry) in encoded.items()},
+        "ties": [[dotted(alias), dotted(source)] for alias, source in walking.ties(model)],
+        "built": {name: example for name, example in examples.items() if example},
+        **(notes or {}),
+    }
+    _replace(path, {name: array for name, (array, _) in encoded.items()}, to_metadata(manifest))
+
+
+def _shown(name: str, role: Role, value: Any) -> Any:
+    if is_traced(value) or not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(
+            f"{name} is {describe(value)} with no values. Save outside jit, grad and vmap."
+        )
+    narrow = re.match(r"u?int[24]$|float[468]_", str(value.dtype))
+    if value.dtype == jax.dtypes.float0 or (narrow and value.dtype not in FLOAT8.values()):
+        raise TypeError(
+            f"{name} is {value.dtype}, which cannot be stored. Cast it to a wider type."
+        )
+    if role.export is not None:
+        exported = np.asarray(value).astype(role.export)
+        if np.array_equal(exported, value):
+            return exported
+    return value
+
+
+def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Write beside `path`, flush to the disk, and only then rename over it."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    path = path.resolve()  # so that a link keeps pointing at the checkpoint
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file: {path / 'model.safetensors'}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".pytreenet-", path.parent) as folder:
+            partial, usual = Path(folder, "arrays"), Path(folder, "mode")
+            save_file(arrays, partial, metadata)
+            usual.touch()  # safetensors makes its files private, whatever the umask
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            shutil.copymode(path if path.exists() else usual, partial)
+            partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        kept = " The file that was there is unchanged." if os.path.exists(path) else ""
+        raise OSError(f"Could not write {path}: {error}.{kept}") from error
+    with contextlib.suppress(OSError):  # not every system can flush a folder
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,145 @@
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import pytreenet as ptn
+from pytreenet import nn
+from pytreenet.nn import functional as F
+from pytreenet.training import steps
+
+XS = np.random.default_rng(0).normal(size=(22, 3))
+YS = (XS[:, 0] > 0).astype(int)
+OPTIONS = {"epochs": 3, "batch_size": 4, "validation": (XS, YS), "metrics": "accuracy"}
+
+
+@functools.cache
+def fresh(seed=0):
+    model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2))
+    return ptn.Trainer(model.init(seed), optax.adam(0.05), loss=F.cross_entropy, rng=seed)
+
+
+class Stopping:
+    """The compiled step, which calls `stop` in place of its nth run."""
+
+    def __init__(self, n, stop):
+        self.real, self.left, self.stop = steps.update_in_place, n, stop
+
+    def __call__(self, *args):
+        self.left -= 1
+        return self.stop() if self.left == 0 else self.real(*args)
+
+
+def ctrl_c(*args):
+    raise KeyboardInterrupt
+
+
+def assert_same(first, second):
+    assert ptn.tree_equal(first[0], second[0])
+    assert first[1] == second[1] and first[1].step_losses == second[1].step_losses
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return fresh().fit((XS, YS), **OPTIONS)
+
+
+def test_a_killed_run_resumes_to_the_same_bits(path, unbroken):
+    assert subprocess.run([sys.executable, __file__, path]).returncode == -signal.SIGKILL
+    assert ptn.load(path, fresh()).steps == 8
+    assert_same(fresh(seed=5).fit((XS, YS), checkpoint=path, **OPTIONS), unbroken)
+
+
+@pytest.mark.parametrize("step", [1, 7, 11])
+def test_ctrl_c_saves_and_the_run_resumes(path, unbroken, monkeypatch, step):
+    monkeypatch.setattr(steps, "update_in_place", Stopping(step, ctrl_c))
+    trainer, _ = fresh().fit((XS, YS), checkpoint=path, **OPTIONS)
+    assert trainer.steps == step - 1 and ptn.tree_equal(ptn.load(path, fresh()), trainer)
+    assert_same(fresh().fit((XS, YS), checkpoint=path, **OPTIONS), unbroken)
+
+
+def test_ctrl_c_in_a_callback_neither_skips_nor_repeats_an_epoch(path, unbroken):
+    _ = fresh().fit((XS, YS), checkpoint=path, callback=ctrl_c, **OPTIONS)
+    assert_same(fresh().fit((XS, YS), checkpoint=path, **OPTIONS), unbroken)
+
+
+def test_a_trainer_knows_its_place_in_the_data(path, unbroken, monkeypatch):
+    monkeypatch.setattr(steps, "update_in_place", Stopping(9, ctrl_c))
+    ptn.save(path, fresh().fit((XS, YS), **OPTIONS)[0])
+    trainer = ptn.load(path, fresh())
+    assert ptn.tree_equal(trainer.fit((XS, YS), epochs=2, batch_size=4)[0], unbroken[0])
+    assert trainer.fit((XS[:20], YS[:20]), batch_size=4)[0].steps == 8 + 5
+
+
+class Shuffling:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def __iter__(self):
+        return ((XS[rows], YS[rows]) for rows in self.random.permutation(20).reshape(5, 4))
+
+
+@pytest.mark.parametrize("make", [lambda: Shuffling(0), lambda: list(Shuffling(0))])
+@pytest.mark.parametrize("step", [3, 6, 13])
+def test_a_seeded_loader_resumes_to_the_same_bits(path, monkeypatch, make, step):
+    expected = fresh().fit(make(), epochs=3)
+    monkeypatch.setattr(steps, "update_in_place", Stopping(step, ctrl_c))
+    _ = fresh().fit(make(), epochs=3, checkpoint=path)
+    assert_same(fresh().fit(make(), epochs=3, checkpoint=path), expected)
+
+
+def test_a_loader_that_cannot_repeat_itself_warns(path):
+    _ = fresh().fit(Shuffling(0), checkpoint=path)
+    with pytest.warns(UserWarning, match="Seed the loader"):
+        assert fresh().fit(Shuffling(1), epochs=2, checkpoint=path)[0].steps == 10
+
+
+def test_a_finished_run_comes_back_with_a_warning_or_goes_on_to_more_epochs(path, unbroken):
+    first = fresh().fit((XS, YS), checkpoint=path, **OPTIONS | {"epochs": 1})
+    with pytest.warns(UserWarning, match="finished run") as caught:
+        assert_same(fresh().fit((XS, YS), checkpoint=path, **OPTIONS | {"epochs": 1}), first)
+    assert caught[0].filename == __file__
+    assert_same(fresh().fit((XS, YS), checkpoint=path, **OPTIONS), unbroken)
+
+
+def test_fit_overwrites_no_file_but_its_own_runs(path):
+    _ = fresh().fit((XS, YS), batch_size=4, checkpoint=path)
+    with pytest.raises(ptn.CheckpointError, match=r"batches of 4.*batches of 11"):
+        _ = fresh().fit((XS, YS), batch_size=11, checkpoint=path)
+    ptn.save(path, fresh().model)
+    with pytest.raises(ptn.CheckpointError, match="not written by fit"):
+        _ = fresh().fit((XS, YS), batch_size=4, checkpoint=path)
+    assert ptn.tree_equal(ptn.load(path, fresh().model), fresh().model)
+
+
+def version_1_trainer():
+    """With `np.ones(4)` in batches of 1, the run in data/version1-run.safetensors."""
+    model = nn.ModuleDict({"w": jnp.zeros(())})
+    return ptn.Trainer(model, optax.sgd(1.0, momentum=0.5), objective=lambda m, x: m["w"] * x[0])
+
+
+def test_a_version_1_run_resumes(path):
+    shutil.copy(Path(__file__).parent / "data" / "version1-run.safetensors", path)
+    assert ptn.load(path, version_1_trainer()).steps == 6
+    trainer, history = version_1_trainer().fit(np.ones(4), epochs=2, batch_size=1, checkpoint=path)
+    weights = [-(2 * n - 2 + 2.0 ** (1 - n)) for n in range(9)]
+    assert history.step_losses == weights[:8] and trainer.model["w"] == weights[8]
+    assert history["loss"] == [np.mean(weights[:4]), np.mean(weights[4:8])]
+
+
+if __name__ == "__main__":
+    steps.update_in_place = Stopping(10, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    _ = fresh().fit((XS, YS), checkpoint=sys.argv[1], checkpoint_every=2, **OPTIONS)
