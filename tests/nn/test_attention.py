@@ -98,14 +98,15 @@ def test_grouped_queries_share_key_heads_in_runs():
 
 @pytest.mark.parametrize("form", [np.array, additive])
 def test_a_query_that_sees_no_key_gives_zeros_and_leaves_the_other_rows_alone(form):
+    @jax.jit
     def run(q, mask):
-        output, back = jax.vjp(lambda *args: attention(*args, form(mask)), q, K, V)
+        output, back = jax.vjp(lambda *args: attention(*args, mask), q, K, V)
         return output, *back(jnp.ones_like(output))
 
-    output, dq, *others = run(Q, ALLOWED & np.array([[True], [False], [True]]))
+    output, dq, *others = run(Q, form(ALLOWED & np.array([[True], [False], [True]])))
     assert_array_equal(output[:, :, 1], 0)
     assert_array_equal(dq[:, :, 1], 0)
-    close((output[:, :, ::2], dq[:, :, ::2], *others), run(Q[:, :, ::2], ALLOWED[::2]))
+    close((output[:, :, ::2], dq[:, :, ::2], *others), run(Q[:, :, ::2], form(ALLOWED[::2])))
 
 
 def test_scores_that_overflow_half_precision_are_kept_in_float32():

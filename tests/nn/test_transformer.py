@@ -82,10 +82,12 @@ def test_the_subsequent_mask_hides_what_is_above_the_diagonal():
 
 
 def test_the_layers_of_a_stack_start_equal_and_train_apart():
-    layer = nn.TransformerEncoderLayer(8, 2, 6, dropout=0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(32, 2, 48, dropout=0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2).init(0)
     assert_array_equal(encoder.layers[0].linear1.weight, encoder.layers[1].linear1.weight)
-    first, second = jax.jit(jax.grad(lambda m: jnp.sin(m(SOURCE)).sum()))(encoder).layers
+    first, second = jax.jit(jax.grad(lambda m: jnp.sin(m(np.tile(SOURCE, 4))).sum()))(
+        encoder
+    ).layers
     assert abs(first.linear1.weight - second.linear1.weight).max() > 1e-3
 
 

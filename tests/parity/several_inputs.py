@@ -1,5 +1,7 @@
 """Comparisons for layers that take or give several arrays, and for whole training runs."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -44,7 +46,8 @@ def same_call(ours, theirs, *inputs, their_call=None, **options):
     def call(layer, inputs):
         return jax.tree.leaves((layer if is_module else ours)(*inputs, **options))
 
-    @jax.jit
+    # The arrays are tiny, so optimising the machine code would be most of a test's time.
+    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
     def run(layer, inputs, cotangents):
         outputs, pull_back = jax.vjp(call, layer, inputs)
         return outputs, *pull_back(cotangents)
