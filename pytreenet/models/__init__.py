@@ -1,0 +1,7 @@
+"""Well-known architectures, to train from scratch or to load with `from_pretrained`."""
+
+from pytreenet.models.gpt2 import GPT2
+from pytreenet.models.resnet import ResNet
+from pytreenet.models.vit import ViT
+
+__all__ = ["GPT2", "ResNet", "ViT"]

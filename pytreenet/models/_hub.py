@@ -1,0 +1,114 @@
+"""Where a published model's files are: in a folder, or on the Hugging Face Hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+Source = str | os.PathLike[str]
+
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+
+
+class Files:
+    """A model's folder. From the Hub, the weights are fetched only when they are asked for."""
+
+    def __init__(self, source: Source, revision: str | None) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(
+                f"from_pretrained takes a Hub name or a folder, not {type(source).__name__}."
+            )
+        self.name, self.folder = os.fspath(source), Path(source).expanduser()
+        self.remote = not self.folder.exists()
+        if self.remote and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+            raise FileNotFoundError(
+                f"There is no folder {self.name!r}. Give a folder, or a Hub name as 'owner/model'."
+            )
+        if self.remote:
+            config = self._download(_CONFIG, revision)
+            if config is None:
+                raise FileNotFoundError(f"{self.name} has no {_CONFIG}. Choose a model that does.")
+            self.folder = config.parent
+        elif not self.folder.is_dir():
+            raise NotADirectoryError(
+                f"{self.name} is a file. Give the folder that holds {_CONFIG} and {_WEIGHTS}."
+            )
+        elif revision is not None:
+            raise ValueError(f"{self.name} is a folder, which has no revisions. Drop revision=.")
+
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / _CONFIG).is_file():
+            raise FileNotFoundError(
+                f"{self.name} has no {_CONFIG}. For weights alone, use ptn.load(path, model)."
+            )
+        return _read_object(self.folder / _CONFIG)
+
+    def weights(self) -> Path:
+        """The folder, once it holds the safetensors file or files."""
+        # The Hub's cache names a folder after its commit, so these match the config.
+        commit = self.folder.name
+        if self.remote and not self._download(_WEIGHTS, commit):
+            index = self._download(_INDEX, commit)
+            for shard in _shards(index) if index else ():
+                self._download(shard, commit)
+        if not any((self.folder / name).is_file() for name in (_WEIGHTS, _INDEX)):
+            raise FileNotFoundError(
+                f"{self.name} has no {_WEIGHTS}, and pickled weights are never read. "
+                "Convert them in PyTorch with safetensors.torch.save_model."
+            )
+        return self.folder
+
+    def _download(self, file: str, revision: str | None) -> Path | None:
+        """The cached copy of a file, or None if the model has no such file."""
+        try:
+            import huggingface_hub
+            from huggingface_hub import errors
+        except ImportError as error:
+            raise ImportError(
+                f"There is no folder {self.name!r}, and downloading from the Hub needs "
+                'huggingface_hub. In a clone of pytreenet, run: pip install ".[hub]"'
+            ) from error
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=revision))
+        except errors.LocalEntryNotFoundError as error:
+            raise ConnectionError(
+                f"{file} of {self.name} is not in the cache, and the Hub did not serve it. "
+                "Check the name and the connection, or give a folder."
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} has no revision {revision!r}. Give a branch, a tag or a commit."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name!r} is neither a folder nor a model on the Hub that you may read. "
+                "Check the name. A private or gated model needs `hf auth login`."
+            ) from error
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}. Fetch it again.") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} does not hold a JSON object. Fetch it again.")
+    return value
+
+
+def _shards(index: Path) -> list[str]:
+    files = _read_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise ValueError(f"{index} has no weight_map. Fetch it again.")
+    for name in files.values():
+        if not isinstance(name, str) or not _SHARD_NAME.fullmatch(name):
+            raise ValueError(
+                f"{index} lists {name!r}, which is not a safetensors file beside it. "
+                "Choose another model."
+            )
+    return sorted(set(files.values()))

@@ -1,0 +1,116 @@
+"""`from_pretrained`: a config that is understood in full, then weights that fit exactly."""
+
+import json
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from pytreenet import nn
+from pytreenet.checkpoint.reading import read_arrays
+from pytreenet.models._hub import Files, Source
+
+M = TypeVar("M", bound=nn.Module)
+Arrays = dict[str, Any]
+
+# What transformers may write into any config, and which has no bearing on the logits: records,
+# labels, choices of output, and defaults for its own generation.
+_INERT = """
+    _* transformers_version dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss use_cache
+    attn_implementation gradient_checkpointing chunk_size_feed_forward initializer_range
+    id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class
+    prefix output_* return_dict* *_token_id *_token_ids is_decoder tie_encoder_decoder
+    do_sample temperature top_k top_p typical_p max_length min_length early_stopping num_beams
+    num_beam_groups num_return_sequences *_penalty *no_repeat_ngram_size bad_words_ids
+    remove_invalid_values *suppress_tokens
+"""
+
+
+class Config:
+    """A config.json. Each option must be taken, required or ignored, or loading refuses it."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options, self.unread = options, dict(options)
+
+    def take(self, name: str, default: Any) -> Any:
+        self.unread.pop(name, None)
+        return self.options.get(name, default)
+
+    def present(self, *names: str) -> dict[str, Any]:
+        """Those of the options that are there, to pass on as keywords."""
+        return {name: self.take(name, None) for name in names if name in self.options}
+
+    def require(self, name: str, *implemented: Any) -> Any:
+        """An option that must have one of these values. If it is absent, it has the first."""
+        value = self.take(name, implemented[0])
+        if value not in implemented:
+            choices = " or ".join(map(json.dumps, implemented))
+            raise NotImplementedError(
+                f"its config has {name}: {json.dumps(value)}, and only {choices} is implemented. "
+                "Choose a model that has that."
+            )
+        return value
+
+    def ignore(self, globs: str) -> None:
+        for name in list(self.unread):
+            if any(fnmatchcase(name, glob) for glob in globs.split()):
+                del self.unread[name]
+
+    def require_transformers(self, model_type: str, architecture: str) -> None:
+        """Insist on a config that transformers wrote for this class, with its layers unchanged."""
+        if "model_type" not in self.options:
+            raise NotImplementedError(
+                f"its config has no model_type. Choose a model saved from {architecture}."
+            )
+        self.require("model_type", model_type)
+        self.require("architectures", [architecture], None)
+        self.require("pruned_heads", {}, None)
+        self.require("add_cross_attention", False)
+        self.require("is_encoder_decoder", False)
+        self.ignore(_INERT)
+
+    def refuse_the_rest(self) -> None:
+        if unknown := [name for name, value in self.unread.items() if value is not None]:
+            raise NotImplementedError(
+                f"its config has options that are not implemented: {', '.join(unknown)}. "
+                "If they leave the output as it is, remove them in a copy of the folder."
+            )
+
+
+def load(
+    cls: type[M],
+    source: Source,
+    revision: str | None,
+    arguments: Callable[[Config], dict[str, Any]],
+    convert: Callable[[Arrays], Arrays] = dict,
+) -> M:
+    """Build `cls` from its config's `arguments`, and load the weights that `convert` renames."""
+    files = Files(source, revision)
+    config, failure = Config(files.config()), f"{cls.__name__} cannot load {files.name}"
+    try:
+        keywords = arguments(config)
+        config.refuse_the_rest()
+        model = cls(**keywords)
+    except NotImplementedError as error:
+        raise NotImplementedError(f"{failure}: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{failure}: its config has a bad value. {error}") from error
+
+    arrays = read_arrays(files.weights())
+    try:
+        return model.load_state_dict(convert(arrays)).eval()
+    except ValueError as error:
+        # The last of several lines advises strict=False, which is not the caller's to pass.
+        details = str(error).rsplit("\n", 1)[0]
+        raise ValueError(
+            f"{failure}: its weights do not match its config. {details}\n"
+            "  Use the config.json that was saved with these weights."
+        ) from error
+
+
+def renamed(arrays: Arrays, rename: Callable[[str], str]) -> Arrays:
+    """The arrays under new names, of which no two may be the same."""
+    origins: dict[str, str] = {}
+    for old in arrays:
+        if (first := origins.setdefault(rename(old), old)) != old:
+            raise ValueError(f"{first} and {old} are the same parameter.")
+    return {new: arrays[old] for new, old in origins.items()}

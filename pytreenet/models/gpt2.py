@@ -1,0 +1,217 @@
+"""GPT-2 (Radford et al., 2019): a causal transformer that predicts each next token."""
+
+import math
+import re
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import normal, zeros
+
+from pytreenet import nn
+from pytreenet.models import _generation, _pretrained
+from pytreenet.models._generation import Cache
+from pytreenet.models._hub import Source
+from pytreenet.models._prompts import as_mask
+from pytreenet.models._shared import MultiHead, require_heads
+from pytreenet.nn import functional as F
+from pytreenet.nn._arguments import number
+from pytreenet.nn._inputs import count
+
+
+def _linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias, weight_init=normal(0.02 * scale), bias_init=zeros)
+
+
+class Attention(MultiHead):
+    """Self-attention. With caches, it also sees the keys and values of earlier calls."""
+
+    def __init__(self, width: int, num_heads: int, dropout: float, out_scale: float) -> None:
+        super().__init__(num_heads, dropout)
+        self.c_attn = _linear(width, 3 * width)
+        self.c_proj = _linear(width, width, out_scale)
+        self.key_cache: Cache | None = None
+        self.value_cache: Cache | None = None
+
+    def forward(self, x: jax.Array, mask: jax.Array) -> Any:
+        q, k, v = map(self.split, jnp.split(self.c_attn(x), 3, axis=-1))
+        if self.key_cache is not None and self.value_cache is not None:
+            k, v = self.key_cache(k), self.value_cache(v)
+        return self.c_proj(self.attend(q, k, v, mask))
+
+
+class MLP(nn.Module):
+    """Two linear layers around the tanh form of GELU."""
+
+    def __init__(self, width: int, inner: int, out_scale: float) -> None:
+        self.c_fc = _linear(width, inner)
+        self.c_proj = _linear(inner, width, out_scale)
+
+    def forward(self, x: jax.Array) -> Any:
+        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    """Attention and then the MLP, each normalised first and added to its input."""
+
+    def __init__(self, attn: Attention, mlp: MLP, width: int, dropout: float, eps: float) -> None:
+        self.ln_1 = nn.LayerNorm(width, eps)
+        self.attn = attn
+        self.ln_2 = nn.LayerNorm(width, eps)
+        self.mlp = mlp
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x: jax.Array, mask: jax.Array) -> Any:
+        x = x + self.drop(self.attn(self.ln_1(x), mask))
+        return x + self.drop(self.mlp(self.ln_2(x)))
+
+
+class GPT2(nn.Module):
+    """The next token's logits `(..., time, vocab_size)` at each of the ids `(..., time)`.
+
+    The defaults are the smallest GPT-2, under the names of transformers' config. Weights start
+    normal with deviation 0.02, over `sqrt(2 * n_layer)` where they write to the residual stream.
+
+    >>> model = ptn.models.GPT2(11, n_positions=32, n_embd=8, n_layer=1, n_head=2).init(0)
+    >>> model.eval()(jnp.array([[3, 1, 4]])).shape
+    (1, 3, 11)
+    >>> model.generate([[3, 1, 4], [1, 5]], max_new_tokens=6).shape
+    (2, 6)
+    """
+
+    def __init__(
+        self,
+        vocab_size: int = 50257,
+        *,
+        n_positions: int = 1024,
+        n_embd: int = 768,
+        n_layer: int = 12,
+        n_head: int = 12,
+        n_inner: int | None = None,
+        resid_pdrop: float = 0.1,
+        embd_pdrop: float = 0.1,
+        attn_pdrop: float = 0.1,
+        layer_norm_epsilon: float = 1e-5,
+        tie_word_embeddings: bool = True,
+        eos_token_id: int | None = None,
+    ) -> None:
+        require_heads(n_embd, n_head, "n_embd", "n_head")
+        attn_pdrop = number(attn_pdrop, "attn_pdrop", 0, 1)
+        out_scale = 1 / math.sqrt(2 * count(n_layer, "n_layer"))
+        self.vocab_size = count(vocab_size, "vocab_size")
+        self.n_positions = count(n_positions, "n_positions")
+        self.eos_token_id = _generation.end_token(eos_token_id, vocab_size)
+
+        def block() -> Block:
+            attn = Attention(n_embd, n_head, attn_pdrop, out_scale)
+            mlp = MLP(n_embd, 4 * n_embd if n_inner is None else n_inner, out_scale)
+            return Block(attn, mlp, n_embd, resid_pdrop, layer_norm_epsilon)
+
+        self.wte = nn.Embedding(vocab_size, n_embd, weight_init=normal(0.02))
+        self.wpe = nn.Embedding(n_positions, n_embd, weight_init=normal(0.02))
+        self.drop = nn.Dropout(embd_pdrop)
+        self.h = [block() for _ in range(n_layer)]
+        self.ln_f = nn.LayerNorm(n_embd, layer_norm_epsilon)
+        self.lm_head = _linear(n_embd, vocab_size, bias=False)
+        self.mask_cache: Cache | None = None
+        if tie_word_embeddings:
+            self.tie("lm_head.weight", "wte.weight")
+
+    def forward(self, input_ids: Any, attention_mask: Any = None) -> Any:
+        """`attention_mask` is 0 at padding, which no token sees and which takes no position."""
+        x = self.wte(input_ids)
+        if x.ndim < 2 or not 0 < x.shape[-2] <= self.n_positions:
+            raise ValueError(
+                f"Expected ids of shape (..., time), with time from 1 to the context of "
+                f"{self.n_positions}, got {x.shape[:-1]}."
+            )
+        real = as_mask(attention_mask, x.shape[:-1])
+        slots = jnp.arange(x.shape[-2])
+        if self.mask_cache is not None:
+            slots += self.mask_cache.length
+            real = self.mask_cache(real)
+        causal = jnp.arange(real.shape[-1])[None, :] <= slots[:, None]
+        visible = real[..., None, :] & jnp.expand_dims(causal, range(real.ndim - 1))
+
+        x = self.drop(x + self.wpe(jnp.maximum(visible.sum(-1) - 1, 0)))
+        for block in self.h:
+            x = block(x, visible[..., None, :, :])
+        if self.mask_cache is not None:
+            x = x[..., -1:, :]  # generation needs no logits for the rest of the prompt
+        return self.lm_head(self.ln_f(x))
+
+    def generate(
+        self,
+        input_ids: Any,
+        max_new_tokens: int,
+        *,
+        attention_mask: Any = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        rng: Any = None,
+    ) -> jax.Array:
+        """The tokens that follow each prompt, `(batch, max_new_tokens)`, without the prompt.
+
+        `input_ids` is a list of prompts of any lengths, an array `(batch, time)` whose padding
+        `attention_mask` marks, or one prompt, which gives `(max_new_tokens,)`. A row that reaches
+        `self.eos_token_id` repeats it from there on. Dropout is off in either mode.
+
+        Without `rng`, or at temperature 0, each token is the likeliest. With it, each is drawn
+        from `softmax(logits / temperature)`, 1 by default, over the `top_k` likeliest or all.
+        """
+        return _generation.generate(
+            self, _add_caches, input_ids, attention_mask, max_new_tokens, temperature, top_k, rng
+        )
+
+    @classmethod
+    def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
+        """A language model such as "distilbert/distilgpt2", or its folder, in eval mode."""
+        return _pretrained.load(cls, source, revision, _arguments, _convert)
+
+
+def _add_caches(model: GPT2, capacity: int) -> GPT2:
+    def add(module: nn.Module) -> None:
+        if isinstance(module, Attention):
+            module.key_cache, module.value_cache = Cache(capacity, -2), Cache(capacity, -2)
+
+    return model.apply(add).replace(mask_cache=Cache(capacity, -1))
+
+
+def _arguments(config: _pretrained.Config) -> dict[str, Any]:
+    config.require_transformers("gpt2", "GPT2LMHeadModel")
+    config.require("activation_function", "gelu_new", "gelu_pytorch_tanh")
+    config.require("scale_attn_weights", True)
+    config.require("scale_attn_by_inverse_layer_idx", False)
+    config.require("n_special", 0)
+    # Scores are always float32 here. The rest are obsolete, or for other heads.
+    config.ignore("reorder_and_upcast_attn n_ctx predict_special_tokens summary_*")
+    arguments = config.present(
+        "vocab_size",
+        "n_positions",
+        "n_embd",
+        "n_layer",
+        "n_head",
+        "n_inner",
+        "resid_pdrop",
+        "embd_pdrop",
+        "attn_pdrop",
+        "layer_norm_epsilon",
+        "tie_word_embeddings",
+    )
+    # A config with a smaller vocabulary often keeps GPT-2's own end token, which then never comes.
+    end = config.take("eos_token_id", 50256)
+    unreachable = isinstance(end, int) and end >= arguments.get("vocab_size", 50257)
+    return arguments | {"eos_token_id": None if unreachable else end}
+
+
+_STORED_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
+_STORED_IN_OUT = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
+
+
+def _convert(arrays: _pretrained.Arrays) -> _pretrained.Arrays:
+    arrays = _pretrained.renamed(arrays, lambda name: name.removeprefix("transformer."))
+    return {
+        name: array.T if _STORED_IN_OUT.fullmatch(name) else array
+        for name, array in arrays.items()
+        if not _STORED_MASK.fullmatch(name)
+    }

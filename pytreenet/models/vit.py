@@ -1,0 +1,174 @@
+"""The Vision Transformer (Dosovitskiy et al., 2020): a transformer over an image's patches."""
+
+import re
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import truncated_normal, zeros
+
+from pytreenet import nn
+from pytreenet.models import _pretrained
+from pytreenet.models._hub import Source
+from pytreenet.models._shared import MultiHead, as_images, require_heads
+from pytreenet.nn import functional as F
+from pytreenet.nn._arguments import number, sizes
+from pytreenet.nn._inputs import count
+
+_SMALL = truncated_normal(0.02)
+
+
+def _linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias, weight_init=_SMALL, bias_init=zeros)
+
+
+class Attention(MultiHead):
+    """Self-attention in which every token sees every other."""
+
+    def __init__(self, width: int, num_heads: int, dropout: float, qkv_bias: bool) -> None:
+        super().__init__(num_heads, dropout)
+        self.query = _linear(width, width, qkv_bias)
+        self.key = _linear(width, width, qkv_bias)
+        self.value = _linear(width, width, qkv_bias)
+        self.proj = _linear(width, width)
+
+    def forward(self, x: jax.Array) -> Any:
+        q, k, v = (self.split(layer(x)) for layer in (self.query, self.key, self.value))
+        return self.proj(self.attend(q, k, v))
+
+
+class Block(nn.Module):
+    """Attention and then a two-layer network, each normalised first and added to its input."""
+
+    def __init__(self, attn: Attention, width: int, inner: int, dropout: float, eps: float) -> None:
+        self.norm1 = nn.LayerNorm(width, eps)
+        self.attn = attn
+        self.norm2 = nn.LayerNorm(width, eps)
+        self.fc1 = _linear(width, inner)
+        self.fc2 = _linear(inner, width)
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x: jax.Array) -> Any:
+        x = x + self.drop(self.attn(self.norm1(x)))
+        return x + self.drop(self.fc2(F.gelu(self.fc1(self.norm2(x)))))
+
+
+class ViT(nn.Module):
+    """Logits `(..., num_classes)` for images `(..., num_channels, *image_size)`.
+
+    The defaults are ViT-Base/16, under the names of transformers' config. Weights start normal
+    with deviation 0.02, cut off at twice that, and biases at zero.
+
+    >>> model = ptn.models.ViT(8, 4, hidden_size=12, num_hidden_layers=1, num_classes=5)
+    >>> model.init(0)(jnp.ones((2, 3, 8, 8))).shape
+    (2, 5)
+    """
+
+    def __init__(
+        self,
+        image_size: int | tuple[int, int] = 224,
+        patch_size: int | tuple[int, int] = 16,
+        *,
+        num_classes: int = 1000,
+        num_channels: int = 3,
+        hidden_size: int = 768,
+        num_hidden_layers: int = 12,
+        num_attention_heads: int = 12,
+        intermediate_size: int = 3072,
+        hidden_dropout_prob: float = 0.0,
+        attention_probs_dropout_prob: float = 0.0,
+        layer_norm_eps: float = 1e-12,
+        qkv_bias: bool = True,
+    ) -> None:
+        require_heads(hidden_size, num_attention_heads, "hidden_size", "num_attention_heads")
+        attn_dropout = number(attention_probs_dropout_prob, "attention_probs_dropout_prob", 0, 1)
+        self.image_size = sizes(image_size, 2, "image_size")
+        patch = sizes(patch_size, 2, "patch_size")
+        (rows, below), (columns, beside) = map(divmod, self.image_size, patch)
+        if below or beside:
+            raise ValueError(
+                f"image_size, {image_size}, must be a multiple of patch_size, {patch_size}."
+            )
+
+        def block() -> Block:
+            attn = Attention(hidden_size, num_attention_heads, attn_dropout, qkv_bias)
+            return Block(attn, hidden_size, intermediate_size, hidden_dropout_prob, layer_norm_eps)
+
+        self.cls_token = nn.Parameter(shape=(1, 1, hidden_size), init=_SMALL)
+        self.pos_embed = nn.Parameter(shape=(1, 1 + rows * columns, hidden_size), init=_SMALL)
+        self.patch_embed = nn.Conv2d(
+            num_channels, hidden_size, patch, stride=patch, weight_init=_SMALL, bias_init=zeros
+        )
+        self.drop = nn.Dropout(hidden_dropout_prob)
+        depth = count(num_hidden_layers, "num_hidden_layers")
+        self.blocks = nn.Sequential(*(block() for _ in range(depth)))
+        self.norm = nn.LayerNorm(hidden_size, layer_norm_eps)
+        self.head = _linear(hidden_size, num_classes)
+
+    def forward(self, images: Any) -> Any:
+        x = as_images(images)
+        if x.shape[-2:] != self.image_size:
+            height, width = self.image_size
+            raise ValueError(
+                f"Expected images of shape (..., channels, {height}, {width}), got {x.shape}. "
+                "Resize them, with the channels first."
+            )
+        patches = jax.lax.collapse(self.patch_embed(x), x.ndim - 2).swapaxes(-1, -2)
+        first = jnp.broadcast_to(self.cls_token[0], patches[..., :1, :].shape)
+        x = jnp.concatenate([first, patches], axis=-2)
+        x = self.blocks(self.drop(x + jnp.broadcast_to(self.pos_embed[0], x.shape)))
+        return self.head(self.norm(x[..., 0, :]))
+
+    @classmethod
+    def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
+        """A classifier such as "google/vit-base-patch16-224", or its folder, in eval mode."""
+        return _pretrained.load(cls, source, revision, _arguments, _convert)
+
+
+def _arguments(config: _pretrained.Config) -> dict[str, Any]:
+    config.require_transformers("vit", "ViTForImageClassification")
+    config.require("hidden_act", "gelu")
+    config.ignore("encoder_stride pooler_* tie_word_embeddings")  # for other heads
+    labels = config.take("id2label", None)
+    # transformers leaves the labels out when there are two.
+    return {
+        "num_classes": len(labels) if labels else config.take("num_labels", 2)
+    } | config.present(
+        "image_size",
+        "patch_size",
+        "num_channels",
+        "hidden_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "intermediate_size",
+        "hidden_dropout_prob",
+        "attention_probs_dropout_prob",
+        "layer_norm_eps",
+        "qkv_bias",
+    )
+
+
+# From transformers' names to ours, applied in this order.
+_NAMES = {
+    r"^vit\.embeddings\.cls_token": "cls_token",
+    r"^vit\.embeddings\.position_embeddings": "pos_embed",
+    r"^vit\.embeddings\.patch_embeddings\.projection": "patch_embed",
+    r"^vit\.encoder\.layer": "blocks",
+    r"^vit\.layernorm": "norm",
+    r"^classifier": "head",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.attention": "attn",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense": "fc1",
+    r"output\.dense": "fc2",
+}
+
+
+def _convert(arrays: _pretrained.Arrays) -> _pretrained.Arrays:
+    def rename(name: str) -> str:
+        for theirs, ours in _NAMES.items():
+            name = re.sub(theirs, ours, name)
+        return name
+
+    return _pretrained.renamed(arrays, rename)
