@@ -64,7 +64,7 @@ def crc(array: np.ndarray) -> int:
 
 
 def to_metadata(manifest: Mapping[str, Any]) -> dict[str, str]:
-    text, version = json.dumps(manifest, separators=(",", ":")), str(VERSION)
+    text, version = json.dumps(manifest, separators=(",", ":"), default=_plain), str(VERSION)
     # transformers refuses a file whose "format" is not one that it knows.
     return {"format": "pt", _VERSION: version, _MANIFEST: text, _CHECKSUM: _digest(version, text)}
 
@@ -82,6 +82,11 @@ def from_metadata(metadata: Mapping[str, str], path: Path) -> dict[str, Any] | N
     if version is None or text is None or checksum != _digest(version, text):
         raise damaged(path, "its metadata does not match its checksum")
     return dict(json.loads(text))
+
+
+def _plain(value: Any) -> Any:
+    """An array that a callback has put in the history."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 def _digest(version: str, text: str) -> str:

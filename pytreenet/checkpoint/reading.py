@@ -22,8 +22,8 @@ from pytreenet.checkpoint.format import (
 from pytreenet.core.errors import nearest
 
 _CONVERT = (
-    "Convert one that you trust: "
-    "safetensors.torch.save_file(torch.load(path, weights_only=True), 'model.safetensors')."
+    "Convert one that you trust: safetensors.torch.save_file({k: v.clone().contiguous() for k, v "
+    "in torch.load(path, weights_only=True).items()}, 'model.safetensors')."
 )
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
@@ -36,7 +36,7 @@ class Checkpoint:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.manifest: dict[str, Any] = {}  # empty if another program wrote the file
         self._sources: dict[str, tuple[Path, Any, dict[str, Any] | None]] = {}
-        if self.path.suffix != ".json":
+        if not _is_index(self.path):
             self.manifest = self._add(self.path, None, stack)
         else:
             for shard, names in _shards(self.path).items():
@@ -129,6 +129,12 @@ def _resolve(path: Path) -> Path:
     if any(file.suffix in _PICKLES for file in path.iterdir()):
         raise CheckpointError(f"{path} has only pickles, which could run code. {_CONVERT}")
     raise FileNotFoundError(f"{path} has no model.safetensors. Name the file itself.")
+
+
+def _is_index(path: Path) -> bool:
+    """A safetensors file starts with a 64-bit length, so with zero bytes, whatever its name."""
+    with path.open("rb") as file:
+        return path.suffix == ".json" and b"\0" not in file.read(8)
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:

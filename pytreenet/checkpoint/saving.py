@@ -27,10 +27,17 @@ def save(path: PathLike, model: Module, *, only: str | Iterable[str] | None = No
     `only` takes the dotted paths or globs of the arrays to write, such as a model's adapters. If
     the write fails or the process dies, the file that was at `path` stays whole.
     """
-    write(as_path(path), model, only)
+    target = as_path(path)
+    if os.fspath(path).endswith(("/", os.sep)):
+        raise IsADirectoryError(f"{path} is a folder. Name a file: {target / 'model.safetensors'}")
+    write(target, model, only)
 
 
 def require_module(model: Any) -> None:
+    if isinstance(model, type):
+        raise TypeError(
+            f"Expected a model, not the class {model.__name__}. Use {model.__name__}()."
+        )
     if not isinstance(model, Module):
         raise TypeError(
             f"Expected a model or a trainer, not {describe(model)}. "
@@ -39,8 +46,17 @@ def require_module(model: Any) -> None:
 
 
 def is_trainer(module: Module) -> bool:
-    """A trainer's file has all its arrays, persistent or not, so that a run goes on exactly."""
     return hasattr(type(module), "_resumable")
+
+
+def saved_arrays(model: Module) -> dict[str, tuple[Role, Any]]:
+    """The persistent arrays, and within a trainer all of them, so that a run goes on exactly."""
+    trainers = [at for at, node in walking.nodes(model, aliases=True) if is_trainer(node)]
+    return walking.by_name(
+        (at, (role, value))
+        for at, role, value in walking.leaves(model, aliases=True)
+        if role.persistent or any(at[: len(trainer)] == trainer for trainer in trainers)
+    )
 
 
 def write(
@@ -53,16 +69,16 @@ def write(
     """`notes` go in the manifest, and `extras` beside the model's arrays."""
     require_module(model)
     walking.require_initialised(model)
-    found = walking.leaves(model, aliases=True)
-    leaves = walking.by_name(
-        (at, (r, v)) for at, r, v in found if r.persistent or is_trainer(model)
-    )
-    chosen = set(leaves) if only is None else walking.select(leaves, only, within=True)
+    leaves = saved_arrays(model)
+    chosen = set(leaves) if only is None else walking.select(leaves, only, True, "only")
+    if only is not None and not chosen:
+        raise ValueError("only= is empty, so the file would hold nothing. Name some arrays.")
     values = {name: _shown(name, *leaf) for name, leaf in leaves.items() if name in chosen}
     values |= {EXTRA + name: array for name, array in (extras or {}).items()}
     encoded = {name: encode(value) for name, value in values.items()}
     examples = {dotted(at): settings_of(node).example.json for at, node in walking.nodes(model)}
     manifest = {
+        "class": type(model).__name__,
         "trainer": is_trainer(model),
         "arrays": {name: entry for name, (_, entry) in encoded.items()},
         "ties": [[dotted(alias), dotted(source)] for alias, source in walking.ties(model)],

@@ -154,13 +154,15 @@ def locate(root: Node, name: str, what: str) -> tuple[Any, Hashable]:
     raise AttributeError(f"{type(root).__name__} has no {what} {name!r}.{nearest(name, known)}")
 
 
-def select(names: Iterable[str], at: str | Iterable[str], within: bool = False) -> set[str]:
+def select(
+    names: Iterable[str], at: str | Iterable[str], within: bool = False, argument: str = "at"
+) -> set[str]:
     """The names that the glob or globs match; with `within`, also those beneath a match."""
     names, chosen = list(names), set[str]()
     for glob in [at] if isinstance(at, str) else at:
         globs = [glob, f"{glob}.*" if glob else "*"] if within else [glob]
         found = {n for n in names if n == glob or any(fnmatch.fnmatchcase(n, g) for g in globs)}
         if not found:
-            raise ValueError(f"at={glob!r} matches nothing in the model.{nearest(glob, names)}")
+            raise ValueError(f"{argument}={glob!r} matches nothing.{nearest(glob, names)}")
         chosen |= found
     return chosen

@@ -1,6 +1,7 @@
 """Checks for the options of the image layers, norms and activations."""
 
 import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -69,10 +70,12 @@ def axis_of(shape: Sequence[int], dim: Any, argument: str = "dim") -> int:
 def never_in_place(function: F) -> F:
     """Warn about `F.relu(x, inplace=True)` as a bare statement, which here would do nothing."""
 
+    position = [*inspect.signature(function).parameters].index("inplace")
+
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if kwargs.get("inplace"):
+        if kwargs.get("inplace") or any(args[position : position + 1]):
             warn_if_discarded(function.__name__, "x", "F")
         return result
 

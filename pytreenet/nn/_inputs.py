@@ -23,9 +23,9 @@ def as_array(value: Any, name: str = "The input") -> jax.Array:
     """A JAX array from a JAX, NumPy or PyTorch array, a list or a number."""
     if isinstance(value, jax.Array):
         return value
-    if not is_array(value) and not isinstance(value, list | tuple | int | float | complex):
-        if not hasattr(value, "dtype"):
-            raise TypeError(f"{name} must be an array, not {describe(value)}.")
+    plain = isinstance(value, list | tuple | int | float | complex)
+    if not (plain or is_array(value) or hasattr(value, "dtype")):
+        raise TypeError(f"{name} must be an array, not {describe(value)}.")
     return to_jax(value, name)  # type: ignore[no-any-return]
 
 
@@ -42,6 +42,11 @@ def for_product(*arrays: Any) -> list[Any]:
     if compute_dtype.value is not None and jnp.issubdtype(dtype, jnp.floating):
         dtype = compute_dtype.value
     return [None if array is None else array.astype(dtype) for array in arrays]
+
+
+def exempt(x: jax.Array) -> jax.Array:
+    """Under `autocast`, `x` in float32, so that a softmax or a norm does not round its result."""
+    return x if compute_dtype.value is None else widened(x)
 
 
 def widened(x: jax.Array) -> jax.Array:

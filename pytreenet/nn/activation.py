@@ -14,7 +14,7 @@ from pytreenet.core.errors import nearest
 from pytreenet.core.module import Module
 from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
 from pytreenet.nn._indices import Limit, check
-from pytreenet.nn._inputs import as_array, count, require_rank, widened
+from pytreenet.nn._inputs import as_array, count, exempt, require_rank, widened
 from pytreenet.nn._parameters import declare
 from pytreenet.nn._spatial import floating, wrong_channels
 
@@ -153,13 +153,13 @@ def glu(input: Any, dim: int = -1) -> jax.Array:
 
 def softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32."""
-    x = _floats(input, dtype)
+    x = exempt(_floats(input, dtype))
     return jax.nn.softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
 
 
 def log_softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
-    x = _floats(input, dtype)
+    x = exempt(_floats(input, dtype))
     return jax.nn.log_softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
 
 

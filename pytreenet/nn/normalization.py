@@ -11,7 +11,7 @@ from jax.nn.initializers import ones, zeros
 from pytreenet.core.module import Module
 from pytreenet.kernels import normalize as kernels
 from pytreenet.nn._arguments import axis_of, flag, number
-from pytreenet.nn._inputs import as_array, count, require_rank, widened
+from pytreenet.nn._inputs import as_array, count, exempt, require_rank, widened
 from pytreenet.nn._parameters import declare
 from pytreenet.nn._spatial import floating, wrong_channels
 
@@ -20,7 +20,7 @@ Shape = int | Sequence[int]
 
 def real_input(input: Any) -> jax.Array:
     """A norm's input. The formulas here square values, which is not a complex one's magnitude."""
-    x = floating(as_array(input))
+    x = exempt(floating(as_array(input)))
     if jnp.iscomplexobj(x):
         raise TypeError(f"Expected a real input, got {x.dtype}. Normalise its two parts apart.")
     return x
@@ -116,7 +116,7 @@ def normalize(
     >>> F.normalize(jnp.array([[1.0, 3.0]]), p=1).tolist()
     [[0.25, 0.75]]
     """
-    x, eps = floating(as_array(input)), number(eps, "eps", 0)
+    x, eps = exempt(floating(as_array(input))), number(eps, "eps", 0)
     if number(p, "p") <= 0:
         raise ValueError(f"p must be positive, not {p}.")
     axes = [axis_of(x.shape, d) for d in (dim if isinstance(dim, Sequence) else (dim,))]

@@ -29,6 +29,8 @@ def _checked(
     one_of(mode, ("nearest", "nearest-exact", *_BLENDING, "area"), "mode")
     if (size is None) == (scale_factor is None):
         raise ValueError("Give either size or scale_factor.")
+    if align_corners is not None:
+        flag(align_corners, "align_corners")
     if align_corners is not None and mode not in _BLENDING:
         raise ValueError(f"align_corners has no meaning with mode={mode!r}. Leave it out.")
     if recompute and size is not None:

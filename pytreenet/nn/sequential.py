@@ -6,8 +6,9 @@ from typing import Any
 from pytreenet.core.arrays import describe
 from pytreenet.core.classes import check_name
 from pytreenet.core.containers import ModuleList
-from pytreenet.core.drafts import draft_of, fields_of
+from pytreenet.core.drafts import draft_of, fields_of, keys_of
 from pytreenet.core.errors import nearest
+from pytreenet.core.module import Module
 from pytreenet.core.reading import Packed, read
 from pytreenet.core.writing import assign
 
@@ -33,12 +34,20 @@ class Sequential(ModuleList):
                 raise ValueError(f"A layer's name must be a string with no dot, not {name!r}.")
             check_name(type(self), name)
             assign(draft_of(self), name, layer)
+        if type(self) is not Sequential and not all(map(str.isdigit, named)):
+            self._layer_names = tuple(named)
 
     def _keys(self) -> list[Hashable]:
+        """Every child is a layer, as in PyTorch. A function that a subclass assigns is not."""
+        named = keys_of(self) if type(self) is Sequential else getattr(self, "_layer_names", ())
         return [
             key
             for key, _, value in fields_of(self)
-            if callable(value) and not isinstance(value, Packed)
+            if (isinstance(value, Module) and not isinstance(value, Packed))
+            or (
+                callable(value)
+                and (type(self) is Sequential or str(key).isdigit() or key in layers)
+            )
         ]
 
     def __getitem__(self, index: int | str | slice) -> Any:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from pytreenet.core.arrays import describe
@@ -37,7 +39,7 @@ class Fit:
     def run(self, trainer: Any) -> tuple[Any, History]:
         _vet(trainer, self.source, self.validation, self.metrics)
         trainer, self.place = resuming.start(
-            trainer, self.source, self.shuffle, self.checkpoint, self.epochs
+            trainer, self.source, self.validation, self.shuffle, self.checkpoint, self.epochs
         )
         self.stepper = Stepper(trainer, self.metrics, self.place.record)
         self.saved = time.monotonic(), len(self.place.history.step_losses)
@@ -87,18 +89,24 @@ class Fit:
         if self.validation is not None:
             measured = inference.evaluate(self.stepper.good, self.validation, self.metrics)
             means |= {f"val_{name}": value for name, value in measured.items()}
-        # Cut to length, because a run that was stopped within its callback ends this epoch again.
-        history.update({n: [*history.get(n, [])[: place.epoch], v] for n, v in means.items()})
+        # Padded for a name that a resumed run adds, and cut for a run that was stopped within its
+        # callback and so ends this epoch again.
+        gap = [math.nan] * place.epoch
+        history.update(
+            {n: [*[*history.get(n, ()), *gap][: place.epoch], v] for n, v in means.items()}
+        )
         bar.show(place.epoch, len(history.step_losses), means)
         answer = None if self.callback is None else self.callback(self.stepper.good, history)
         if isinstance(answer, type(self.stepper.good)):
+            structures = [jax.tree.structure(each) for each in (answer, self.stepper.good)]
+            place.restructured |= structures.count(structures[0]) == 1
             self.stepper.good, answer = answer, None
         elif not (isinstance(answer, bool | None) or getattr(answer, "dtype", None) == np.bool_):
             raise TypeError(
                 f"The callback returned {describe(answer)}. "
                 "Return None to go on, True to stop, or a trainer to go on with."
             )
-        place.next_epoch(stopped=bool(answer))
+        place.next_epoch(stopped=self.epochs if answer else 0)
         self._save()
 
     def _trainer(self) -> Any:

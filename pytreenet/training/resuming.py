@@ -24,7 +24,10 @@ class Place:
     cut: list[int]  # how arrays are cut: examples, batch size, shuffled. Zeros for a loader
     epoch: int = 0
     done: int = 0  # batches of this epoch
-    stopped: bool = False
+    stopped: int = 0  # if a callback ended the run, the epochs that had been asked for
+    restructured: bool = False  # whether a callback has changed what no file holds
+    data: int = 0  # a checksum of the arrays
+    hyperparams: int = 0  # and of the injected hyperparameters with which the run began
     openers: list[int] = dataclasses.field(default_factory=list)  # a loader's first batches' CRCs
     means: Means = dataclasses.field(default_factory=Means)
     history: History = dataclasses.field(default_factory=History)
@@ -35,7 +38,7 @@ class Place:
         self.means.add(values, size)
         self.history.step_losses.append(float(values["loss"]))
 
-    def next_epoch(self, stopped: bool) -> None:
+    def next_epoch(self, stopped: int) -> None:
         self.epoch, self.done, self.means, self.stopped = self.epoch + 1, 0, Means(), stopped
 
     def mark(self, trainer: Any) -> Any:
@@ -60,8 +63,11 @@ class Place:
                 self.openers[self.epoch :] = [_checksum(batch)]
             yield batch
 
-    def wind_forward(self, source: Loader) -> None:
-        """Run a new loader through the finished epochs, so that its own shuffling catches up."""
+    def wind_forward(self, source: Loader, validation: Source | None) -> None:
+        """Run new loaders through the finished epochs, so that their shuffling catches up.
+
+        PyTorch's draw from one global generator, so the validation loader counts too.
+        """
         if len(self.openers) > 1 and len(set(self.openers)) == 1:
             return  # it gives the same order every time
         for opener in self.openers[: self.epoch]:
@@ -70,6 +76,8 @@ class Place:
                 del self.openers[self.epoch :]
                 return _warn_of_order()
             collections.deque(batches, maxlen=0)
+            if isinstance(validation, Loader):
+                collections.deque(validation.batches(), maxlen=0)
 
 
 def _checksum(batch: Batch) -> int:
@@ -85,35 +93,64 @@ def _warn_of_order() -> None:
 
 
 def start(
-    trainer: Any, source: Source, shuffle: bool, path: Path | None, epochs: int
+    trainer: Any,
+    source: Source,
+    validation: Source | None,
+    shuffle: bool,
+    path: Path | None,
+    epochs: int,
 ) -> tuple[Any, Place]:
     """The trainer and the place to go on from: the file's, or else the trainer's own."""
     cut = [source.size, source.batch_size, int(shuffle)] if isinstance(source, Arrays) else [0] * 3
+    steps, done, *marked = trainer.place.tolist()
+    unfinished = steps == trainer.steps and marked == cut and done < (source.length() or 0)
+    place = Place(cut, done=done if unfinished else 0)
+    if path is not None:
+        place.data = _checksum(source.columns) if isinstance(source, Arrays) else 0
+        place.hyperparams = _hyperparams(trainer)
     if path is not None and path.exists():
-        trainer, place = _load(path, trainer, cut)
-        if place.stopped or place.epoch >= epochs:
-            warnings.warn(
-                f"{path} holds a finished run of {place.epoch} epochs, which fit returns as it "
-                "is. To train afresh, delete the file or name another.",
-                stacklevel=4,
-            )
-        elif isinstance(source, Loader):
-            place.wind_forward(source)
-    else:
-        steps, done, *marked = trainer.place.tolist()
-        unfinished = steps == trainer.steps and marked == cut and done < (source.length() or 0)
-        place = Place(cut, done=done if unfinished else 0)
+        asked = place.hyperparams
+        trainer, place = _load(path, trainer, place)
+        place.stopped *= epochs <= place.stopped
+        if caveat := _caveat(trainer, place, asked, epochs):
+            warnings.warn(f"{path} {caveat}", stacklevel=4)
+        if isinstance(source, Loader) and place.epoch < epochs and not place.stopped:
+            place.wind_forward(source, validation)
     return Place(cut).mark(trainer), place
 
 
+def _hyperparams(trainer: Any) -> int:
+    state = trainer.optimizer.state_dict()
+    return _checksum(tuple(value for name, value in state.items() if ".hyperparams." in name))
+
+
+def _caveat(trainer: Any, place: Place, hyperparams: int, epochs: int) -> str | None:
+    if place.stopped or place.epoch >= epochs:
+        return (
+            f"holds a finished run of {place.epoch} epochs, which fit returns as it is. "
+            "Ask for more epochs to go on, or name another file to start afresh."
+        )
+    if hyperparams not in (place.hyperparams, _hyperparams(trainer)):
+        return (
+            "has its own hyperparameters, which replace this trainer's. To change them, use "
+            "ptn.load(path, trainer).with_hyperparams(...) and fit with another file."
+        )
+    if place.restructured:
+        return (
+            "is a run whose callback changed a mode or another static value, and a file holds "
+            "only arrays. Make the same change to this trainer, or the run will differ."
+        )
+    return None
+
+
 def save(path: Path, trainer: Any, place: Place) -> None:
-    run = {name: getattr(place, name) for name in ("cut", "epoch", "done", "stopped", "openers")}
-    run |= {"means": dataclasses.asdict(place.means), "history": place.history}
+    run = vars(place) | {"means": dataclasses.asdict(place.means)}
+    del run["latest"]
     losses = np.asarray(place.history.step_losses, np.float64)
     saving.write(path, trainer, notes={"fit": run}, extras={"step_losses": losses})
 
 
-def _load(path: Path, like: Any, cut: list[int]) -> tuple[Any, Place]:
+def _load(path: Path, like: Any, now: Place) -> tuple[Any, Place]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file: {path / 'run.safetensors'}")
     with opened(path) as checkpoint:
@@ -123,11 +160,13 @@ def _load(path: Path, like: Any, cut: list[int]) -> tuple[Any, Place]:
                 f"{path} was not written by fit, which would overwrite it. "
                 "Open it with ptn.load, and give fit another path."
             )
-        if run["cut"] != cut:
+        if run["cut"] != now.cut:
             raise CheckpointError(
                 f"{path} is a run on {_described(run['cut'])}, and this one is on "
-                f"{_described(cut)}. Pass the same data, or another path."
+                f"{_described(now.cut)}. Pass the same data, or another path."
             )
+        if run["data"] != now.data:
+            raise CheckpointError(f"{path} is a run on other data. Pass the same, or another path.")
         history = History()
         history.update(run["history"])
         history.step_losses = checkpoint.read(f"{EXTRA}step_losses").tolist()

@@ -159,3 +159,16 @@ def test_a_write_that_dies_midway_leaves_the_previous_file_whole(path, model, ha
     else:
         assert f"Could not write {path}" in done.stderr and os.listdir(path.parent) == [path.name]
     assert ptn.tree_equal(ptn.load(path.parent, nn.Linear(3, 2)), model)
+
+
+def test_quantised_weights_are_refused_and_cast_takes_the_models_dtypes(path):
+    save_file({"weight": np.ones((2, 3), np.int8), "bias": np.ones(2)}, path)
+    assert "weight is int8" in refusal(path)
+    loaded = ptn.load(path, nn.Linear(3, 2).half(), cast=True)
+    assert loaded.weight.dtype == loaded.bias.dtype == jnp.float16
+
+
+def test_an_empty_selection_does_not_replace_a_good_file(path, model):
+    with pytest.raises(ValueError, match="only= is empty"):
+        ptn.save(path, model, only=[])
+    assert ptn.tree_equal(ptn.load(path, model), model)

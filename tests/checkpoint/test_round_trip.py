@@ -227,3 +227,52 @@ def test_a_version_1_model_opens_whole():
     assert model.third.weight is model.second.weight and model.third.weight[1, 0] == 0.75
     assert bits(model.low) == bits(np.array([1.5, -0.25], jnp.bfloat16)) and model.flag
     assert jax.random.key_data(model.key).tolist() == [0, 42]
+
+
+def pair():
+    return nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2), "lora": nn.Linear(2, 1)})
+
+
+def test_a_tie_returns_only_with_its_arrays_and_never_changes_what_is_frozen(path):
+    tied, base = pair().tie("b.weight", "a.weight").init(0), pair().init(1)
+    ptn.save(path, tied, only="lora")
+    with pytest.warns(UserWarning, match="missing"):
+        assert ptn.tree_equal(ptn.load(path, base, strict=False)["b"], base["b"])
+    ptn.save(path, tied)
+    assert "b.weight" in ptn.load(path, base.requires_grad_(False, at="a")).trainable_parameters()
+    table = {name: f"x.{name}" for name in tied.state_dict()}
+    loaded = ptn.load(path, nn.ModuleDict({"x": pair()}), rename=table.__getitem__)
+    assert ptn.tree_equal(loaded["x"], tied)
+
+
+def test_a_prefix_is_a_whole_part_of_a_path(path):
+    ptn.save(path, nn.ModuleDict({"fc": jnp.ones(1), "fc2": jnp.zeros(1)}))
+    like = nn.ModuleDict({"head": jnp.zeros(1), "fc2": jnp.ones(1)})
+    assert jax.tree.leaves(ptn.load(path, like, rename={"fc": "head"})) == [1, 0]
+    with pytest.raises(ptn.CheckpointError, match="'f' matches no name"):
+        _ = ptn.load(path, like, rename={"f": "head"})
+
+
+def test_only_a_whole_file_of_the_same_class_is_taken_for_an_ensemble(path):
+    ptn.save(path, nn.Conv2d(3, 3, 3, bias=False).init(0))
+    for like, only in [(nn.Conv1d(3, 3, 3, bias=False), None), (nn.Conv1d(3, 3, 3), "weight")]:
+        with pytest.raises(ptn.CheckpointError, match="wrong size"):
+            _ = ptn.load(path, like, only=only)
+    member = nn.Linear(2, 1).register_buffer("ramp", jnp.arange(3.0))
+    stack = jax.vmap(member.init)(jnp.arange(2))
+    ptn.save(path, stack)
+    assert ptn.tree_equal(ptn.load(path, member), stack)
+
+
+def test_only_builds_no_lazy_layer_that_it_leaves_out(path, model):
+    ptn.save(path, model)
+    assert ptn.load(path, net(), only="3").init(0, jnp.ones((2, 9)))[0].in_features == 9
+
+
+def test_a_trainer_inside_a_container_is_saved_whole(path):
+    def make(value):
+        model = nn.Linear(1, 1).register_buffer("scratch", jnp.array(value), persistent=False)
+        return nn.ModuleDict({"g": ptn.Trainer(model.init(0), optax.sgd(1), loss=F.mse_loss)})
+
+    ptn.save(path.with_suffix(".json"), make(1))
+    assert ptn.tree_equal(ptn.load(path.with_suffix(".json"), make(2)), make(1))

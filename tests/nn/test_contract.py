@@ -214,3 +214,11 @@ def test_image_layers_keep_a_batch_sharded_over_an_explicit_axis(name):
         batch = [jax.device_put(x[0], PartitionSpec("data"))], 0
         _, (y, _) = jax.eval_shape(train, jax.device_put(layer, PartitionSpec()), batch)
     assert y.sharding.spec[0] == "data"
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Softmax(-1), nn.LogSoftmax(-1), nn.LayerNorm(4), nn.RMSNorm(4), nn.GroupNorm(2, 4)]
+)
+def test_softmax_and_norms_give_float32_under_autocast(layer):
+    model = nn.Sequential(nn.Linear(3, 4), layer).init(0).autocast(jnp.bfloat16)
+    assert model(jnp.ones((2, 3))).dtype == jnp.float32

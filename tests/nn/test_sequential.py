@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -135,3 +136,12 @@ def test_an_error_names_the_layer_that_raised_it():
 def test_a_bad_layer_or_index_is_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_function_that_a_subclass_assigns_is_not_a_layer():
+    class Block(nn.Sequential):
+        def __init__(self, *layers):
+            super().__init__(*layers)
+            self.act, self.norm_layer = jnp.tanh, nn.BatchNorm1d
+
+    assert Block(jnp.negative)(2.0) == Block({"flip": jnp.negative})(2.0) == -2

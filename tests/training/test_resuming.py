@@ -125,6 +125,44 @@ def test_fit_overwrites_no_file_but_its_own_runs(path):
     assert ptn.tree_equal(ptn.load(path, fresh().model), fresh().model)
 
 
+def test_a_run_on_other_values_is_refused(path):
+    _ = fresh().fit((XS, YS), batch_size=4, checkpoint=path)
+    with pytest.raises(ptn.CheckpointError, match="other data"):
+        _ = fresh().fit((XS, 1 - YS), epochs=2, batch_size=4, checkpoint=path)
+
+
+def test_what_a_resumed_run_cannot_honour_warns(path):
+    model, tx = nn.Linear(3, 2).init(0), optax.inject_hyperparams(optax.sgd)(0.1)
+    trainer = ptn.Trainer(model, tx, loss=F.cross_entropy)
+    _ = trainer.fit((XS, YS), checkpoint=path)
+    with pytest.warns(UserWarning, match="its own hyperparameters"):
+        _ = trainer.with_hyperparams(learning_rate=0.5).fit((XS, YS), epochs=2, checkpoint=path)
+    _ = trainer.fit((XS, YS), epochs=3, checkpoint=path, callback=lambda t, h: t.eval())
+    with pytest.warns(UserWarning, match="callback changed a mode"):
+        _ = trainer.fit((XS, YS), epochs=4, checkpoint=path)
+
+
+def test_a_stopped_run_goes_on_with_more_epochs_and_its_history_stays_aligned(path):
+    def log_and_stop(trainer, history):
+        history["norm"] = [jnp.ones(())]
+        return True
+
+    _ = fresh().fit((XS, YS), epochs=2, batch_size=4, checkpoint=path, callback=log_and_stop)
+    with pytest.warns(UserWarning, match="finished run of 1"):
+        _ = fresh().fit((XS, YS), epochs=2, batch_size=4, checkpoint=path)
+    _, history = fresh().fit((XS, YS), checkpoint=path, **OPTIONS)
+    assert history["norm"] == [1] and np.isnan(history["val_loss"]).tolist() == [True, False, False]
+
+
+def test_loaders_that_share_a_generator_resume_to_the_same_bits(path):
+    def fit(**options):
+        loader = Shuffling(0)
+        return fresh().fit(loader, validation=loader, **options)
+
+    fit(checkpoint=path)
+    assert_same(fit(epochs=3, checkpoint=path), fit(epochs=3))
+
+
 def version_1_trainer():
     """With `np.ones(4)` in batches of 1, the run in data/version1-run.safetensors."""
     model = nn.ModuleDict({"w": jnp.zeros(())})
