@@ -43,11 +43,8 @@ class Sequential(ModuleList):
         return [
             key
             for key, _, value in fields_of(self)
-            if (isinstance(value, Module) and not isinstance(value, Packed))
-            or (
-                callable(value)
-                and (type(self) is Sequential or str(key).isdigit() or key in layers)
-            )
+            if callable(value) and not isinstance(value, Packed)
+            if isinstance(value, Module) or str(key).isdigit() or key in named
         ]
 
     def __getitem__(self, index: int | str | slice) -> Any:
