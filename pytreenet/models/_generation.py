@@ -18,7 +18,7 @@ from pytreenet.models._prompts import batch_of
 from pytreenet.nn._arguments import number
 from pytreenet.nn._inputs import count
 
-# What a row holds from the first step at which its logits held NaN or gave no token a chance.
+# What fills a row once its logits hold NaN or give no token a chance, or if its prompt is empty.
 _FAILED = -1
 
 
@@ -36,13 +36,17 @@ class Cache(nn.Module):
 
     def forward(self, new: jax.Array) -> jax.Array:
         start, self.length = self.length, self.length + new.shape[self.axis]
+        # A product drops batch axes of size 1, and for a reader that reshapes, XLA would repeat
+        # the update on a copy. So the cache is stored without them.
+        ones = [axis for axis, size in enumerate(new.shape[: self.axis]) if size == 1]
+        part = lax.squeeze(new, ones)
         if self.past is None:
-            padding = [(0, 0)] * new.ndim
-            padding[self.axis] = 0, self.capacity - new.shape[self.axis]
-            self.past = jnp.pad(new, padding)
+            padding = [(0, 0)] * part.ndim
+            padding[self.axis] = 0, self.capacity - part.shape[self.axis]
+            self.past = jnp.pad(part, padding)
             return new
-        self.past = lax.dynamic_update_slice_in_dim(self.past, new, start, self.axis % new.ndim)
-        return self.past
+        self.past = lax.dynamic_update_slice_in_dim(self.past, part, start, self.axis % part.ndim)
+        return lax.expand_dims(self.past, ones)
 
 
 def end_token(token: Any, vocab_size: int) -> int | None:
@@ -63,7 +67,7 @@ def generate(
 ) -> jax.Array:
     """Check the arguments of `GPT2.generate` and run the loop."""
     steps = count(max_new_tokens, "max_new_tokens")
-    ids, real, longest = batch_of(input_ids, attention_mask, model.vocab_size)
+    ids, real, longest = batch_of(input_ids, attention_mask, model.vocab_size, model.n_positions)
     if longest + steps > model.n_positions:
         room = model.n_positions - longest
         fix = f"Ask for at most {room}." if room > 0 else "Shorten the prompt."
@@ -131,8 +135,8 @@ def _loop(
 
     model = add_caches(model.eval(), ids.shape[1] + steps - 1)
     model, logits = nn.Module.step(model, ids, real)
-    blank = jnp.zeros((len(ids), steps), jnp.int32)
-    start = _State(jnp.int32(0), {}, blank, blank[:, 0], jnp.zeros(len(ids), bool))
+    blank = jnp.full((len(ids), steps), _FAILED, jnp.int32)
+    start = _State(jnp.int32(0), {}, blank, blank[:, 0], done=~real.any(-1))
     return lax.while_loop(unfinished, advance, emit(start, model, logits)).tokens
 
 

@@ -45,7 +45,9 @@ def _stacked(rows: Any) -> tuple[Any, Any]:
     return rows, np.ones(rows.shape, bool)
 
 
-def batch_of(input_ids: Any, attention_mask: Any, vocab_size: int) -> tuple[Any, Any, int]:
+def batch_of(
+    input_ids: Any, attention_mask: Any, vocab_size: int, context: int
+) -> tuple[Any, Any, int]:
     """Ids padded on the left, their mask, and the most tokens that a prompt may have."""
     ids, real = _stacked(input_ids)
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -69,6 +71,6 @@ def batch_of(input_ids: Any, attention_mask: Any, vocab_size: int) -> tuple[Any,
         Limit("id", vocab_size).enforce(ids)
     longest = ids.shape[-1] if is_traced(real) else int(real.sum(-1).max())
     order = xp.argsort(real, axis=-1, stable=True)[..., -longest:]
-    padding = [(0, 0)] * (ids.ndim - 1) + [(-longest % _BUCKET, 0)]
+    padding = [(0, 0)] * (ids.ndim - 1) + [(min(-longest % _BUCKET, max(context - longest, 0)), 0)]
     ids, real = (xp.pad(xp.take_along_axis(x, order, -1), padding) for x in (ids, real))
     return ids.astype(np.int32), real, longest

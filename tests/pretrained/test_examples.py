@@ -1,0 +1,48 @@
+"""Short runs of the examples and of the manual's blocks that need the Hub."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import pytreenet as ptn
+from pytreenet.models import GPT2, ResNet
+
+ROOT = Path(__file__).parents[2]
+
+
+def main_of(example):
+    return runpy.run_path(str(ROOT / "examples" / example))["main"]
+
+
+def test_the_fine_tune_learns_the_digits_and_leaves_the_backbone_alone():
+    model, accuracy = main_of("finetune_resnet.py")(["--epochs", "1"])
+    assert accuracy > 0.8
+    tuned, published = model.state_dict(), ResNet.from_pretrained("timm/resnet18.a1_in1k")
+    changed = [k for k, v in published.state_dict().items() if not np.array_equal(tuned[k], v)]
+    assert changed == ["fc.weight", "fc.bias"]
+
+
+def test_lora_learns_the_form_of_an_answer_and_saves_the_adapters_alone(tmp_path):
+    path = tmp_path / "adapters.safetensors"
+    trained, restored, answers = main_of("lora_gpt2.py")(["--epochs", "2", "--out", str(path)])
+    assert set(answers) <= {" setosa", " versicolor", " virginica"}
+    assert ptn.tree_equal(trained.eval(), restored)
+
+    saved = load_file(path)
+    assert len(saved) == 6 * 4 * 2 and set(saved) == set(trained.trainable_parameters())
+    published = GPT2.from_pretrained("distilbert/distilgpt2").state_dict()
+    rest = {k.replace(".base.", "."): v for k, v in trained.state_dict().items() if k not in saved}
+    assert ptn.tree_equal(rest, published)
+
+
+def test_the_manuals_blocks_run():
+    blocks = re.findall(
+        r"^```py\n(.*?)^```", (ROOT / "docs/pretrained.md").read_text(), re.M | re.S
+    )
+    scope = {}
+    for block in blocks:
+        exec(block, scope)
+    assert scope["tokens"].shape == (2, 20)
