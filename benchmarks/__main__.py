@@ -7,6 +7,8 @@ import platform
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.workloads import WORKLOADS
 
 # glibc hands large blocks back to the system after every step and takes page faults to get them
@@ -68,6 +70,9 @@ def main() -> None:
     print(
         f"{describe_machine()}; {'default allocator' if args.default_allocator else 'heap kept'}."
     )
+
+    if not args.default_allocator:
+        np.ones(2**30, np.uint8)  # take the heap's page faults now, and not in someone's turn
 
     from benchmarks import kernels, steps, sweep
 

@@ -30,7 +30,7 @@ def batch_norm(
 
     def average(v: Array) -> Array:
         v = v.mean(range(v.ndim - 1))
-        return v if axis_name is None else lax.pmean(v, axis_name)  # type: ignore[no-untyped-call]
+        return v if axis_name is None else lax.pmean(v, axis_name)
 
     wide = channels_last(x).astype(jnp.promote_types(x.dtype, jnp.float32))
     estimate = average(lax.stop_gradient(wide))

@@ -10,16 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.kernels.algorithms import phases, winograd
+from pytreenet.kernels.algorithms import patches, phases, winograd
 from pytreenet.kernels.geometry import Geometry
 
 Algorithm = Literal["xla", "patches", "taps", "winograd"]
 
 # Part of the key of every jit cache, so a function traced under one value is not reused by another.
-_override = jax.make_user_context(None)  # type: ignore[no-untyped-call]
+_override = jax.make_user_context(None)
 
 # The most terms that an algorithm may unroll; compile time grows with them.
 _MOST_TERMS = 200
+
+# The most values in the patches of one example, which are never split.
+_MOST_PATCHES = 30_000_000
 
 
 class ConvAlgorithms(NamedTuple):
@@ -59,6 +62,8 @@ class Problem:
         if algorithm == "winograd":
             return 3 * math.prod(g.out) * (self.inputs + self.outputs) * g.groups
         if algorithm == "patches" and g.taps > 1:
+            if patches.mirrors(g, self.inputs, self.outputs):
+                return math.prod(g.size) * g.taps * self.outputs * g.groups
             return math.prod(g.out) * g.taps * self.inputs * g.groups
         return 0
 
@@ -104,7 +109,8 @@ def _applicable(role: str, p: Problem, settings: Settings) -> set[Algorithm]:
         return able
     if not jnp.issubdtype(p.dtype, jnp.floating):
         return able
-    if role != "input_grad" or len(phases.shifts(g)) <= _MOST_TERMS:
+    adds_up = role == ("forward" if patches.mirrors(g, p.inputs, p.outputs) else "input_grad")
+    if not adds_up or len(phases.shifts(g)) <= _MOST_TERMS:
         able.add("patches")
     if _terms(role, p) <= _MOST_TERMS:
         able.add("taps")
@@ -117,22 +123,52 @@ def _applicable(role: str, p: Problem, settings: Settings) -> set[Algorithm]:
 
 def _fastest(role: str, p: Problem, able: set[Algorithm]) -> Algorithm:
     """The rules for a CPU, fitted to `python -m benchmarks sweep --algorithms`."""
-    g = p.geometry
-    if able == {"xla"}:
-        return "xla"
-    if "taps" in able:
-        if g.groups > 1 and p.inputs == 1:
-            return "taps"
-        if role == "forward" and p.inputs == 1 and g.taps <= 25:
-            return "taps"
-    if g.taps == 1:
-        return "patches"
-    if "winograd" in able and min(p.inputs, p.outputs) >= 16:
-        direct = p.batch * math.prod(g.out) * g.taps
-        if direct >= 2 * winograd.work(g, p.batch, winograd.tile(g, p.batch)):
-            return "winograd"
-    if role == "input_grad":
-        return "patches" if p.inputs <= 4 and "patches" in able else "xla"
-    if role == "weight_grad" or max(g.stride) > 1:
+    if "taps" in able and _taps_wins(role, p):
+        return "taps"
+    if "winograd" in able and _winograd_wins(role, p):
+        return "winograd"
+    if "patches" in able and _patches_wins(role, p):
         return "patches"
     return "xla"
+
+
+def _taps_wins(role: str, p: Problem) -> bool:
+    """Where a matrix product would be too thin to fill the vector registers."""
+    if p.geometry.groups == 1:
+        return role == "forward" and p.outputs <= 16 and p.inputs <= 3 and _terms(role, p) <= 32
+    if role == "forward":
+        return p.inputs == 1 or (p.inputs <= 4 and _terms(role, p) <= 40)
+    return p.inputs == 1 and p.outputs <= 4
+
+
+def _winograd_wins(role: str, p: Problem) -> bool:
+    g = p.geometry
+    direct = p.batch * math.prod(g.out) * g.taps
+    if direct * p.inputs * p.outputs * g.groups < 1e7:  # a dozen passes do not pay on so little
+        return False
+    # Transforming one value at one point costs about 20 multiplications.
+    overhead = 1 + 20 / p.inputs + 20 / p.outputs
+    gain = direct / (overhead * winograd.work(g, p.batch, winograd.tile(g, p.batch)))
+    # The others run a weight gradient at about half the speed of a forward pass.
+    return gain >= (1.0 if role == "weight_grad" else 1.3)
+
+
+def _patches_wins(role: str, p: Problem) -> bool:
+    """Where the product does enough with each value to pay for copying it once for every tap."""
+    g = p.geometry
+    if g.taps == 1:  # along one axis, XLA's own is as fast
+        return g.rank > 1 or g.groups > 1
+    if p.scratch("patches") > _MOST_PATCHES:
+        return False
+    if g.rank == 3:  # XLA's own is several times slower here than in two dimensions
+        return True
+    mirrors = patches.mirrors(g, p.inputs, p.outputs)
+    copied, other = (p.outputs, p.inputs) if mirrors else (p.inputs, p.outputs)
+    if role == "weight_grad":
+        return g.groups > 1 or copied == 1 or other >= 96 or (g.taps <= 9 and other >= 4 * copied)
+    if (role == "forward") != mirrors:  # gather the patches, then multiply
+        return g.taps <= 9 and copied >= 8 and other >= max(2 * copied, 96)
+    # Multiply, then add the patches up.
+    if max(g.stride) > 1 and (g.groups > 1 or g.span == g.stride):
+        return True
+    return other >= 4 * copied

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +65,15 @@ class Geometry:
         """What each tap sees of the padded input: `taps` arrays of shape `(N, *out, ...)`."""
         return [window(padded, offset, self.out, self.stride) for offset in self.offsets()]
 
+    def mirrored(self) -> "Geometry":
+        """For stride 1: the windows that go from the output to the input, given a `flipped` kernel.
+
+        That convolution's forward pass is this one's input gradient, and the other way round.
+        """
+        axes = zip(self.span, self.padding, strict=True)
+        edges = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
+        return replace(self, size=self.out, padding=edges)
+
     def unpadded(self, x: Array) -> Array:
         """The transpose of `padded`, whatever size that gave."""
         axes = zip(self.padding, self.size, x.shape[1:], strict=False)
@@ -87,6 +96,13 @@ def window(x: Array, start: Sequence[int], count: Sequence[int], step: Ints | No
     return lax.slice(
         x, (0, *start, *[0] * len(rest)), (x.shape[0], *stop, *rest), (1, *step, *[1] * len(rest))
     )
+
+
+def flipped(w: Array, groups: int = 1) -> Array:
+    """Reverse the taps of w `(*kernel, in/groups, out)` and swap its channels within each group."""
+    *kernel, inputs, outputs = w.shape
+    w = lax.rev(w, range(len(kernel))).reshape(*kernel, inputs, groups, outputs // groups)
+    return jnp.swapaxes(w, -1, -3).reshape(*kernel, outputs // groups, groups * inputs)
 
 
 def channels_last(x: Array) -> Array:

@@ -18,7 +18,7 @@ def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
     out = _out_sharding(x, weight)
     if out is not None and jax.typeof(weight).sharding.mesh.empty:
         # Without a mesh on the weight, JAX cannot tell where its gradient belongs.
-        weight = jax.sharding.reshard(weight, NamedSharding(out.mesh, PartitionSpec()))  # type: ignore[no-untyped-call]
+        weight = jax.sharding.reshard(weight, NamedSharding(out.mesh, PartitionSpec()))
     axes = (((x.ndim - 1,), (1,)), ((), ()))
     y = lax.dot_general(x, weight, axes, preferred_element_type=wide, out_sharding=out)
     if bias is not None:
@@ -34,4 +34,4 @@ def _out_sharding(x: Array, weight: Array) -> NamedSharding | None:
         return None
     batch, outputs = tuple(ours.spec)[:-1], theirs.spec[0]
     clash = set(jax.tree.leaves(batch)) & set(jax.tree.leaves(outputs))
-    return NamedSharding(mesh, PartitionSpec(*batch, None if clash else outputs))  # type: ignore[no-untyped-call]
+    return NamedSharding(mesh, PartitionSpec(*batch, None if clash else outputs))

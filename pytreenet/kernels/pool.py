@@ -71,7 +71,7 @@ def _along(axis: int, g: Geometry) -> Geometry:
 
 
 def _lowest(x: Array) -> float:
-    return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min  # type: ignore[no-untyped-call]
+    return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
 
 
 def _collect(t: Array, y: Array, g: Geometry, takes: list[Array]) -> Array:

@@ -34,7 +34,7 @@ def bind(
     role: str, a: Array, b: Array, *, geometry: Geometry, settings: Settings, members: Members = ()
 ) -> Array:
     """Apply the map `role` to its two `OPERANDS`."""
-    result: Array = _PRIMITIVES[role].bind(  # type: ignore[no-untyped-call]
+    result: Array = _PRIMITIVES[role].bind(
         a, b, geometry=geometry, settings=settings, members=members
     )
     return result
@@ -48,8 +48,8 @@ def _abstract(
         leading.append(shapes[has_axis.index(True)][0])
         shapes = [shape[int(has) :] for shape, has in zip(shapes, has_axis, strict=True)]
     shape = (*leading, *result_shape(role, shapes[0], shapes[1], geometry))
-    sharding = a.sharding.update(spec=PartitionSpec(*[None] * len(shape)))  # type: ignore[no-untyped-call]
-    result: ShapedArray = a.update(shape=shape, sharding=sharding, weak_type=False)  # type: ignore[no-untyped-call]
+    sharding = a.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    result: ShapedArray = a.update(shape=shape, sharding=sharding, weak_type=False)
     return result
 
 
@@ -101,9 +101,9 @@ def _register(role: str, primitive: Primitive) -> None:
     def lowering(platform: str) -> Callable[..., Any]:
         return mlir.lower_fun(partial(execute, role, platform), multiple_results=False)
 
-    primitive.def_impl(eager)  # type: ignore[no-untyped-call]
-    primitive.def_abstract_eval(partial(_abstract, role))  # type: ignore[no-untyped-call]
-    ad.defbilinear(primitive, first, second)  # type: ignore[no-untyped-call]
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(partial(_abstract, role))
+    ad.defbilinear(primitive, first, second)
     batching.primitive_batchers[primitive] = partial(_batch, role)
     mlir.register_lowering(primitive, lowering("accelerator"))
     mlir.register_lowering(primitive, lowering("cpu"), platform="cpu")

@@ -23,7 +23,7 @@ def batch_parallel(
     if not meshes:
         return kernel(*args)
     mesh = meshes[0]
-    out = NamedSharding(mesh, PartitionSpec(*tuple(types[0].sharding.spec)[:kept]))  # type: ignore[no-untyped-call]
+    out = NamedSharding(mesh, PartitionSpec(*tuple(types[0].sharding.spec)[:kept]))
     result: Array = jax.sharding.auto_axes(kernel, axes=mesh.explicit_axes, out_sharding=out)(*args)
     return result
 

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 def materialize(x: Array) -> Array:
     """The identity. On a CPU, x is computed once into memory, and so is its gradient."""
-    result: Array = _materialize_p.bind(x)  # type: ignore[no-untyped-call]
+    result: Array = _materialize_p.bind(x)
     return result
 
 
@@ -39,7 +39,7 @@ def total(terms: Iterable[Array]) -> Array:
 
 def _barrier(x: Array, until: Array | None = None) -> Array:
     if jax.__version_info__ >= (0, 12):
-        kept: Array = lax.optimization_barrier((x, until))[0]  # type: ignore[no-untyped-call]
+        kept: Array = lax.optimization_barrier((x, until))[0]
         return kept
     if x.size == 0 or jax.typeof(x).sharding.mesh.explicit_axes:
         return x
@@ -55,9 +55,9 @@ def _identity(x: Any) -> Any:
 
 
 _materialize_p = Primitive("materialize")
-_materialize_p.def_impl(_identity)  # type: ignore[no-untyped-call]
-_materialize_p.def_abstract_eval(_identity)  # type: ignore[no-untyped-call]
-ad.deflinear2(_materialize_p, lambda cotangent, _: [materialize(cotangent)])  # type: ignore[no-untyped-call]
+_materialize_p.def_impl(_identity)
+_materialize_p.def_abstract_eval(_identity)
+ad.deflinear2(_materialize_p, lambda cotangent, _: [materialize(cotangent)])
 batching.primitive_batchers[_materialize_p] = lambda args, dims: (materialize(args[0]), dims[0])
 mlir.register_lowering(_materialize_p, lambda _, x: [x])
 mlir.register_lowering(_materialize_p, mlir.lower_fun(_barrier, False), platform="cpu")

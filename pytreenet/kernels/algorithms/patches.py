@@ -1,7 +1,8 @@
 """One matrix product over the input's patches (im2col): `y = patches(x) @ w`.
 
 A 1x1 convolution is the product alone. Otherwise the patches cost `taps` copies of the input, which
-pays for weight gradients, for strides, for few input channels and for groups. Direct arithmetic.
+pays when the input has few channels for its output. If it has more, and the stride is 1, the
+mirrored convolution copies the output instead. Direct arithmetic.
 """
 
 import math
@@ -13,7 +14,12 @@ from jax import Array, lax
 from pytreenet.kernels.algorithms import phases
 from pytreenet.kernels.algorithms.fusion import delay, materialize, total
 from pytreenet.kernels.algorithms.split import by_groups
-from pytreenet.kernels.geometry import Geometry, window
+from pytreenet.kernels.geometry import Geometry, flipped, window
+
+
+def mirrors(g: Geometry, inputs: int, outputs: int) -> bool:
+    """Whether the output's side is the one to copy."""
+    return g.taps > 1 and max(g.stride) == 1 and inputs > outputs
 
 
 def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
@@ -34,12 +40,16 @@ def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
 
 @by_groups
 def forward(x: Array, w: Array, g: Geometry) -> Array:
+    if mirrors(g, *w.shape[-2:]):
+        return input_grad(x, flipped(w), g.mirrored())
     return (_patches(x, g) @ w.reshape(-1, w.shape[-1])).reshape(len(x), *g.out, -1)
 
 
 @by_groups
 def input_grad(y: Array, w: Array, g: Geometry) -> Array:
     inputs, outputs = w.shape[-2:]
+    if mirrors(g, inputs, outputs):
+        return forward(y, flipped(w), g.mirrored())
     w, rows = w.reshape(g.taps, inputs, outputs), y.reshape(-1, outputs)
     if g.taps == 1:
         axes = zip(g.size, g.out, g.stride, g.padding, strict=True)
@@ -57,6 +67,8 @@ def input_grad(y: Array, w: Array, g: Geometry) -> Array:
 
 @by_groups
 def weight_grad(x: Array, y: Array, g: Geometry) -> Array:
+    if mirrors(g, x.shape[-1], y.shape[-1]):
+        return flipped(weight_grad(y, x, g.mirrored()))
     shape = (*g.kernel, x.shape[-1], y.shape[-1])
     y = y.reshape(-1, y.shape[-1])
     if x.shape[-1] == 1 and g.taps <= 32:

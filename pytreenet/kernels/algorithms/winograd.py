@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from pytreenet.kernels.algorithms.fusion import delay, materialize, total
 from pytreenet.kernels.algorithms.split import by_groups
-from pytreenet.kernels.geometry import Geometry, Ints, pad, window
+from pytreenet.kernels.geometry import Geometry, Ints, flipped, pad, window
 
 Matrix = npt.NDArray[np.float64]
 
@@ -141,6 +141,9 @@ def forward(x: Array, w: Array, g: Geometry) -> Array:
 
 @by_groups
 def input_grad(y: Array, w: Array, g: Geometry) -> Array:
+    if w.shape[-2] > w.shape[-1] or max(g.kernel) > 5:
+        # Adding up overlapping tiles would cost more than sharing `_outputs` saves.
+        return forward(y, flipped(w), g.mirrored())
     m = tile(g, len(y))
     y = _outputs(y, g, m)
     x = jnp.einsum("pto,pio->pti", y, _weights(w, g, m, y))

@@ -8,19 +8,12 @@ weight gradient that autodiff emits falls to a scalar loop, 10 to 80 times slowe
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.geometry import Geometry, flipped
 
 
 def _layout(rank: int) -> lax.ConvDimensionNumbers:
     data = (0, rank + 1, *range(1, rank + 1))
     return lax.ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data)
-
-
-def _flipped(w: Array, groups: int) -> Array:
-    """Reverse the taps of w `(*kernel, in/groups, out)` and swap its channels within each group."""
-    *kernel, inputs, outputs = w.shape
-    w = lax.rev(w, range(len(kernel))).reshape(*kernel, inputs, groups, outputs // groups)
-    return jnp.swapaxes(w, -1, -3).reshape(*kernel, outputs // groups, groups * inputs)
 
 
 def forward(x: Array, w: Array, g: Geometry) -> Array:
@@ -38,7 +31,7 @@ def input_grad(y: Array, w: Array, g: Geometry) -> Array:
     ]
     return lax.conv_general_dilated(
         y,
-        _flipped(w, g.groups),
+        flipped(w, g.groups),
         (1,) * g.rank,
         edges,
         g.stride,
