@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import subprocess
 import sys
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def describe_machine() -> str:
 def main() -> None:
     args = parse()
     if not args.default_allocator and not KEEP_HEAP.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_HEAP)
+        sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | KEEP_HEAP))
     print(
         f"{describe_machine()}; {'default allocator' if args.default_allocator else 'heap kept'}."
     )
