@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import subprocess
 import sys
 from collections.abc import Callable
 
@@ -109,7 +110,8 @@ def main() -> None:
     options = parser.parse_args()
     settings = KEEP_HEAP | {"TORCHINDUCTOR_FREEZING": "1"}  # weights are constants to torch.compile
     if any(name not in os.environ for name in settings):
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], settings | dict(os.environ))
+        command = [sys.executable, *sys.orig_argv[1:]]
+        sys.exit(subprocess.call(command, env=settings | dict(os.environ)))
 
     transformers.logging.disable_progress_bar()
     print(f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads,")
