@@ -38,6 +38,9 @@ def parse() -> argparse.Namespace:
         help=f"steps: some of {', '.join(WORKLOADS)}",
     )
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
+    parser.add_argument(
+        "--times-only", action="store_true", help="steps: skip compile time and temporary memory"
+    )
     parser.add_argument("--count", type=int, default=60, help="sweep: shapes (default 60)")
     parser.add_argument("--seed", type=int, default=0, help="sweep: which shapes (default 0)")
     parser.add_argument(
@@ -78,7 +81,7 @@ def main() -> None:
     from benchmarks import kernels, steps, sweep
 
     if args.mode == "steps":
-        steps.main(args.only or list(WORKLOADS), args.rounds)
+        steps.main(args.only or list(WORKLOADS), args.rounds, args.times_only)
     elif args.mode == "kernels":
         kernels.main(args.rounds)
     else:

@@ -60,7 +60,7 @@ def make_runners(workload: Workload) -> dict[str, Runner]:
     return runners
 
 
-def main(names: list[str], rounds: int) -> None:
+def main(names: list[str], rounds: int, times_only: bool) -> None:
     rate = product_rate()
     print(f"A large matrix product runs at {rate / 1e9:.0f} GFLOP/s. Times are in milliseconds.")
     print_header(
@@ -76,11 +76,12 @@ def main(names: list[str], rounds: int) -> None:
     all_times, costs = {}, {}
     for name in names:
         runners = make_runners(WORKLOADS[name])
-        costs[name] = {
-            key: compile_cost(runners[key])
-            for key in ("pytreenet", "flax", "equinox")
-            if key in runners
-        }
+        if not times_only:
+            costs[name] = {
+                key: compile_cost(runners[key])
+                for key in ("pytreenet", "flax", "equinox")
+                if key in runners
+            }
         check_losses(name, runners)
         all_times[name] = times = interleaved({k: r.step for k, r in runners.items()}, rounds, 0.15)
         ours, *peers = (times.get(key) for key in ("pytreenet", "flax", "equinox", "torch"))
@@ -108,6 +109,8 @@ def main(names: list[str], rounds: int) -> None:
                 name, milliseconds(times["dicts"]), milliseconds(times.get("nnx.jit")), *ratios
             )
 
+    if times_only:
+        return
     print_header(
         "workload", "compile (s)", "Flax", "Equinox", "temporary memory (MB)", "Flax", "Equinox"
     )

@@ -46,9 +46,18 @@ def jax_runner(
         step = jax.vmap(step, (0, None, None))
 
     def call(batch: tuple, state: Any) -> tuple:
-        if workload.scan:
+        if not workload.scan:
+            return step(state, *batch)
+        if not equinox:
             return jax.lax.scan(lambda state, batch: step(state, *batch), state, batch)
-        return step(state, *batch)
+        arrays, static = equinox.partition(state, equinox.is_array)
+
+        def advance(arrays: Any, batch: tuple) -> tuple:
+            state, loss = step(equinox.combine(arrays, static), *batch)
+            return equinox.filter(state, equinox.is_array), loss
+
+        arrays, losses = jax.lax.scan(advance, arrays, batch)
+        return equinox.combine(arrays, static), losses
 
     if equinox:
         jitted = equinox.filter_jit(call, donate="all-except-first")
