@@ -31,7 +31,7 @@ class Pendulum(ptn.Module):
     @ptn.stateful
     def step(self, torque: jax.Array) -> jax.Array:
         """Give `(pendulum, reward)` after one torque, of shape `()` or `(1,)`."""
-        torque = jnp.clip(torque.reshape(()), -MAX_TORQUE, MAX_TORQUE)
+        torque = jnp.clip(jnp.reshape(torque, ()), -MAX_TORQUE, MAX_TORQUE)
         tilt = (self.angle + jnp.pi) % (2 * jnp.pi) - jnp.pi
         cost = tilt**2 + 0.1 * self.speed**2 + 0.001 * torque**2
         acceleration = 15 * jnp.sin(self.angle) + 3 * torque
