@@ -4,7 +4,7 @@ from examples.faster_rcnn.evaluation import Score, evaluate
 from examples.faster_rcnn.network import Detections, FasterRCNN
 from examples.faster_rcnn.settings import NARROW, Settings
 from examples.faster_rcnn.shapes import CLASSES, Shapes
-from examples.faster_rcnn.training import make_trainer
+from examples.faster_rcnn.training import train
 
 __all__ = [
     "CLASSES",
@@ -15,5 +15,5 @@ __all__ = [
     "Settings",
     "Shapes",
     "evaluate",
-    "make_trainer",
+    "train",
 ]

@@ -3,9 +3,10 @@
 import argparse
 import time
 
+import jax
 import numpy as np
 
-from examples.faster_rcnn import NARROW, Shapes, evaluate, make_trainer
+from examples.faster_rcnn import NARROW, FasterRCNN, Shapes, evaluate, train
 
 
 def positive(text: str) -> int:
@@ -24,18 +25,18 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
 
     start = time.perf_counter()
-    trainer = make_trainer(NARROW, options.steps, options.seed)
-    for first in range(0, options.steps, 1000):
-        losses = []
-        for _ in range(min(1000, options.steps - first)):
-            trainer, loss = trainer.step()
-            losses.append(float(loss))
-        print(f"Step {first + len(losses):5}: mean loss {np.mean(losses):.3f}", flush=True)
+    initial, recent = FasterRCNN(NARROW, options.seed).init(options.seed), []
+    for step, (model, losses) in enumerate(train(initial, options.steps, options.seed), 1):  # noqa: B007
+        recent.append(jax.device_get(losses))
+        if step % 1000 == 0 or step == options.steps:
+            means = (f"{name} {np.mean([each[name] for each in recent]):.3f}" for name in losses)
+            print(f"Step {step:5}:", ", ".join(means), flush=True)
+            recent.clear()
     print(f"Compiled and trained in {time.perf_counter() - start:.0f} s")
 
     unseen = Shapes(*NARROW.picture, NARROW.sides, seed=options.seed + 1)
     for threshold in (0.5, 0.75):
-        score = evaluate(trainer.model, unseen, options.pictures, threshold)
+        score = evaluate(model, unseen, options.pictures, threshold)
         print(f"IoU {threshold}: recall {score.recall:.3f}, precision {score.precision:.3f}")
     print(f"{options.pictures} pictures, {score.shapes} shapes, {score.detections} detections")
 

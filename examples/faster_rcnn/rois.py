@@ -29,7 +29,8 @@ class RoiTargets(ptn.Module):
 
     def forward(self, rpn_rois: jax.Array, gt_boxes: jax.Array) -> RoiBlobs:
         true_rois = jnp.hstack([jnp.where(gt_boxes[:, 4:] > 0, 0.0, -1.0), gt_boxes[:, :4]])
-        rois = jnp.vstack([rpn_rois, true_rois])
+        padding = jnp.zeros((self.samples, 5)).at[:, 0].set(-1)
+        rois = jnp.vstack([rpn_rois, true_rois, padding])
         real, table = rois[:, 0] >= 0, overlaps(rois[:, 1:], gt_boxes)
         near = table.max(1) >= 0.5
         positive, negative = sample(
@@ -43,7 +44,7 @@ class RoiTargets(ptn.Module):
         deltas = boxes.encode(rois[:, 1:], truth[:, :4]) / jnp.array([DEVIATIONS])
         inside = jnp.repeat(jax.nn.one_hot(labels, self.classes).at[:, 0].set(0), 4, axis=1)
         return RoiBlobs(
-            jnp.where(labels[:, None] >= 0, rois, jnp.array([[-1.0, 0, 0, 0, 0]])),
+            jnp.where(labels[:, None] >= 0, rois, padding),
             labels,
             inside * jnp.tile(deltas, (1, self.classes)),
             inside,

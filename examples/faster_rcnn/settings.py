@@ -21,16 +21,17 @@ class Settings:
     roi_samples: int = 128
 
 
-# It starts from random weights, so conv1 trains too.
+# It starts from random weights, so conv1 trains too, and it never sees a picture twice, so it needs
+# no dropout.
 NARROW = Settings(
-    picture=(160, 224),
-    sides=(32, 96),
+    picture=(128, 160),
+    sides=(32, 80),
     conv=(16, 32, 64),
     freeze_conv1=False,
     rpn=64,
     fc=(128, 128),
-    dropout=0.1,
-    scales=(2, 4, 6),
+    dropout=0.0,
+    scales=(2, 3, 4),
     anchor_samples=64,
     proposals=(300, 64),
     test_proposals=(300, 32),
