@@ -8,9 +8,12 @@ from pytreenet.core.calling import stateful
 from pytreenet.core.errors import DiscardedResultWarning
 from pytreenet.core.fields import Buffer, Parameter, field
 from pytreenet.core.module import Module
+from pytreenet.core.stacking import stack, unstack
 from pytreenet.core.state import tree_equal
+from pytreenet.inspection.net import Inspection, inspect
 from pytreenet.training.history import History, NonFiniteError
 from pytreenet.training.optimizer import Optimizer
+from pytreenet.training.sharding import shard
 from pytreenet.training.trainer import Trainer
 
 __all__ = [
@@ -18,16 +21,21 @@ __all__ = [
     "CheckpointError",
     "DiscardedResultWarning",
     "History",
+    "Inspection",
     "Module",
     "NonFiniteError",
     "Optimizer",
     "Parameter",
     "Trainer",
     "field",
+    "inspect",
     "load",
     "models",
     "nn",
     "save",
+    "shard",
+    "stack",
     "stateful",
     "tree_equal",
+    "unstack",
 ]

@@ -9,7 +9,8 @@ MAY_IMPORT = {
     "kernels": {"kernels"},
     "nn": {"nn", "kernels", "core"},
     "checkpoint": {"checkpoint", "core"},
-    "training": {"training", "checkpoint", "nn", "kernels", "core"},
+    "inspection": {"inspection", "nn", "core"},
+    "training": {"training", "inspection", "checkpoint", "nn", "kernels", "core"},
     "models": {"models", "checkpoint", "nn", "kernels", "core"},
 }
 

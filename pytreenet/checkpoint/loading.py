@@ -12,7 +12,7 @@ import numpy as np
 
 from pytreenet.checkpoint import naming
 from pytreenet.checkpoint.format import CheckpointError, PathLike
-from pytreenet.checkpoint.reading import Checkpoint, opened
+from pytreenet.checkpoint.reading import Opened, opened
 from pytreenet.checkpoint.saving import is_trainer, require_module, saved_arrays
 from pytreenet.core import editing, state, walking
 from pytreenet.core.arrays import describe, is_inexact, to_numpy
@@ -22,6 +22,7 @@ from pytreenet.core.fields import Undrawn
 from pytreenet.core.initialising import rebuild
 from pytreenet.core.module import Module
 from pytreenet.core.reading import read
+from pytreenet.core.unrolling import Roller, scanned_parts
 from pytreenet.core.writing import assign
 
 M = TypeVar("M", bound=Module)
@@ -52,7 +53,7 @@ def load(
 
 
 def restore(
-    checkpoint: Checkpoint,
+    checkpoint: Opened,
     like: M,
     strict: bool = True,
     only: Any = None,
@@ -68,8 +69,9 @@ def restore(
         model = thaw(like, scope)
         names = naming.translate(checkpoint.shapes, rename, within)
         if only is not None:
-            known = [*names.values(), *walking.places(model)]
-            chosen = walking.select(known, only, within=True, argument="only")
+            known = [*names.values(), *Roller(model, ()).spread(state.entries_of(model))]
+            known += walking.places(model)
+            chosen = _with_blocks(model, walking.select(known, only, within=True, argument="only"))
             names = {old: new for old, new in names.items() if new in chosen}
         stored = {new: old for old, new in names.items()}
         shapes = {new: checkpoint.shapes[old] for old, new in names.items()}
@@ -78,22 +80,28 @@ def restore(
         if only is None:
             walking.require_built(model)
 
-        everything = state.entries_of(model)
-        wanted = {*saved_arrays(model), *(shapes if within else ())}
-        if only is not None:
-            wanted &= walking.select([*shapes, *everything], only, within=True, argument="only")
-        entries = {name: entry for name, entry in everything.items() if name in wanted}
+        everything, roller = state.entries_of(model), Roller(model, shapes)
         if strict and only is None and manifest.get("class") == type(like).__name__:
-            _widen_to_stack(everything, shapes)
+            _widen_to_stack(everything, roller.spread(everything), shapes)
+            roller = Roller(model, shapes)
+        saved = {*saved_arrays(model), *(shapes if within else ())}
+        real = {n: e for n, e in everything.items() if n in saved or roller.reaches(n, saved)}
+        entries = roller.spread(real)
+        if only is not None:
+            known = [*shapes, *everything, *entries]
+            chosen = _with_blocks(model, walking.select(known, only, within=True, argument="only"))
+            entries = {name: entry for name, entry in entries.items() if name in chosen}
         given = state.fit(model, entries, shapes, strict, 4, naming.prefix_hint(entries, shapes))
+        checkpoint.expect({stored[n]: state.placement_of(e.value) for n, e in given.items()})
 
         def fetch(name: str) -> Any:
             return _as_leaf(
                 name, checkpoint.read(stored[name]), entries[name], cast, bool(manifest)
             )
 
-        state.write(model, given, fetch, keep_dtype=lambda new, old: True, keep_device=False)
-        state.fill_unsaved(everything, entries if only is None else everything)
+        arrays = roller.gather(real, given, fetch)
+        state.write(model, *arrays, keep_dtype=lambda new, old: True, keep_device=False)
+        state.fill_unsaved(everything, real if only is None else everything)
         for name, entry in everything.items() if strict and only is None else ():
             if isinstance(entry.value, jax.ShapeDtypeStruct):
                 raise ValueError(
@@ -102,8 +110,13 @@ def restore(
     return model
 
 
+def _with_blocks(model: Module, names: set[str]) -> set[str]:
+    """The name of a scanned array stands for its blocks' too."""
+    return names | {dotted(part.path) for part in scanned_parts(model) if part.stored in names}
+
+
 @contextlib.contextmanager
-def _blaming(checkpoint: Checkpoint) -> Iterator[None]:
+def _blaming(checkpoint: Opened) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
@@ -156,9 +169,9 @@ def _open_empty_buffers(model: Module, shapes: Shapes) -> None:
                 assign(draft_of(node), key, blank)
 
 
-def _widen_to_stack(entries: dict[str, Entry], shapes: Shapes) -> None:
+def _widen_to_stack(real: dict[str, Entry], entries: dict[str, Entry], shapes: Shapes) -> None:
     """Let one undrawn model stand for an ensemble, if all the file's arrays share leading axes."""
-    if not any(isinstance(entries[name].value, Undrawn) for name in shapes.keys() & entries.keys()):
+    if not any(isinstance(e.value, Undrawn) and e.slot.role.persistent for e in real.values()):
         return
     axes = {
         shape[: max(len(shape) - entries[name].value.ndim, 0)]
@@ -166,7 +179,7 @@ def _widen_to_stack(entries: dict[str, Entry], shapes: Shapes) -> None:
         if name in entries
     }
     if len(axes) == 1 and (leading := axes.pop()):
-        for entry in set(entries.values()):
+        for entry in set(real.values()):
             value = entry.value
             if isinstance(value, Undrawn):
                 repeat = _Repeat(value.init, len(leading))
@@ -193,13 +206,16 @@ def _as_leaf(name: str, array: Any, entry: Entry, cast: bool, ours: bool) -> Any
             f"{name} is {describe(array)}, where the model has {wanted}. "
             "Use a file that was saved from this architecture, unquantised."
         )
-    if not isinstance(array, np.ndarray):
+    if True in keys:
         return array
     if cast or role.export is not None:
         array = array.astype(wanted)
+    if not isinstance(array, np.ndarray):
+        return array
     if array.dtype in (np.float64, np.complex128) and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         raise ValueError(
             f"{name} is {array.dtype}, which JAX would round to 32 bits. "
             "Turn on jax_enable_x64, or accept that with cast=True."
         )
-    return jax.device_put(to_numpy(array, name)).block_until_ready()
+    placement = state.placement_of(entry.value)
+    return jax.device_put(to_numpy(array, name), placement).block_until_ready()

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from pytreenet.checkpoint import folders
 from pytreenet.checkpoint.format import (
     EXTRA,
     FLOAT8,
@@ -71,6 +72,9 @@ class Checkpoint:
                 )
         return manifest or {}
 
+    def expect(self, placements: Mapping[str, Any]) -> None:
+        """Told which arrays will be read, and where to. A file has no use for that."""
+
     def read(self, name: str) -> Any:
         from safetensors import SafetensorError
 
@@ -89,10 +93,14 @@ class Checkpoint:
         return decode(array, entry)
 
 
+Opened = Checkpoint | folders.Folder
+
+
 @contextlib.contextmanager
-def opened(path: PathLike) -> Iterator[Checkpoint]:
+def opened(path: PathLike) -> Iterator[Opened]:
+    path = as_path(path)
     with contextlib.ExitStack() as stack:
-        yield Checkpoint(as_path(path), stack)
+        yield (folders.Folder if folders.is_named(path) else Checkpoint)(path, stack)
 
 
 def read_arrays(path: PathLike) -> dict[str, np.ndarray]:

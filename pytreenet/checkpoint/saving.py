@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from pytreenet.checkpoint import folders
 from pytreenet.checkpoint.format import EXTRA, FLOAT8, PathLike, as_path, encode, to_metadata
-from pytreenet.core import walking
+from pytreenet.core import unrolling, walking
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.drafts import settings_of
 from pytreenet.core.errors import dotted
@@ -25,10 +26,11 @@ def save(path: PathLike, model: Module, *, only: str | Iterable[str] | None = No
     """Write a model, an ensemble or a trainer as a safetensors file, with PyTorch's names.
 
     `only` takes the dotted paths or globs of the arrays to write, such as a model's adapters. If
-    the write fails or the process dies, the file that was at `path` stays whole.
+    the write fails or the process dies, the file that was at `path` stays whole. A path that ends
+    in ".orbax" is an Orbax folder, which several processes can write together.
     """
     target = as_path(path)
-    if os.fspath(path).endswith(("/", os.sep)):
+    if os.fspath(path).endswith(("/", os.sep)) and not folders.is_named(target):
         raise IsADirectoryError(f"{path} is a folder. Name a file: {target / 'model.safetensors'}")
     write(target, model, only)
 
@@ -69,26 +71,40 @@ def write(
     """`notes` go in the manifest, and `extras` beside the model's arrays."""
     require_module(model)
     walking.require_initialised(model)
-    leaves = saved_arrays(model)
-    chosen = set(leaves) if only is None else walking.select(leaves, only, True, "only")
-    if only is not None and not chosen:
-        raise ValueError("only= is empty, so the file would hold nothing. Name some arrays.")
-    values = {name: _shown(name, *leaf) for name, leaf in leaves.items() if name in chosen}
+    values = _chosen(model, only, in_shards=folders.is_named(path))
     values |= {EXTRA + name: array for name, array in (extras or {}).items()}
-    encoded = {name: encode(value) for name, value in values.items()}
     examples = {dotted(at): settings_of(node).example.json for at, node in walking.nodes(model)}
     manifest = {
         "class": type(model).__name__,
         "trainer": is_trainer(model),
-        "arrays": {name: entry for name, (_, entry) in encoded.items()},
         "ties": [[dotted(alias), dotted(source)] for alias, source in walking.ties(model)],
         "built": {name: example for name, example in examples.items() if example},
         **(notes or {}),
     }
-    _replace(path, {name: array for name, (array, _) in encoded.items()}, to_metadata(manifest))
+    if folders.is_named(path):
+        return folders.write(path, values, manifest)
+    encoded = {name: encode(value) for name, value in values.items()}
+    manifest["arrays"] = {name: entry for name, (_, entry) in encoded.items()}
+    arrays = {name: array for name, (array, _) in encoded.items()}
+    return _replace(path, arrays, to_metadata(manifest))
 
 
-def _shown(name: str, role: Role, value: Any) -> Any:
+def _chosen(model: Module, only: str | Iterable[str] | None, in_shards: bool) -> dict[str, Any]:
+    """By name. A file has a scan's blocks one by one, and a folder has them as they lie."""
+    leaves = saved_arrays(model)
+    stored = {} if in_shards else {dotted(p.path): p for p in unrolling.scanned_parts(model)}
+    stored = {name: part for name, part in stored.items() if part.stored in leaves}
+    chosen = {*leaves, *stored}
+    if only is not None and not (chosen := walking.select(chosen, only, True, "only")):
+        raise ValueError("only= is empty, so the file would hold nothing. Name some arrays.")
+    if not stored:
+        return {n: _shown(n, *leaf, in_shards) for n, leaf in leaves.items() if n in chosen}
+    wanted = {name: part for name, part in stored.items() if {name, part.stored} & chosen}
+    whole = {n: _shown(n, *leaves[n], in_shards) for n in {part.stored for part in wanted.values()}}
+    return {name: part.of(whole[part.stored]) for name, part in wanted.items()}
+
+
+def _shown(name: str, role: Role, value: Any, in_shards: bool) -> Any:
     if is_traced(value) or not isinstance(value, jax.Array | np.ndarray):
         raise TypeError(
             f"{name} is {describe(value)} with no values. Save outside jit, grad and vmap."
@@ -97,6 +113,13 @@ def _shown(name: str, role: Role, value: Any) -> Any:
     if value.dtype == jax.dtypes.float0 or (narrow and value.dtype not in FLOAT8.values()):
         raise TypeError(
             f"{name} is {value.dtype}, which cannot be stored. Cast it to a wider type."
+        )
+    if in_shards:
+        return value
+    if not getattr(value, "is_fully_addressable", True):
+        raise ValueError(
+            f"{name} lies on the devices of several processes, and a file has one writer. "
+            f"Have every process save to one path that ends in {folders.SUFFIX}."
         )
     if role.export is not None:
         exported = np.asarray(value).astype(role.export)

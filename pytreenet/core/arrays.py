@@ -18,6 +18,13 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_readable(value: object) -> bool:
+    """Whether this process can see all of an array's values."""
+    if is_traced(value) or not isinstance(value, jax.Array):
+        return not is_traced(value)
+    return value.is_fully_addressable or value.is_fully_replicated
+
+
 def is_inexact(value: Any) -> bool:
     return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jnp.inexact))
 

@@ -11,12 +11,15 @@ import jax
 from pytreenet.core import hooks
 from pytreenet.core.arrays import describe
 from pytreenet.core.classes import refuse_rng
+from pytreenet.core.crossing import recomputed
 from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, shape_pass, thaw
 from pytreenet.core.errors import uninitialised, warn_if_discarded
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node
+from pytreenet.core.observing import observer_beneath, observer_of
 from pytreenet.core.precision import compute_dtype
 from pytreenet.core.randomness import as_key, serving
+from pytreenet.core.stacking import refuse_stack
 
 M = TypeVar("M", bound=Node)
 R = TypeVar("R")
@@ -47,15 +50,30 @@ def call(node: M, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """Run a layer. Whatever must see every layer's inputs or output belongs here."""
     with entered(node, mode, kwargs.pop("rng", None)) as node:
         draft = draft_of(node)
-        try:
-            args, kwargs = hooks.before(draft, args, kwargs)
-            _require_ready(draft, args, kwargs)
-            if draft.settings.hooks:
-                return node, hooks.around(draft, forward_of, args, kwargs)
-            return node, forward_of(node)(*args, **kwargs)
-        except Exception as error:
-            _add_note(error, draft, args, kwargs)
-            raise
+        if observer := observer_of(draft):
+            return node, observer.call(draft, functools.partial(_run, draft), args, kwargs)
+        return node, _run(draft, args, kwargs)
+
+
+def _run(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        args, kwargs = hooks.before(draft, args, kwargs)
+        _require_ready(draft, args, kwargs)
+        if draft.settings.hooks:
+            return hooks.around(draft, _computation, args, kwargs)
+        return _computation(draft.node)(*args, **kwargs)
+    except Exception as error:
+        _add_note(error, draft, args, kwargs)
+        raise
+
+
+def _computation(node: Node) -> Any:
+    remat = draft_of(node).settings.remat
+    if remat is None or shape_pass.value is not None or observer_beneath(draft_of(node)):
+        return forward_of(node)
+    return lambda *args, **kwargs: recomputed(
+        node, lambda inner: forward_of(inner)(*args, **kwargs), remat.value
+    )
 
 
 def _add_note(
@@ -69,6 +87,7 @@ def _add_note(
 
 
 def _require_ready(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    refuse_stack(draft)
     build = shape_pass.value
     if draft.settings.unbuilt:
         if build is None:
@@ -161,6 +180,7 @@ class _Body:
             with serving(module._draft, rng):
                 return module, self.method(module, *args, **kwargs)
         with entered(module, Mode.STEP, rng) as draft:
+            refuse_stack(draft_of(draft))
             value = self.method(draft, *args, **kwargs)
             returned = value if isinstance(value, tuple) else (value,)
             others = [item for item in returned if type(item) is type(draft) and item is not draft]

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -28,6 +28,9 @@ from pytreenet.core.layout import (
     assemble,
     set_state,
 )
+
+if TYPE_CHECKING:
+    from pytreenet.core.observing import Observer
 
 N = TypeVar("N", bound=Node)
 
@@ -56,6 +59,8 @@ class Scope:
         self.applying = False  # within `apply`, an array written at an alias goes to its source
         self.streams: list[Any] = []  # the `rng=` arguments in force, innermost last
         self.checks: list[Callable[[], None]] = []
+        self.observer: Observer | None = None
+        self.writes = 0
 
     def __enter__(self) -> "Scope":
         return self

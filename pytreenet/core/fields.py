@@ -1,6 +1,7 @@
 """Declarations: how a constructor says that a value is a parameter or a buffer."""
 
 import dataclasses
+import functools
 import math
 import operator
 import typing
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 
 from pytreenet.core.arrays import describe, to_jax
 from pytreenet.core.errors import uninitialised
+from pytreenet.core.meshes import automatic
 from pytreenet.core.static import Static
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
@@ -62,6 +64,13 @@ class Undrawn:
     def draw(self, key: jax.Array, name: str) -> Any:
         if None in self.shape:
             raise ValueError(f"{name} still has shape {self.shape}. Declare its sizes in build.")
+        if isinstance(self.placement, jax.sharding.NamedSharding):
+            whole = dataclasses.replace(self, placement=None)
+            try:
+                return _drawing_onto(self.placement)(key, whole)
+            except ValueError:
+                jax.eval_shape(lambda: whole.draw(key, name))  # the same error, with the name
+                raise
         array = to_jax(self.init(key, self.shape, self.dtype), name)
         if array.shape != self.shape:
             raise ValueError(
@@ -97,6 +106,17 @@ class Undrawn:
 
 
 jax.tree_util.register_pytree_node(Undrawn, lambda self: ((), self), lambda self, _: self)
+
+
+@functools.lru_cache(64)
+def _drawing_onto(sharding: jax.sharding.NamedSharding) -> Callable[[jax.Array, Undrawn], Any]:
+    """A compiled draw, in which each device computes only its own shard."""
+
+    def draw(key: jax.Array, undrawn: Undrawn) -> Any:
+        mesh: Any = sharding.mesh
+        return automatic(mesh, lambda k: undrawn.draw(k, "an array"), lambda _: sharding.spec, key)
+
+    return jax.jit(draw, out_shardings=sharding)
 
 
 def Parameter(

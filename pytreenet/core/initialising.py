@@ -26,15 +26,25 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 def initialise(root: Node, key: Any, inputs: Inputs) -> None:
     key = as_key(key, "init's first argument")
-    lazy = bool(_unbuilt(root))
-    if lazy:
-        _Builder(root).run(inputs)
+    lazy = build(root, inputs)
     if not _draw(root, key) and not lazy and any(not r.buffer for _, r, _ in leaves(root)):
         warnings.warn(
             f"init found nothing to draw: this {type(root).__name__} has all its parameters, and "
             "keeps them. For new values, construct it again.",
             stacklevel=4,
         )
+
+
+def build(root: Node, inputs: Inputs) -> bool:
+    """Build a draft's lazy layers, and draw nothing. Tells whether there were any."""
+    lazy = is_lazy(root)
+    if lazy:
+        _Builder(root).run(inputs)
+    return lazy
+
+
+def is_lazy(root: Node) -> bool:
+    return bool(_unbuilt(root))
 
 
 def rebuild(root: Node, examples: Mapping[Any, str]) -> None:

@@ -27,12 +27,23 @@ class Kind(enum.Enum):
     STATIC = enum.auto()
 
 
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    """How many axes a leaf was given with: one more makes its module a stack.
+
+    All ranks are equal, because shapes are no part of a pytree's structure.
+    """
+
+    axes: int = dataclasses.field(default=0, compare=False)
+
+
 class Slot(NamedTuple):
     """One field. A static None and a container keep a role too, for the arrays they may get."""
 
     kind: Kind
     role: Role
     static: Static | None = None
+    rank: Rank = Rank()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +66,7 @@ class Settings(NamedTuple):
     training: bool = True
     autocast: Any = None
     hooks: tuple[Hook, ...] = ()
+    remat: Static | None = None  # holds the policy, if `forward` runs under `jax.checkpoint`
     unbuilt: Unbuilt | None = None
     example: Example = Example()
     treedef: Any = None  # of the foreign pytree that a `Packed` stands for

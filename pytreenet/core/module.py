@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,18 @@ from pytreenet.core import (
     state,
     walking,
 )
+from pytreenet.core.arrays import describe
 from pytreenet.core.drafts import Mode, draft_of, keys_of, settings_of, snapshot
 from pytreenet.core.editing import mutator
 from pytreenet.core.errors import dotted, warn_if_discarded
 from pytreenet.core.fields import Buffer, Declared, field
 from pytreenet.core.initialising import initialise
 from pytreenet.core.layout import Node, register
+from pytreenet.core.observing import observer_of
 from pytreenet.core.reading import read
 from pytreenet.core.writing import assign
 
+T = TypeVar("T")
 Globs = str | Iterable[str] | None
 HookFunction = Callable[..., Any]
 
@@ -88,6 +91,13 @@ class Module(Node, metaclass=classes.ModuleMeta):
     def next_key(self) -> jax.Array:
         """A key from the call's `rng=`, different for each layer and each draw."""
         return randomness.next_key(self)
+
+    def record(self, name: str, value: T) -> T:
+        """Return `value`. Under `ptn.inspect` it is also a blob, named by this module's path."""
+        if not isinstance(name, str) or not name or "#" in name:
+            raise ValueError(f"record takes a name with no #, then a value, not {describe(name)}.")
+        observer = observer_of(self._draft)
+        return observer.record(draft_of(self), name, value) if observer else value
 
     @mutator("self")
     def init(self, key: Any, /, *example_inputs: Any, **example_kwargs: Any) -> Self:

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,9 +36,12 @@ def as_key(seed: Any, name: str) -> Any:
 
 
 def derive(key: jax.Array, label: str) -> jax.Array:
-    """A key for `label`. It takes 64 bits of hash: with 32, a large model's paths would collide."""
-    digest = hashlib.blake2b(label.encode(), digest_size=8).digest()
-    return _fold(key, np.frombuffer(digest, "<u4"))  # type: ignore[no-any-return]
+    return _fold(key, _words(label))  # type: ignore[no-any-return]
+
+
+def _words(label: str) -> np.ndarray:
+    """64 bits of hash: with 32, a large model's paths would collide."""
+    return np.frombuffer(hashlib.blake2b(label.encode(), digest_size=8).digest(), "<u4")
 
 
 @jax.jit
@@ -44,12 +49,43 @@ def _fold(key: jax.Array, words: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """A step of a path that stands for several: a scan's blocks, or an ensemble's members."""
+
+    field: str = dataclasses.field(metadata={"static": True})
+    span: range = dataclasses.field(metadata={"static": True})
+    position: Any = dataclasses.field(compare=False)  # within `span`, and traced
+
+    def __str__(self) -> str:
+        return self.field
+
+
 class Stream:
     """One `rng=` argument, and how often each layer beneath its receiver has drawn from it."""
 
     def __init__(self, key: jax.Array, path: Path) -> None:
         self.key, self.path, self.trace = key, path, get_opaque_trace_state()
-        self.counts = collections.Counter[Path]()
+        self.counts = collections.Counter[str]()
+        self.log: list[str] = []
+
+    def draw(self, path: Path) -> jax.Array:
+        """Within a `Turn`, the key that the same layer would get in a plain list."""
+        steps = (step.span if isinstance(step, Turn) else (step,) for step in path)
+        names = [dotted(each) for each in itertools.product(*steps)]
+        self.counts.update(names)
+        self.log += names
+        words: Any = np.stack([_words(f"{name}#{self.counts[name]}") for name in names])
+        turns = [step for step in path if isinstance(step, Turn)]
+        words = words.reshape(*(len(turn.span) for turn in turns), 2)
+        for turn in turns:
+            words = jax.lax.dynamic_index_in_dim(words, turn.position, keepdims=False)
+        return _fold(self.key, words)  # type: ignore[no-any-return]
+
+    def rewind(self, draws: int) -> None:
+        self.counts.subtract(self.log[draws:])
+        del self.log[draws:]
 
 
 @contextlib.contextmanager
@@ -89,5 +125,4 @@ def next_key(node: Node) -> jax.Array:
     # Relative to the receiver of rng=, so that a layer draws the same alone as inside a parent.
     below = draft.path[: len(stream.path)] == stream.path
     path = draft.path[len(stream.path) :] if below else ("..", *draft.path)
-    stream.counts[path] += 1
-    return derive(stream.key, f"{dotted(path)}#{stream.counts[path]}")
+    return stream.draw(path)  # type: ignore[no-any-return]

@@ -52,7 +52,7 @@ def _marks(node: Any) -> list[str]:
     arrays = [(slot.role, value) for _, slot, value in fields_of(node) if slot.kind is Kind.LEAF]
     waiting = settings_of(node).unbuilt or any(isinstance(v, Undrawn) for _, v in arrays)
     frozen = [role.frozen for role, _ in arrays if not role.buffer]
-    marks = ["uninitialised"] if waiting else []
+    marks = ["uninitialised"] * bool(waiting) + ["remat"] * bool(settings_of(node).remat)
     return marks + (["frozen" if all(frozen) else "partly frozen"] if any(frozen) else [])
 
 

@@ -20,6 +20,7 @@ from pytreenet.core.drafts import Entry, draft_of
 from pytreenet.core.errors import nearest
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node
+from pytreenet.core.unrolling import Roller, unrolled
 from pytreenet.core.walking import (
     by_name,
     has_open_shapes,
@@ -51,38 +52,40 @@ def export(root: Node, keep_vars: bool) -> dict[str, Any]:
 
     require_initialised(root)
     found = leaves(root, aliases=True)
-    return by_name((path, shown(role.export, v)) for path, role, v in found if role.persistent)
+    kept = by_name((path, shown(role.export, v)) for path, role, v in found if role.persistent)
+    return unrolled(root, kept)
 
 
 def put(root: Node, arrays: Mapping[str, Any]) -> None:
     """Write some arrays into a draft. Their dtype stays, unless it would make a float an int."""
     _require_mapping(arrays, "with_arrays")
-    entries = entries_of(root)
+    real, roller = entries_of(root), Roller(root, arrays)
+    entries = roller.spread(real)
     for name, value in arrays.items():
         if name not in entries:
             require_built(root)
             raise KeyError(f"{type(root).__name__} has no array {name!r}.{nearest(name, entries)}")
         if problem := _misfit(name, entries[name], _shape(name, value)):
             raise ValueError(f"with_arrays cannot use {problem}.")
-    chosen = {name: entry for name, entry in entries.items() if name in arrays}
-    write(root, chosen, arrays.__getitem__, _can_stand_in, keep_device=True)
+    write(root, *roller.gather(real, arrays, arrays.__getitem__), _can_stand_in, keep_device=True)
 
 
 def load(root: Node, state: Mapping[str, Any], strict: bool, assign: bool) -> None:
     _require_mapping(state, "load_state_dict")
     require_built(root)
     everything = entries_of(root)
-    entries = {name: entry for name, entry in everything.items() if entry.slot.role.persistent}
+    real = {name: entry for name, entry in everything.items() if entry.slot.role.persistent}
+    roller = Roller(root, state)
+    entries = roller.spread(real)
     shapes = {name: _shape(name, v) if name in entries else () for name, v in state.items()}
     chosen = fit(root, entries, shapes, strict, stacklevel=5)
     write(
         root,
-        chosen,
-        state.__getitem__,
+        *roller.gather(real, chosen, state.__getitem__),
         lambda new, old: assign and _can_stand_in(new, old),
         keep_device=assign,
     )
-    fill_unsaved(everything, entries)
+    fill_unsaved(everything, real)
 
 
 def fit(
@@ -130,7 +133,7 @@ def write(
         if isinstance(new, jax.Array) and hasattr(old, "dtype"):
             if new.dtype != old.dtype and not keep_dtype(new, old):
                 new = new.astype(old.dtype)
-            if not keep_device and (placement := _placement(old)) and not is_traced(new):
+            if not keep_device and (placement := placement_of(old)) and not is_traced(new):
                 new = jax.device_put(new, placement)
         if entry not in written:
             entry.value, written[entry] = new, name
@@ -190,7 +193,7 @@ def _misfit(name: str, entry: Entry, shape: Shape) -> str | None:
     return f"{name} of shape {shape}, where the model has {wanted}"
 
 
-def _placement(value: Any) -> Any:
+def placement_of(value: Any) -> Any:
     if isinstance(value, Undrawn):
         return value.placement
     if isinstance(value, jax.ShapeDtypeStruct):

@@ -4,6 +4,8 @@ import fnmatch
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+import jax
+
 from pytreenet.core.drafts import Draft, draft_of, fields_of, keys_of, settings_of, snapshot
 from pytreenet.core.errors import Path, dotted, nearest, uninitialised
 from pytreenet.core.fields import Role, Undrawn
@@ -64,6 +66,12 @@ def leaves(root: Node, aliases: bool = False) -> Iterator[tuple[Path, Role, Any]
                     yield leaf
 
 
+def numbered(root: Node) -> Any:
+    """The model with each leaf's position in its place. An alias reads as its source's."""
+    structure: Any = jax.tree.structure(root)
+    return structure.unflatten(range(structure.num_leaves))
+
+
 def named_arrays(
     root: Node, buffers: bool, prefix: str, recurse: bool, aliases: bool
 ) -> Iterator[tuple[str, Any]]:
@@ -109,9 +117,9 @@ def has_open_shapes(node: Node) -> bool:
     return any(isinstance(v, Undrawn) and None in v.shape for _, _, v in own_leaves(node))
 
 
-def require_initialised(root: Node) -> None:
+def require_initialised(root: Node, prefix: Path = ()) -> None:
     for path, node in nodes(root):
-        name = path or (type(node).__name__,)
+        name = (*prefix, *path) or (type(node).__name__,)
         if settings_of(node).unbuilt:
             raise uninitialised(dotted(name), lazy=True)
         for key, _, value in fields_of(node):

@@ -14,7 +14,7 @@ from pytreenet.core.arrays import describe, is_array, to_jax
 from pytreenet.core.classes import declared_role, wants_array
 from pytreenet.core.drafts import MAX_DEPTH, Draft, Entry, Mode, blank, draft_of, link, thaw
 from pytreenet.core.fields import Declared, Role, Undrawn
-from pytreenet.core.layout import Kind, Node, Settings, Slot
+from pytreenet.core.layout import Kind, Node, Rank, Settings, Slot
 from pytreenet.core.reading import Packed, is_atom, watch
 from pytreenet.core.static import Static, find_inside, freeze
 
@@ -43,6 +43,7 @@ def writable(node: Node, key: Hashable) -> Draft:
             "be lost. Pass the layer through it: "
             "self.block, y = transform(Block.step)(self.block, x)."
         )
+    draft.scope.writes += 1
     return draft
 
 
@@ -61,7 +62,7 @@ def assign(draft: Draft, key: Hashable, value: Any) -> None:
         return
     if isinstance(old.value, Node) and isinstance(new.value, Node):
         carry_ties(draft_of(old.value), draft_of(new.value), aliases=stepping)
-    if old.slot.static or old.slot != new.slot:
+    if old.slot.static or old.slot != new.slot or old.slot.rank.axes != new.slot.rank.axes:
         old.slot = new.slot
     old.value = new.value
 
@@ -140,8 +141,7 @@ def _classify(draft: Draft, key: Hashable, value: Any, old: Entry | None) -> Ent
         _refuse_cycle(draft, name, value)
         return Entry(Slot(Kind.CHILD, role), thaw(value, draft.scope, (*draft.path, key)))
     if is_dynamic(value):
-        leaf = value if isinstance(value, Undrawn) else to_jax(value, name)
-        return Entry(Slot(Kind.LEAF, role), leaf)
+        return _leaf(role, value if isinstance(value, Undrawn) else to_jax(value, name), old)
 
     was_leaf = old is not None and old.slot.kind is Kind.LEAF
     was_container = old is not None and type(old.value) in CONTAINERS.values()
@@ -151,7 +151,7 @@ def _classify(draft: Draft, key: Hashable, value: Any, old: Entry | None) -> Ent
         if numbers and not (role.buffer and isinstance(draft.node, Packed) and not was_leaf):
             like = old.value if old and was_leaf else None
             floating = annotated or (declared and not role.buffer)
-            return Entry(Slot(Kind.LEAF, role), _from_numbers(value, like, floating, name))
+            return _leaf(role, _from_numbers(value, like, floating, name), old)
         if was_leaf and not holds_dynamic(value):
             raise TypeError(
                 f"{name} is an array and cannot become {describe(value)}. Give it an array."
@@ -164,6 +164,15 @@ def _classify(draft: Draft, key: Hashable, value: Any, old: Entry | None) -> Ent
         raise TypeError(f"{name} is declared as an array but got {describe(value)}. Give it one.")
     static = _static(value, name)
     return Entry(Slot(Kind.STATIC, role, static), static.value)
+
+
+def _leaf(role: Role, value: Any, old: Entry | None) -> Entry:
+    """A stack that is given another array of as many axes stays a stack."""
+    axes = value.ndim
+    if old and old.slot.kind is Kind.LEAF:
+        was = old.slot.rank.axes
+        axes = was if axes == getattr(old.value, "ndim", None) else max(axes, was)
+    return Entry(Slot(Kind.LEAF, role, rank=Rank(axes)), value)
 
 
 def _default_role(draft: Draft, key: Hashable) -> Role:

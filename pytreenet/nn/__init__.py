@@ -47,8 +47,10 @@ from pytreenet.nn.conv import (
     LazyConv2d,
     LazyConv3d,
 )
+from pytreenet.nn.depth import Remat, Scan
 from pytreenet.nn.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from pytreenet.nn.embedding import Embedding
+from pytreenet.nn.ensemble import Ensemble
 from pytreenet.nn.flatten import Flatten, Unflatten
 from pytreenet.nn.linear import Dense, Identity, LazyLinear, Linear
 from pytreenet.nn.loss import (
@@ -122,6 +124,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Embedding",
+    "Ensemble",
     "Flatten",
     "GRUCell",
     "GroupNorm",
@@ -161,6 +164,8 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "Remat",
+    "Scan",
     "Sequential",
     "SiLU",
     "Sigmoid",

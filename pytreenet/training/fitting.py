@@ -18,6 +18,7 @@ from pytreenet.training.history import History, NonFiniteError
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.progress import Progress
 from pytreenet.training.stepping import Stepper
+from pytreenet.training.steps import placed
 
 _SAVE_SECONDS = 60
 
@@ -67,7 +68,7 @@ class Fit:
 
     def _loop(self) -> None:
         place, stepper = self.place, self.stepper
-        if self.checkpoint is not None and not self.checkpoint.exists():
+        if self.checkpoint is not None and not resuming.exists(self.checkpoint):
             self._save()  # a path that cannot be written should fail now, not after an epoch
         with contextlib.closing(Progress(self.progress, self.epochs, self.source.length())) as bar:
             while place.epoch < self.epochs and not place.stopped:
@@ -91,7 +92,7 @@ class Fit:
             means |= {f"val_{name}": value for name, value in measured.items()}
         # Padded for a name that a resumed run adds, and cut for a run that was stopped within its
         # callback and so ends this epoch again.
-        gap = [math.nan] * place.epoch
+        gap = [means["loss"] * math.nan] * place.epoch
         history.update(
             {n: [*[*history.get(n, ()), *gap][: place.epoch], v] for n, v in means.items()}
         )
@@ -115,8 +116,8 @@ class Fit:
     def _save_is_due(self) -> bool:
         if self.checkpoint is None:
             return False
-        if self.checkpoint_every is None:
-            return time.monotonic() - self.saved[0] >= _SAVE_SECONDS
+        if self.checkpoint_every is None:  # processes save together, and their clocks differ
+            return jax.process_count() == 1 and time.monotonic() - self.saved[0] >= _SAVE_SECONDS
         taken = len(self.place.history.step_losses) + len(self.stepper.window)
         return taken - self.saved[1] >= self.checkpoint_every
 
@@ -138,20 +139,21 @@ def _vet(trainer: Any, source: Source, validation: Source | None, metrics: Metri
 
     The traces made here are the ones that the steps then use.
     """
+
+    def update(rows: int) -> Any:
+        assert isinstance(source, Arrays)
+        batch = placed(trainer, source.take(slice(rows)))
+        return trainer._compiled.update_in_place.eval_shape(trainer, batch, metrics)[1]
+
     if isinstance(source, Arrays):
-        first = source.take(slice(source.batch_size))
-        trainer._compiled.update_in_place.eval_shape(trainer, first, metrics)[2].enforce(
-            source.columns
-        )
-        if source.size % source.batch_size == 1 and source.size > 1:
+        update(source.batch_size).limits.enforce(source.columns)
+        left = source.size % source.batch_size
+        if 0 < left < 2 * trainer.accumulate and source.size > left:
             try:
-                trainer._compiled.update_in_place.eval_shape(
-                    trainer, source.take(slice(1)), metrics
-                )
-            except ValueError:  # BatchNorm cannot train on the one example left over
+                update(left)
+            except ValueError:  # BatchNorm cannot train on one example
                 source.join_last()
     if isinstance(validation, Arrays):
-        first = validation.take(slice(validation.batch_size))
-        trainer._compiled.evaluate.eval_shape(trainer, first, 0, metrics)[1].enforce(
-            validation.columns
-        )
+        batch = placed(trainer, validation.take(slice(validation.batch_size)))
+        report = trainer._compiled.evaluate.eval_shape(trainer, batch, 0, metrics)
+        report.limits.enforce(validation.columns)

@@ -3,15 +3,16 @@
 from typing import Any
 
 
-class History(dict[str, list[float]]):
+class History(dict[str, list[Any]]):
     """One value for each finished epoch, by name: "loss", the metrics, and their "val_" twins.
 
     `step_losses` has the loss of every step, and `interrupted` tells whether Ctrl-C ended the run.
+    A value is a float, or for an `nn.Ensemble` a NumPy array with one for each member.
     """
 
     def __init__(self) -> None:
         super().__init__(loss=[])
-        self.step_losses: list[float] = []
+        self.step_losses: list[Any] = []
         self.interrupted = False
 
 
@@ -20,9 +21,11 @@ class NonFiniteError(FloatingPointError):
 
     `step` is the step at which it did, counted from 1 over the trainer's life. `trainer` is the
     trainer from just before that step, `batch` is the step's batch, and `history` the run so far.
+    `layer` is what `first_nonfinite` gives for that step, or None.
     """
 
     step: int
+    layer: str | None
     trainer: Any
     batch: tuple[Any, ...]
     history: History

@@ -10,37 +10,40 @@ import numpy as np
 from pytreenet.core.arrays import describe
 from pytreenet.core.calling import forward_of
 from pytreenet.training.batching import Batch, Loader, Source, size_of
+from pytreenet.training.members import is_ensemble
 from pytreenet.training.metrics import Means, Metrics
+from pytreenet.training.steps import placed
 
 
-def evaluate(trainer: Any, source: Source, metrics: Metrics) -> dict[str, float]:
-    results, sizes = [], []
+def evaluate(trainer: Any, source: Source, metrics: Metrics) -> dict[str, Any]:
+    reports = []
     for index, batch in enumerate(source.batches()):
-        values, limits = trainer._compiled.evaluate(trainer, batch, index, metrics)
-        limits.enforce(batch)
-        results.append(values)
-        sizes.append(limits.weight(batch))
+        reports.append(trainer._compiled.evaluate(trainer, placed(trainer, batch), index, metrics))
+        reports[-1].limits.enforce(batch)
     means = Means()
-    for values, size in zip(jax.device_get(results), sizes, strict=True):
-        means.add(values, size)
+    for report in jax.device_get(reports):
+        means.add(report.values, report.weight)
     return means.result()
 
 
 def predict(trainer: Any, source: Source) -> Any:
-    outputs = []
+    outputs, several = [], is_ensemble(trainer.model)
+    model, axis = (trainer.model.members, 1) if several else (trainer.model, 0)
     for index, whole in enumerate(source.batches()):
-        batch = _inputs(trainer.model, whole) if isinstance(source, Loader) else whole
-        output, limits = trainer._compiled.predict(trainer, batch, index)
+        batch = _inputs(model, whole) if isinstance(source, Loader) else whole
+        output, limits = trainer._compiled.predict(trainer, placed(trainer, batch), index)
         limits.enforce(batch)
+        own_rows = several and trainer.model._axes(len(batch))[0] == 0
+        size = jax.tree.leaves(batch)[0].shape[1] if own_rows else size_of(batch)
         for leaf in jax.tree.leaves(output):
-            if leaf.shape[:1] != (size_of(batch),):
+            if leaf.shape[axis : axis + 1] != (size,):
                 raise ValueError(
                     f"predict joins outputs along their first axis, but a batch of "
-                    f"{size_of(batch)} gave {describe(leaf)}. Call the model yourself."
+                    f"{size} gave {describe(leaf)}. Call the model yourself."
                 )
         outputs.append(output)
     # Joined on the host: XLA would compile a concatenation for each number of batches.
-    return jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *outputs)
+    return jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, axis)), *outputs)
 
 
 def _inputs(model: Any, batch: Batch) -> Batch:

@@ -1,12 +1,12 @@
 """What `metrics=` takes, and the averaging of per-batch values."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pytreenet.core.errors import nearest
 from pytreenet.core.static import Static
@@ -55,18 +55,27 @@ def as_metrics(metrics: MetricsArgument) -> Metrics:
     return tuple((name, Static(_BY_NAME[m] if isinstance(m, str) else m)) for name, m in pairs)
 
 
+def on_host(value: Any) -> Any:
+    """A float, or for an ensemble an array with one for each member."""
+    array = np.asarray(value, np.float64)
+    return array if array.ndim else float(array)
+
+
 @dataclasses.dataclass
 class Means:
     """Per-example means of per-batch means."""
 
-    sums: dict[str, float] = dataclasses.field(default_factory=lambda: {"loss": 0.0})
-    examples: int = 0
+    sums: dict[str, Any] = dataclasses.field(default_factory=lambda: {"loss": 0.0})
+    examples: Any = 0
 
-    def add(self, values: Mapping[str, Any], size: int) -> None:
-        if not size:  # every label was ignored, so the batch's own means are NaN
-            values = dict.fromkeys(values, 0.0)
-        self.sums |= {name: self.sums.get(name, 0) + float(v) * size for name, v in values.items()}
-        self.examples += size
+    def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        weight = on_host(weight)
+        for name, value in values.items():
+            # A batch whose labels are all ignored has NaN for its own means.
+            share = np.where(weight, on_host(value), 0.0) * weight
+            self.sums[name] = on_host(np.add(self.sums.get(name, 0), share))
+        self.examples = on_host(np.add(self.examples, weight))
 
-    def result(self) -> dict[str, float]:
-        return {name: total / (self.examples or math.nan) for name, total in self.sums.items()}
+    def result(self) -> dict[str, Any]:
+        examples = np.where(self.examples, self.examples, np.nan)
+        return {name: on_host(np.divide(total, examples)) for name, total in self.sums.items()}

@@ -1,6 +1,6 @@
 """An optax rule and its state, as one value."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -10,9 +10,11 @@ import optax
 from pytreenet.core.arrays import describe
 from pytreenet.core.errors import dotted, nearest, warn_if_discarded
 from pytreenet.core.fields import Buffer
+from pytreenet.core.meshes import mapped_alike
 from pytreenet.core.module import Module
 from pytreenet.core.static import Static
 from pytreenet.core.walking import leaves
+from pytreenet.training.members import is_ensemble
 
 M = TypeVar("M", bound=Module)
 
@@ -27,7 +29,8 @@ class Optimizer(Module):
     """Applies an optax rule to a model's trainable parameters.
 
     optax sees a plain dict by dotted name, so masks and labels go by name, and buffers and frozen
-    parameters get no update, no weight decay and no state.
+    parameters get no update, no weight decay and no state. For an `nn.Ensemble`, the rule runs on
+    each member alone and sees a member's names.
 
     >>> model = nn.Linear(1, 1, bias=False).load_state_dict({"weight": [[1.0]]})
     >>> opt = ptn.Optimizer(model, optax.sgd(0.25))
@@ -41,7 +44,8 @@ class Optimizer(Module):
             raise TypeError(f"Optimizer takes the model itself, not {describe(model)}.")
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(f"tx must be an optax rule, such as optax.adam(1e-3), not {tx!r}.")
-        parameters = model.trainable_parameters()
+        self._per_member = is_ensemble(model)
+        parameters = self._of_member(model.trainable_parameters())
         if not parameters:
             raise ValueError(
                 f"{type(model).__name__} has no trainable parameter. "
@@ -51,7 +55,7 @@ class Optimizer(Module):
         # Wrapped because a rule may close over arrays, such as a mask or a rate.
         self.tx: Any = Static(tx)
         self.names = tuple(sorted(parameters))
-        self.optax: Any = Buffer(_hold(tx.init(parameters)), cast=False)
+        self.optax: Any = Buffer(_hold(self._mapped(tx.init)(parameters)), cast=False)
 
     @property
     def state(self) -> Any:
@@ -67,10 +71,19 @@ class Optimizer(Module):
         if not isinstance(model, Module):
             raise TypeError(f"Expected opt.step(model, grads), got {describe(model)} as the model.")
         parameters = model.trainable_parameters()
-        self._require_same_names(parameters)
-        gradients = _gradients(grads, model, parameters)
-        updates, state = self.tx.update(gradients, self.state, parameters, **extra)
-        model = model.with_arrays(optax.apply_updates(parameters, updates))
+        own = self._of_member(parameters)
+        self._require_same_names(own)
+        gradients = self._of_member(_gradients(grads, model, parameters))
+        # An extra array with a row for each member, such as their losses, is handed out to them.
+        size = (getattr(model, "n", None),) if self._per_member else None
+        each = {k: v for k, v in extra.items() if getattr(v, "shape", ())[:1] == size}
+        updates, state = self._mapped(lambda each, *args: self.tx.update(*args, **(extra | each)))(
+            each, gradients, self.state, own
+        )
+        updated = optax.apply_updates(own, updates)
+        model = model.with_arrays(
+            {full: updated[n] for full, n in zip(parameters, own, strict=True)}
+        )
         warn_if_discarded("step", "opt, model", "opt")
         return self.replace(optax=_hold(state)), model
 
@@ -84,6 +97,15 @@ class Optimizer(Module):
             raise ValueError(f"The optimizer's state has no hyperparameter {name!r}.{hint}")
         warn_if_discarded("with_hyperparams", "opt", "opt")
         return self.replace(optax=_hold(state))
+
+    def _of_member(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        prefix = "members." * self._per_member
+        return {name.removeprefix(prefix): array for name, array in arrays.items()}
+
+    def _mapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not self._per_member:
+            return function
+        return lambda *args: jax.vmap(function)(*mapped_alike(args))
 
     def _require_same_names(self, parameters: Mapping[str, Any]) -> None:
         new, gone = parameters.keys() - set(self.names), set(self.names) - parameters.keys()
@@ -155,7 +177,8 @@ def _inject(state: Any, values: Mapping[str, Any], known: set[str]) -> Any:
             old, value = new[name], jnp.asarray(values[name])
             if value.shape not in ((), old.shape):
                 raise ValueError(
-                    f"{name} has shape {old.shape}, not {value.shape}. Sweep it with jax.vmap."
+                    f"{name} has shape {old.shape}, not {value.shape}. To sweep it, give an "
+                    "nn.Ensemble one value for each member."
                 )
             floats = jnp.issubdtype(value.dtype, jnp.floating) and old.dtype.kind in "biu"
             new[name] = jnp.broadcast_to(value, old.shape).astype(float if floats else old.dtype)

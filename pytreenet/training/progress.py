@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 
 class Progress:
     """One bar for the whole run. With `show=None` it appears in terminals and notebooks only."""
@@ -21,7 +23,7 @@ class Progress:
 
     def show(self, epoch: int, steps: int, values: Mapping[str, Any]) -> None:
         if self.bar is not None:
-            self.shown.update((name, f"{float(value):.4g}") for name, value in values.items())
+            self.shown.update((name, _brief(value)) for name, value in values.items())
             self.bar.set_description(f"epoch {epoch + 1}/{self.epochs}", refresh=False)
             self.bar.set_postfix(self.shown, refresh=False)
             self.bar.update(steps - self.bar.n)
@@ -29,3 +31,9 @@ class Progress:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+def _brief(value: Any) -> str:
+    """For an ensemble, the range over its members."""
+    low, high = (f"{float(end(value)):.4g}" for end in (np.min, np.max))
+    return low if low == high else f"{low}..{high}"

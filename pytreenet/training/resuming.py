@@ -11,12 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet.checkpoint import loading, saving
+from pytreenet.checkpoint import folders, loading, saving
 from pytreenet.checkpoint.format import EXTRA, CheckpointError, encode
 from pytreenet.checkpoint.reading import opened
+from pytreenet.core.arrays import is_readable
 from pytreenet.training.batching import Arrays, Batch, Loader, Source
 from pytreenet.training.history import History
-from pytreenet.training.metrics import Means
+from pytreenet.training.measuring import Report
+from pytreenet.training.members import is_ensemble
+from pytreenet.training.metrics import Means, on_host
 
 
 @dataclasses.dataclass
@@ -33,10 +36,10 @@ class Place:
     history: History = dataclasses.field(default_factory=History)
     latest: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def record(self, values: dict[str, Any], size: int) -> None:
-        self.done, self.latest = self.done + 1, values
-        self.means.add(values, size)
-        self.history.step_losses.append(float(values["loss"]))
+    def record(self, report: Report) -> None:
+        self.done, self.latest = self.done + 1, report.values
+        self.means.add(report.values, report.weight)
+        self.history.step_losses.append(on_host(report.values["loss"]))
 
     def next_epoch(self, stopped: int) -> None:
         self.epoch, self.done, self.means, self.stopped = self.epoch + 1, 0, Means(), stopped
@@ -81,7 +84,9 @@ class Place:
 
 
 def _checksum(batch: Batch) -> int:
-    return sum(encode(leaf)[1]["crc32"] for leaf in jax.tree.leaves(batch))
+    """An array that is split among processes is left out: they must all reach one sum."""
+    seen = (x for x in jax.tree.leaves(batch) if is_readable(x))
+    return sum(encode(leaf)[1]["crc32"] for leaf in seen)
 
 
 def _warn_of_order() -> None:
@@ -108,7 +113,7 @@ def start(
     if path is not None:
         place.data = _checksum(source.columns) if isinstance(source, Arrays) else 0
         place.hyperparams = _hyperparams(trainer)
-    if path is not None and path.exists():
+    if path is not None and exists(path):
         asked = place.hyperparams
         trainer, place = _load(path, trainer, place)
         place.stopped *= epochs <= place.stopped
@@ -117,6 +122,11 @@ def start(
         if isinstance(source, Loader) and place.epoch < epochs and not place.stopped:
             place.wind_forward(source, validation)
     return Place(cut).mark(trainer), place
+
+
+def exists(path: Path) -> bool:
+    """A run that was killed in its first save leaves an Orbax folder with nothing whole in it."""
+    return folders.holds_checkpoint(path) if folders.is_named(path) else path.exists()
 
 
 def _hyperparams(trainer: Any) -> int:
@@ -151,7 +161,7 @@ def save(path: Path, trainer: Any, place: Place) -> None:
 
 
 def _load(path: Path, like: Any, now: Place) -> tuple[Any, Place]:
-    if path.is_dir():
+    if path.is_dir() and not folders.is_named(path):
         raise IsADirectoryError(f"{path} is a folder. Name a file: {path / 'run.safetensors'}")
     with opened(path) as checkpoint:
         run = checkpoint.manifest.get("fit")
@@ -169,7 +179,9 @@ def _load(path: Path, like: Any, now: Place) -> tuple[Any, Place]:
             raise CheckpointError(f"{path} is a run on other data. Pass the same, or another path.")
         history = History()
         history.update(run["history"])
-        history.step_losses = checkpoint.read(f"{EXTRA}step_losses").tolist()
+        if is_ensemble(like.model):
+            history.update({n: [*map(on_host, each)] for n, each in history.items()})
+        history.step_losses = [*map(on_host, checkpoint.read(f"{EXTRA}step_losses"))]
         place = Place(**run | {"means": Means(**run["means"]), "history": history})
         return loading.restore(checkpoint, like), place
 

@@ -2,7 +2,7 @@
 
 Steps are queued in windows and donate their buffers, and the device is waited for once a window.
 The trainer from the window's start is kept, with the window's batches, so that after a NaN or a
-Ctrl-C the steps can be replayed to just the right point. Nothing is added to the compiled step.
+Ctrl-C the steps can be replayed to just the right point.
 """
 
 import contextlib
@@ -20,10 +20,12 @@ from pytreenet.core import walking
 from pytreenet.core.arrays import is_inexact
 from pytreenet.training import steps
 from pytreenet.training.batching import Batch
-from pytreenet.training.history import NonFiniteError
-from pytreenet.training.metrics import Metrics
+from pytreenet.training.diagnosing import failure
+from pytreenet.training.measuring import Report
+from pytreenet.training.members import is_ensemble
+from pytreenet.training.metrics import Metrics, on_host
 
-Record = Callable[[dict[str, Any], int], None]  # told each accepted step's values and size
+Record = Callable[[Report], None]  # told of each accepted step
 
 _WINDOW_SECONDS = 0.5
 _WINDOW_STEPS = 4, 64
@@ -40,8 +42,14 @@ def _copy(trainer: Any) -> Any:
 
 
 @jax.jit
-def _spoiled(before: Any, after: Any) -> jax.Array:
+def _spoiled(before: Any, after: Any) -> Any:
+    return steps.on_mesh(lambda was, now: _has_turned(was.model, now.model), before, after)
+
+
+def _has_turned(before: Any, after: Any) -> jax.Array:
     """Whether a finite value has stopped being so. A buffer may turn -inf, as masks do."""
+    if is_ensemble(before):
+        return jax.vmap(_has_turned)(before.members, after.members)
     was = {path: value for path, _, value in walking.leaves(before)}
     flags = [jnp.array(False)]
     for path, role, new in walking.leaves(after):
@@ -75,16 +83,16 @@ class Stepper:
     def __init__(self, trainer: Any, metrics: Metrics, record: Record) -> None:
         self.good, self.metrics, self.record = trainer, metrics, record
         self.live: Any = None  # the trainer after the window, unless a step was cut short
-        self.window: list[tuple[Batch, steps.Values, int]] = []
+        self.window: list[tuple[Batch, Report]] = []
         self.length, self.opened = _WINDOW_STEPS[0], 0.0
 
     def advance(self, batch: Batch) -> None:
         if not self.window:
             self.live, self.opened = _copy(self.good), time.perf_counter()
         live, self.live = self.live, None
-        live, values, limits = steps.update_in_place(live, batch, self.metrics)
-        limits.enforce(batch)
-        self.window.append((batch, values, limits.weight(batch)))
+        live, report = steps.update_in_place(live, batch, self.metrics)
+        report.limits.enforce(batch)
+        self.window.append((batch, report))
         self.live = live
 
     def check(self) -> None:
@@ -94,15 +102,17 @@ class Stepper:
             return
         if self.live is None:
             return self._replay()
-        values, spoiled = jax.device_get(
-            ([v for _, v, _ in window], _spoiled(self.good.model, self.live.model))
+        reports, spoiled = jax.device_get(
+            ([report for _, report in window], _spoiled(self.good, self.live))
         )
-        if spoiled or not all(np.isfinite(np.float64(each["loss"])) for each in values):
+        if spoiled.any() or not np.isfinite([on_host(r.values["loss"]) for r in reports]).all():
             return self._replay()
         with _uninterrupted():
             self.good, self.window = self.live, []
-            for (_, _, size), each in zip(window, values, strict=True):
-                self.record(each, size)
+            for report in reports:
+                self.record(report)
+        if jax.process_count() > 1:  # every process must wait at the same steps
+            return None
         pace = (time.perf_counter() - self.opened) / len(window)
         weight = sum(leaf.nbytes for leaf in jax.tree.leaves(window[0][0]))
         fitting = min(_WINDOW_SECONDS / max(pace, 1e-9), _WINDOW_BYTES / max(weight, 1))
@@ -111,23 +121,12 @@ class Stepper:
 
     def _replay(self) -> None:
         window, self.window = self.window, []
-        for batch, _, size in window:
-            after, values, _ = steps.update_in_place(_copy(self.good), batch, self.metrics)
-            loss = float(values["loss"])
-            if not np.isfinite(loss):
-                raise self._failure(f"The loss is {loss}", batch)
-            if _spoiled(self.good.model, after.model):
-                raise self._failure(f"The loss is {loss:.4g}, but the update is not finite,", batch)
+        for batch, _ in window:
+            after, report = steps.update_in_place(_copy(self.good), batch, self.metrics)
+            report, spoiled = jax.device_get((report, _spoiled(self.good, after)))
+            loss = on_host(report.values["loss"])
+            if spoiled.any() or not np.isfinite(loss).all():
+                raise failure(self.good, batch, loss, spoiled)
             with _uninterrupted():
                 self.good = after
-                self.record(jax.device_get(values), size)
-
-    def _failure(self, cause: str, batch: Batch) -> NonFiniteError:
-        step = int(self.good.steps) + 1
-        clean = all(bool(jnp.isfinite(leaf).all()) for leaf in jax.tree.leaves(batch))
-        fix = "Try a lower learning rate." if clean else "Its batch is not finite: clean the data."
-        error = NonFiniteError(
-            f"{cause} at step {step}. {fix} The last good trainer is this error's .trainer."
-        )
-        error.step, error.batch = step, batch
-        return error
+                self.record(report)

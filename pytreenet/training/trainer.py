@@ -1,12 +1,13 @@
 """`Trainer`: a model, its optimizer and its random state, as one value."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pytreenet.checkpoint.format import PathLike, as_path
 from pytreenet.core.arrays import is_array, is_traced, to_numpy
@@ -15,12 +16,16 @@ from pytreenet.core.fields import Buffer
 from pytreenet.core.module import Module
 from pytreenet.core.randomness import as_key
 from pytreenet.core.static import Static
+from pytreenet.inspection.findings import Globs
+from pytreenet.inspection.net import Inspection
 from pytreenet.nn._inputs import count
-from pytreenet.training import fitting, inference, steps
-from pytreenet.training.batching import as_source, holds_arrays
+from pytreenet.training import fitting, inference, inspecting, steps
+from pytreenet.training.batching import Arrays, Source, as_source, holds_arrays
 from pytreenet.training.history import History
+from pytreenet.training.members import is_ensemble
 from pytreenet.training.metrics import Metrics, MetricsArgument, as_metrics
 from pytreenet.training.optimizer import Optimizer
+from pytreenet.training.sharding import Plan, Rules, shard
 
 
 class Trainer(Module):
@@ -29,6 +34,11 @@ class Trainer(Module):
     Give either `loss(output, target)`, for batches of inputs and then a target, or
     `objective(model, *batch)`, which gets a draft of the model and returns the loss or
     `(loss, {name: metric})`. `rng` seeds the shuffling and the model's draws.
+
+    Each member of an `nn.Ensemble` trains as if alone. `accumulate` cuts each batch into that many
+    microbatches, for one update in less memory. With a `mesh`, batches are split as
+    `batch_sharding` says, by default over the axis "data" or else the first, and the model and
+    the optimizer's state lie as the rules in `sharding` say: see `ptn.shard`.
 
     >>> xs = jnp.linspace(-1, 1, 64)[:, None]
     >>> trainer = ptn.Trainer(nn.Linear(1, 1).init(0), optax.sgd(0.5), loss=F.mse_loss)
@@ -47,26 +57,56 @@ class Trainer(Module):
         loss: Callable[[Any, Any], Any] | None = None,
         objective: Callable[..., Any] | None = None,
         rng: Any = 0,
+        accumulate: int = 1,
+        mesh: Mesh | None = None,
+        sharding: Rules = None,
+        batch_sharding: PartitionSpec | None = None,
     ) -> None:
         if (loss is None) == (objective is None):
             raise TypeError("Trainer needs loss=fn(output, target) or objective=fn(model, *batch).")
+        plan = None
+        if mesh is not None:
+            plan = Plan.of(mesh, sharding, batch_sharding)
+            model, optimizer = _on_mesh(plan, model, tx)
+        elif sharding is not None or batch_sharding is not None:
+            raise TypeError("sharding= and batch_sharding= name a mesh's axes. Pass mesh= too.")
+        else:
+            optimizer = Optimizer(model, tx)
         self.model: Any = model
-        self.optimizer = Optimizer(model, tx)
+        self.optimizer = optimizer
         self.loss = _function(loss, "loss")
         self.objective = _function(objective, "objective")
         self.rng = Buffer(as_key(rng, "rng"), cast=False)
         self.steps = Buffer(jnp.zeros((), jnp.int32), cast=False)
         # Within an epoch that was cut short: see `resuming.Place.mark`. Otherwise zeros.
         self.place = Buffer(jnp.zeros(5, jnp.int32), cast=False)
+        self.accumulate = count(accumulate, "accumulate")
+        self._plan: Any = plan and Static(plan)
         self._compiled = steps.Compiled()
+        if plan is not None:
+            whole = NamedSharding(plan.mesh, PartitionSpec())
+            for name in ("loss", "objective", "rng", "steps", "place"):
+                if isinstance(value := getattr(self, name), jax.Array | Module):
+                    setattr(self, name, jax.device_put(value, whole))
 
     def step(self, *batch: Any) -> tuple[Self, jax.Array]:
         """One compiled update. Gives the next trainer, and the loss from before the update."""
         batch = jax.tree.map(_for_jit, batch)
-        trainer, values, limits = self._compiled.update(self, batch, ())
-        limits.enforce(batch)
+        trainer, report = self._compiled.update(self, steps.placed(self, batch), ())
+        report.limits.enforce(batch)
         warn_if_discarded("step", "trainer, loss", "trainer")
-        return trainer, values["loss"]
+        return trainer, report.values["loss"]
+
+    def inspect(
+        self, *batch: Any, patch: Mapping[str, Any] | None = None, only: Globs = None
+    ) -> Inspection:
+        """What `step(*batch)` would compute, with the same random draws. See `ptn.inspect`.
+
+        `losses` has the loss and an objective's metrics. A microbatch after the first is a further
+        call of each layer, and an ensemble's values have a first axis of members.
+        """
+        batch = jax.tree.map(_for_jit, batch)
+        return inspecting.next_step(self, batch, {} if patch is None else patch, only)
 
     def fit(
         self,
@@ -100,13 +140,13 @@ class Trainer(Module):
             raise TypeError("callback must be one function of (trainer, history).")
         if validation is not None:
             size = batch_size if holds_arrays(validation) else None
-            validation = as_source(validation, size, "validation", epochs)
+            validation = self._source(validation, size, "validation", epochs)
         if checkpoint_every is not None:
             checkpoint_every = count(checkpoint_every, "checkpoint_every")
             if checkpoint is None:
                 raise TypeError("checkpoint_every needs a file. Pass checkpoint=path too.")
         result = fitting.Fit(
-            source=as_source(data, batch_size, "data", epochs),
+            source=self._source(data, batch_size, "data", epochs),
             validation=validation,
             epochs=epochs,
             shuffle=shuffle,
@@ -121,10 +161,12 @@ class Trainer(Module):
 
     def evaluate(
         self, data: Any, *, batch_size: int | None = None, metrics: MetricsArgument = None
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """The mean loss and metrics over `data`, in evaluation mode."""
         self._require_concrete("evaluate")
-        return inference.evaluate(self, as_source(data, batch_size, "data"), self._metrics(metrics))
+        return inference.evaluate(
+            self, self._source(data, batch_size, "data"), self._metrics(metrics)
+        )
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for an array, a tuple of inputs or a loader, in evaluation mode."""
@@ -134,13 +176,30 @@ class Trainer(Module):
                 "A list of arrays could be examples, batches or inputs. "
                 "Pass np.stack(examples), iter(batches) or tuple(inputs)."
             )
-        return inference.predict(self, as_source(data, batch_size, "data"))
+        return inference.predict(self, self._source(data, batch_size, "data"))
 
     def with_hyperparams(self, **values: Any) -> Self:
         """See `Optimizer.with_hyperparams`."""
         optimizer = self.optimizer.with_hyperparams(**values)
         warn_if_discarded("with_hyperparams", "trainer", "trainer")
         return self.replace(optimizer=optimizer)
+
+    def _source(self, data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
+        source = as_source(data, batch_size, name, passes)
+        if not isinstance(source, Arrays):
+            return source
+        if is_ensemble(self.model) and 0 in self.model._axes(len(source.columns)):
+            raise ValueError(
+                f"{name} is cut into batches along axis 0, which in_axes gives to the members. "
+                "Shape it (examples, members, ...) and use in_axes=1."
+            )
+        ways = self._plan.ways(tuple(self._plan.batch)[:1]) if self._plan else 1
+        if source.batch_size % ways and source.batch_size < source.size:
+            raise ValueError(
+                f"batch_size={source.batch_size} does not divide among {ways} devices. "
+                f"Use {source.batch_size + -source.batch_size % ways}."
+            )
+        return source
 
     def _metrics(self, metrics: MetricsArgument) -> Metrics:
         resolved = as_metrics(metrics)
@@ -156,6 +215,17 @@ class Trainer(Module):
 
     def __repr__(self) -> str:
         return f"Trainer(steps={self.steps}, model={self.model!r})"
+
+
+def _on_mesh(plan: Plan, model: Module, tx: Any) -> tuple[Module, Optimizer]:
+    """The sharded model, and its optimizer, whose state is never whole on any device."""
+    jax.eval_shape(lambda: Optimizer(model, tx))  # for its errors
+    model = shard(model, plan.mesh, dict(plan.rules))
+
+    def start(model: Module) -> Any:
+        return plan.run(lambda m: Optimizer(m, tx), lambda o: plan.of_optimizer(o, model), model)
+
+    return model, jax.jit(start)(model)
 
 
 def _function(function: Any, name: str) -> Any:

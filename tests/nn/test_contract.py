@@ -31,9 +31,12 @@ def each_rank(name, *args, **options):
 ACTIVATIONS = """CELU ELU GELU GLU Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish ReLU
     ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh"""
 REGRESSIONS = nn.BCEWithLogitsLoss, nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss
+BLOCK = nn.Sequential(nn.BatchNorm1d(4), nn.Dense(4), nn.Dropout(0.2))
 CASES = dict(
     [
         case(nn.Identity),
+        case(nn.Ensemble, BLOCK, 3),
+        case(nn.Scan, nn.Remat(BLOCK), 3),
         case(nn.Linear, 4, 2),
         case(nn.LazyLinear, 2),
         case(nn.Dense, 2, "gelu"),

@@ -1,0 +1,119 @@
+"""Checkpoints as Orbax folders, to which each process writes its own shards."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pytreenet.checkpoint.format import EXTRA, CheckpointError, damaged, from_metadata, to_metadata
+
+SUFFIX = ".orbax"
+
+
+def is_named(path: Path) -> bool:
+    return path.suffix == SUFFIX
+
+
+def _orbax() -> Any:
+    try:
+        return importlib.import_module("orbax.checkpoint")
+    except ImportError:
+        raise ImportError(
+            f"A path that ends in {SUFFIX} needs Orbax. Run: pip install orbax-checkpoint"
+        ) from None
+
+
+def _manager(path: Path, **options: Any) -> Any:
+    """Each save is a numbered step, and the one before goes only when the new one is whole."""
+    orbax = _orbax()
+    settings = orbax.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
+    return contextlib.closing(orbax.CheckpointManager(path.resolve(), options=settings))
+
+
+def holds_checkpoint(path: Path) -> bool:
+    return path.is_dir() and any(each.name.isdigit() for each in path.iterdir())
+
+
+def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
+    if path.is_file():
+        raise NotADirectoryError(f"{path} is a file, and {SUFFIX} names a folder. Move it away.")
+    args, entries, stored = _orbax().args, {}, {}
+    for index, (name, array) in enumerate(arrays.items()):
+        entry: dict[str, Any] = {"shape": list(array.shape)}
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            entry["key"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
+        entries[name] = entry | {"dtype": array.dtype.name, "stored": list(array.shape)}
+        if array.size:  # Orbax refuses an empty array. By number, because it parses names.
+            local = isinstance(array, jax.Array) and array.is_fully_addressable
+            stored[str(index)] = np.asarray(array) if local and jax.process_count() > 1 else array
+    items = {"manifest": args.JsonSave(to_metadata({**manifest, "arrays": entries}))}
+    items |= {"arrays": args.PyTreeSave(stored)} if stored else {}
+    with _manager(path, max_to_keep=1) as manager:
+        latest = manager.latest_step()
+        manager.save(0 if latest is None else latest + 1, args=args.Composite(**items), force=True)
+
+
+class Folder:
+    """An open Orbax checkpoint, read as a `reading.Checkpoint` is."""
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        if not holds_checkpoint(path):
+            raise FileNotFoundError(f"{path} holds no checkpoint. Name one that ptn.save wrote.")
+        self.path, self._manager = path, stack.enter_context(_manager(path, create=False))
+        args = _orbax().args
+        with self._blaming():
+            metadata = self._restore(manifest=args.JsonRestore())["manifest"]
+        if (manifest := from_metadata(metadata, path)) is None:
+            raise CheckpointError(f"{path} was not written by ptn.save. Open it with Orbax itself.")
+        self.manifest: dict[str, Any] = manifest
+        self._entries = manifest["arrays"]
+        self._numbers = {name: str(index) for index, name in enumerate(self._entries)}
+        self._ready: dict[str, Any] = {}
+        self.shapes = {
+            name: tuple(entry["shape"])
+            for name, entry in self._entries.items()
+            if not name.startswith(EXTRA)
+        }
+
+    def _restore(self, **items: Any) -> Any:
+        step = self._manager.latest_step()
+        return self._manager.restore(step, args=_orbax().args.Composite(**items))
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            raise damaged(self.path, f"Orbax cannot read it ({error})") from error
+
+    def expect(self, placements: Mapping[str, Any]) -> None:
+        """Read these arrays together. Where one has a sharding, a process reads only its shards."""
+        orbax = _orbax()
+
+        def how(placement: Any) -> Any:
+            if isinstance(placement, jax.sharding.NamedSharding):
+                return orbax.ArrayRestoreArgs(sharding=placement)
+            return orbax.RestoreArgs(restore_type=np.ndarray)
+
+        names = [name for name in placements if np.prod(self._entries[name]["stored"])]
+        wanted = {self._numbers[name]: how(placements[name]) for name in names}
+        if wanted:
+            request = orbax.args.PyTreeRestore(
+                dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True
+            )
+            with self._blaming():
+                arrays = self._restore(arrays=request)["arrays"]
+            self._ready |= {name: arrays[self._numbers[name]] for name in names}
+
+    def read(self, name: str) -> Any:
+        entry = self._entries[name]
+        if name not in self._ready:
+            self.expect({name: None})
+        if (array := self._ready.pop(name, None)) is None:
+            array = np.zeros(entry["stored"], jnp.dtype(entry["dtype"]))
+        return jax.random.wrap_key_data(array, impl=entry["key"]) if "key" in entry else array

@@ -1,0 +1,1 @@
+"""Looking inside a model: blobs, gradients, summaries and plots."""

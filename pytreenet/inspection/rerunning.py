@@ -1,0 +1,115 @@
+"""Running a recorded layer, or a range of them, again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pytreenet.core.arrays import is_array, to_jax
+from pytreenet.core.crossing import thaw_at
+from pytreenet.core.drafts import Draft, Mode, Scope
+from pytreenet.core.observing import Run
+from pytreenet.core.parcels import Parcel, pack
+from pytreenet.core.precision import compute_dtype
+from pytreenet.core.randomness import Stream
+from pytreenet.inspection.findings import Findings, Outcome, Program
+from pytreenet.inspection.recorder import Args, Call, Found, Kwargs, Recorder, base_of, observed
+
+
+def alone(found: Found, args: Args, kwargs: Kwargs) -> Any:
+    """The layer's output from the state and the keys that it had, for each member if it has any."""
+    assert found.call
+    call, leading = found.call, found.axes.shape
+    args = tuple(to_jax(arg, "The input") if is_array(arg) else arg for arg in args)
+    if leading:
+        olds = [*call.args, *[None] * len(args)]
+        args = tuple(_for_members(new, old, leading) for new, old in zip(args, olds, strict=False))
+        kwargs = {k: _for_members(v, call.kwargs.get(k), leading) for k, v in kwargs.items()}
+
+    def run(parcel: Parcel) -> Parcel:
+        return pack(_call(parcel.unpack()[0]))
+
+    for _ in leading:
+        run = jax.vmap(run)
+    call = call._replace(args=args or call.args, kwargs=call.kwargs | kwargs)
+    return run(pack((call, found.axes), unique=True)).unpack()
+
+
+def _for_members(new: Any, old: Any, leading: tuple[int, ...]) -> Any:
+    """An input with fewer axes than the recorded one is shared."""
+    ranks = [array.ndim for array in pack(old).arrays]
+    parcel = pack(new)
+
+    def spread(array: Any, rank: int) -> Any:
+        return array if array.ndim == rank else jnp.broadcast_to(array, leading + array.shape)
+
+    return parcel.map(spread, [*ranks, *[-1] * len(parcel.arrays)][: len(parcel.arrays)])
+
+
+def _call(call: Call) -> Any:
+    with Scope(Mode.STEP) as scope, compute_dtype(call.autocast):
+        if call.keys:
+            scope.streams.append(Stream(call.keys.key, call.keys.path))
+            scope.streams[0].counts.update(call.keys.counts)
+        return thaw_at(call.module, scope, call.path, call.strays)(*call.args, **call.kwargs)
+
+
+class Reached(BaseException):
+    """Carries the last layer's output out, past any `except Exception` in the model."""
+
+
+def again(
+    findings: Findings,
+    program: Program,
+    patch: Mapping[str, Any],
+    start: Found | None,
+    end: Found | None,
+    args: Args,
+) -> Outcome:
+    """The model's own code joins the layers, so any graph has a meaning for a range."""
+    for each in (start, end):
+        if each and each.axes.ndim:
+            raise ValueError(
+                f"{each.name or 'This model'} ran under vmap, where a range cannot be cut out. "
+                "Inspect one member, or use layers[name].forward()."
+            )
+    if start and start.call and end and end.call and end.call.span.stop <= start.call.span.start:
+        raise ValueError(f"{end.name} is finished before {start.name} begins. Swap start and end.")
+    try:
+        return observed(findings.model, program, _Replayer(findings, patch, start, end, args))  # type: ignore[no-any-return]
+    except Reached as reached:
+        return Outcome(reached.args[0], None, {})
+
+
+class _Replayer(Recorder):
+    """Hands back the recorded outputs of the layers before `start`, where that changes nothing."""
+
+    def __init__(
+        self,
+        findings: Findings,
+        patch: Mapping[str, Any],
+        start: Found | None,
+        end: Found | None,
+        args: Args,
+    ) -> None:
+        super().__init__(patch, [])
+        self.start, self.end = (each.name if each else None for each in (start, end))
+        self.args, begins = args, start.call.span.start if start and start.call else 0
+        self.earlier = {
+            each.name: (each.data, findings.names[each.call.span.start + 1 : each.call.span.stop])
+            for each in findings.found
+            if each.call and each.call.pure and not each.axes.ndim
+            if each.call.span.stop <= begins
+        }
+
+    def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        if name in self.earlier:
+            data, within = self.earlier[name]
+            self.counts.update(map(base_of, within))
+            return pack(data).unpack()
+        given = self.args if name == self.start and self.args else args
+        output = super().visit(name, draft, run, given, kwargs)
+        if name == self.end:
+            raise Reached(output)
+        return output

@@ -1,0 +1,63 @@
+"""The next training step, seen from inside."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pytreenet.core.drafts import draft_of
+from pytreenet.core.parcels import pack
+from pytreenet.core.randomness import serving
+from pytreenet.inspection.findings import Globs, Outcome, gather
+from pytreenet.inspection.net import Inspection
+from pytreenet.training import accumulating, members, steps
+from pytreenet.training.batching import Batch
+from pytreenet.training.measuring import measure
+
+
+def next_step(trainer: Any, batch: Batch, patch: Mapping[str, Any], only: Globs) -> Inspection:
+    def run(trainer: Any, batch: Batch) -> Inspection:
+        def one(model: Any, batch: Batch, rng: jax.Array) -> Inspection:
+            return _inspect(trainer, model, batch, steps.step_key(trainer, rng), patch, only)
+
+        return members.for_each(trainer, trainer.model, batch, one)  # type: ignore[no-any-return]
+
+    if trainer._plan is None:
+        return run(trainer, batch)
+    compiled = jax.jit(lambda *args: steps.on_mesh(run, *args))
+    return compiled(trainer, steps.placed(trainer, batch))  # type: ignore[no-any-return]
+
+
+def _inspect(
+    trainer: Any, model: Any, batch: Batch, key: jax.Array, patch: Mapping[str, Any], only: Globs
+) -> Inspection:
+    pieces = [(batch, key)]
+    if trainer.accumulate > 1:
+        sizes = accumulating.sizes(batch, trainer.accumulate)
+        pieces = [
+            (accumulating.rows(batch, sum(sizes[:i]), size), jax.random.fold_in(key, i))
+            for i, size in enumerate(sizes)
+        ]
+
+    def program(draft: Any) -> Outcome:
+        reports = []
+        for piece, piece_key in pieces:
+            with serving(draft_of(draft), piece_key):
+                reports.append(measure(trainer, draft, piece, ()))
+        values = reports[0].values
+        if len(reports) > 1:
+            values = accumulating.combined(jax.tree.map(lambda *x: jnp.stack(x), *reports)).values
+        return Outcome(None, values["loss"], values)
+
+    findings = gather(model, program, patch, only, differentiate=True)
+    outputs = [found.data for found in findings.found if found.is_root]
+    output = outputs[0] if outputs else None
+    if len(pieces) == len(outputs) > 1:
+        output = pack(output).map(_joined, *(pack(each).arrays for each in outputs[1:]))
+    findings = findings._replace(outcome=findings.outcome._replace(output=output))
+    return Inspection.of(findings, program, patch, None)
+
+
+def _joined(*parts: jax.Array) -> jax.Array:
+    return jnp.concatenate(parts) if parts[0].ndim else jnp.stack(parts)

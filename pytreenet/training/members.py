@@ -1,0 +1,42 @@
+"""Treating each member of an ensemble as a model of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from pytreenet.core.drafts import settings_of
+from pytreenet.core.meshes import mapped_alike
+from pytreenet.core.stacking import require_size
+from pytreenet.nn.ensemble import Ensemble
+from pytreenet.training.batching import Batch
+
+
+def is_ensemble(model: Any) -> bool:
+    """A subclass with a `forward` of its own joins its members, and so is one model."""
+    return isinstance(model, Ensemble) and type(model).forward is Ensemble.forward
+
+
+def for_each(
+    trainer: Any, model: Any, batch: Batch, function: Callable[[Any, Batch, jax.Array], Any]
+) -> Any:
+    """`function(model, batch, rng)`, which for an ensemble is mapped over the members."""
+    if trainer.steps.ndim:
+        raise ValueError("This is a stack of trainers. Step it with jax.vmap(ptn.Trainer.step).")
+    if not is_ensemble(model):
+        return function(model, batch, trainer.rng)
+    if settings_of(model).hooks:
+        raise ValueError(
+            "Trainer runs each member alone, and would skip the hooks on the Ensemble itself. "
+            'Register them with at="members".'
+        )
+    require_size(model.members, model.n, ("members",))
+    rows, merge = model._split(batch)
+    arguments = mapped_alike((model.members, rows, jax.random.split(trainer.rng, model.n)))
+    return jax.vmap(lambda member, row, rng: function(member, merge(row), rng))(*arguments)
+
+
+def named(flags: Any) -> str:
+    """For a message: which members have their flag set."""
+    found = [str(index) for index, flag in enumerate(flags) if flag]
+    return f"member{'s' * (len(found) > 1)} {', '.join(found)}"
