@@ -171,6 +171,7 @@ def cases() -> dict[str, Pair]:
         "8 members: 32x8x14x14 to 16, k3": Conv(32, 8, 16, (14, 14), 3).pair().vmapped(8),
         "64 members: 1x32x16x16 to 32, k3": Conv(1, 32, 32, (16, 16), 3).pair().vmapped(64),
         "dense: 128x1024 to 768": _dense(128),
+        "dense: 8x1024 to 768": _dense(8),
         "dense: 1x1024 to 768": _dense(1),
         "dense, bfloat16: 128x1024 to 768": _dense(128, "bfloat16"),
         "dense, bfloat16: 1x1024 to 768": _dense(1, "bfloat16"),

@@ -19,6 +19,31 @@ def test_value_and_gradients_match_numpy(batch):
         np.testing.assert_allclose(actual, wanted, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("batch", [(1,), (2, 3)])
+def test_few_rows_under_a_large_weight_match_the_plain_product_under_every_transform(batch):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(s, "f") for s in ((*batch, 260), (257, 260)))
+
+    def results(f, x, w):
+        def loss(x, w):
+            return jnp.sin(f(x, w) / 16).sum()
+
+        return (
+            jax.jvp(f, (x, w), (jnp.cos(x), jnp.sin(w))),
+            jax.grad(loss, (0, 1))(x, w),
+            jax.grad(lambda w: (jax.grad(loss)(x, w) ** 2).sum())(w),
+            jax.vmap(f, (0, None))(jnp.stack([x, 1 - x]), w),
+            jax.vmap(f, (None, 0))(x, jnp.stack([w, 1 - w])),
+        )
+
+    both = [jax.jit(results, static_argnums=0)(f, x, w) for f in (kernels.dense, jnp.inner)]
+    for actual, expected in zip(*map(jax.tree.leaves, both), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5 * abs(expected).max(), strict=True)
+    for platform, swapped in (("cpu", True), ("cuda", False)):
+        text = jax.export.export(kernels.dense, platforms=[platform])(x, w).mlir_module()
+        assert ("optimization_barrier" in text) == swapped
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("batch", [1, 4096])
 def test_narrow_types_accumulate_in_float32_in_both_passes(dtype, batch):
