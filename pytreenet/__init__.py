@@ -11,6 +11,7 @@ from pytreenet.core.module import Module
 from pytreenet.core.stacking import stack, unstack
 from pytreenet.core.state import tree_equal
 from pytreenet.inspection.net import Inspection, inspect
+from pytreenet.inspection.summary import summary
 from pytreenet.training.history import History, NonFiniteError
 from pytreenet.training.optimizer import Optimizer
 from pytreenet.training.sharding import shard
@@ -36,6 +37,7 @@ __all__ = [
     "shard",
     "stack",
     "stateful",
+    "summary",
     "tree_equal",
     "unstack",
 ]

@@ -180,6 +180,9 @@ class ModuleDict(Module):
             raise KeyError(f"There is no key {key!r}.{nearest(str(key), map(str, self))}")
         return read(self, key)
 
+    def _ipython_key_completions_(self) -> list[Any]:
+        return [*self]
+
     def __setitem__(self, key: Hashable, value: Any) -> None:
         assign(writable(self, key), key, value)
 

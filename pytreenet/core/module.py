@@ -399,6 +399,20 @@ class Module(Node, metaclass=classes.ModuleMeta):
     def __repr__(self) -> str:
         return rendering.render(self)
 
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        """Not `_repr_html_`, which treescope would embed beside the tree that it draws."""
+        bundle = {"text/plain": rendering.shortened(repr(self), 200)}
+        if rendering.shows_html():
+            from pytreenet.core import picturing
+
+            bundle["text/html"] = picturing.page(self)
+        return bundle
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        from pytreenet.core import picturing
+
+        return picturing.tree(self, path)
+
     def __dir__(self) -> list[str]:
         return sorted(
             {*super().__dir__(), *(k for k in map(str, keys_of(self)) if k.isidentifier())}

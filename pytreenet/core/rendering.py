@@ -1,10 +1,12 @@
 """A model as text, in PyTorch's style."""
 
 import itertools
+import sys
 import textwrap
 from typing import Any
 
 from pytreenet.core.arrays import describe, is_array, is_traced
+from pytreenet.core.classes import overrides
 from pytreenet.core.drafts import fields_of, settings_of
 from pytreenet.core.fields import Role, Undrawn
 from pytreenet.core.layout import Kind, Node
@@ -12,14 +14,8 @@ from pytreenet.core.reading import Packed
 
 
 def render(node: Any, top: bool = True) -> str:
-    name = "tuple" if isinstance(node, Packed) else type(node).__name__
-    if treedef := settings_of(node).treedef:
-        name = treedef.node_data()[0].__name__
-    try:
-        extra = node.extra_repr()
-    except Exception:  # JAX may have put anything in the leaves, and a repr must not fail
-        extra = own_fields(node)
-    rows = [(key, _child(value)) for key, _, value in fields_of(node) if _is_row(node, value)]
+    name, extra = class_name(node), extra_of(node)
+    rows = [(key, _child(value)) for key, _, value in fields_of(node) if is_row(node, value)]
     lines = [*extra.splitlines(), *_collapse(rows)]
     if rows or len(lines) > 1:
         text = f"{name}(\n{textwrap.indent(chr(10).join(lines), '  ')}\n)"
@@ -29,12 +25,49 @@ def render(node: Any, top: bool = True) -> str:
     return text + (f" [{', '.join(marks)}]" if marks else "")
 
 
-def _is_row(node: Any, value: Any) -> bool:
+def class_name(node: Any) -> str:
+    if treedef := settings_of(node).treedef:
+        return str(treedef.node_data()[0].__name__)
+    return "tuple" if isinstance(node, Packed) else type(node).__name__
+
+
+def extra_of(node: Any) -> str:
+    try:
+        return str(node.extra_repr())
+    except Exception:  # JAX may have put anything in the leaves, and a repr must not fail
+        return own_fields(node)
+
+
+def own_repr(node: Any) -> str | None:
+    """The repr of a module whose class writes its own, unless that fails."""
+    try:
+        return repr(node) if overrides(type(node), "__repr__") else None
+    except Exception:
+        return None
+
+
+def shortened(text: str, most: int) -> str:
+    """At most about `most` lines, for a notebook to keep."""
+    lines, half = text.splitlines(), most // 2
+    if len(lines) > most + 1:
+        lines[half:-half] = [f"  ... {len(lines) - 2 * half:,} more lines, which print() shows"]
+    return "\n".join(lines)
+
+
+def shows_html() -> bool:
+    """False in IPython's terminal, which asks for every format and uses the text."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell is None or "text/html" in shell.display_formatter.active_types
+
+
+def is_row(node: Any, value: Any) -> bool:
     return isinstance(value, Node) or (node._lists_functions and callable(value))
 
 
 def _child(value: Any) -> str:
-    return render(value, top=False) if isinstance(value, Node) else _value(value)
+    if not isinstance(value, Node):
+        return value_text(value)
+    return own_repr(value) or render(value, top=False)
 
 
 def _collapse(rows: list[tuple[Any, str]]) -> list[str]:
@@ -59,14 +92,14 @@ def _marks(node: Any) -> list[str]:
 def own_fields(node: Any) -> str:
     """The default `extra_repr`: the arrays and the public static values."""
     parts = [
-        f"{key}={_value(value, slot.role)}"
+        f"{key}={value_text(value, slot.role)}"
         for key, slot, value in fields_of(node)
-        if not _is_row(node, value) and not (slot.static and str(key).startswith("_"))
+        if not is_row(node, value) and not (slot.static and str(key).startswith("_"))
     ]
     return (", " if sum(map(len, parts)) < 80 else ",\n").join(parts)
 
 
-def _value(value: Any, role: Role | None = None) -> str:
+def value_text(value: Any, role: Role | None = None) -> str:
     if not is_array(value):
         return getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80)
     text = describe(value)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -11,10 +11,13 @@ from pytreenet.core.drafts import snapshot
 from pytreenet.core.module import Module
 from pytreenet.core.parcels import Parcel, pack
 from pytreenet.core.randomness import as_key
-from pytreenet.inspection import nonfinite, rerunning, tables
+from pytreenet.inspection import nonfinite, plots, rerunning, tables
 from pytreenet.inspection.findings import Findings, Globs, Outcome, Program, gather
 from pytreenet.inspection.recorder import base_of
 from pytreenet.inspection.views import Blob, Layer, Named, parameters_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Request(NamedTuple):
@@ -174,6 +177,10 @@ class Inspection:
         """
         found = nonfinite.origin(self)
         return None if found is None else found.name
+
+    def plot_gradients(self) -> "Figure":
+        """A matplotlib figure of the size of each blob's and each layer's gradient, by depth."""
+        return plots.gradients(self.blobs, self.params)
 
     def _table(self) -> tables.Table:
         terms = ({} if self.loss is None else {"loss": self.loss}) | self.losses

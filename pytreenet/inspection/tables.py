@@ -13,6 +13,14 @@ from pytreenet.core.parcels import pack
 
 _MOST_ROWS = 40
 
+# Where a viewer strips the style sheet, a notebook's own sets every cell to the right.
+_LEFT = ' style="text-align:left"'
+_STYLE = (
+    "<style>div.ptn-table table{font:inherit;color:inherit;margin:0;border-collapse:collapse}"
+    "div.ptn-table table :is(th,td){text-align:right;padding:.15em .7em;white-space:pre}"
+    "div.ptn-table thead{border-bottom:1px solid}div.ptn-table p{margin:.4em .7em}</style>"
+)
+
 BLOB_HEADER = "name", "shape", "mean", "deviation", "zeros", "gradient norm"
 
 
@@ -42,8 +50,7 @@ class Table:
 
         def line(tag: str, row: Sequence[str]) -> str:
             cells = (
-                f'<{tag} style="text-align:{"left" if index < self.words else "right"};'
-                f'padding:0.15em 0.7em;white-space:pre">{html.escape(cell)}</{tag}>'
+                f"<{tag}{_LEFT * (index < self.words)}>{html.escape(cell)}</{tag}>"
                 for index, cell in enumerate(row)
             )
             return f"<tr>{''.join(cells)}</tr>"
@@ -51,8 +58,9 @@ class Table:
         body = "".join(line("td", row) for row in self.rows)
         footer = html.escape(self.footer).replace("\n", "<br>")
         return (
-            '<div style="font-family:monospace"><table style="font:inherit;color:inherit">'
-            f"<thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>{footer}</div>"
+            f'<div class="ptn-table" style="font-family:monospace">{_STYLE}'
+            f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
+            f"<p>{footer}</p></div>"
         )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
@@ -12,9 +12,12 @@ from pytreenet.core import unrolling, walking
 from pytreenet.core.arrays import describe
 from pytreenet.core.drafts import keys_of
 from pytreenet.core.errors import dotted, nearest
-from pytreenet.inspection import rerunning, tables
+from pytreenet.inspection import plots, rerunning, tables
 from pytreenet.inspection.recorder import Found
 from pytreenet.nn.ensemble import Ensemble
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 V = TypeVar("V")
 
@@ -34,6 +37,13 @@ class Blob:
     @property
     def shape(self) -> Any:
         return jax.tree.map(jax.numpy.shape, self.data)
+
+    def plot(self, index: plots.Index = 0, *, diff: bool = False) -> "Figure":
+        """A matplotlib figure of the feature maps in the last three axes, or of their gradient.
+
+        `index` chooses along the axes before those: the example, or `(member, example)`.
+        """
+        return plots.maps(self, index, diff)
 
     def __repr__(self) -> str:
         return repr(tables.of_blobs([self]))
@@ -106,6 +116,13 @@ class Layer:
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Run the layer alone, with the same random draws, on its own inputs or on these."""
         return rerunning.alone(self._found, inputs, kwargs)
+
+    def plot(self, index: plots.Index = 0, *, diff: bool = False) -> "Figure":
+        """A matplotlib figure of the layer's filters, or of their gradient.
+
+        `index` chooses the member of an ensemble.
+        """
+        return plots.filters(self, self._found.axes.ndim, index, diff)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "module" not in vars(self):

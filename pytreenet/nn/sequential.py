@@ -56,6 +56,9 @@ class Sequential(ModuleList):
             raise KeyError(f"There is no layer {index!r}.{nearest(index, map(str, self._keys()))}")
         return read(self, index)
 
+    def _ipython_key_completions_(self) -> list[Hashable]:
+        return self._keys()
+
     def _admit(self, layer: Any) -> None:
         if isinstance(layer, type):
             raise TypeError(f"Sequential got the class {layer.__name__}. Use {layer.__name__}().")

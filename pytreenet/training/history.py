@@ -1,6 +1,11 @@
 """What `fit` reports: its history, and the error that stops it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pytreenet.inspection import plots
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class History(dict[str, list[Any]]):
@@ -14,6 +19,10 @@ class History(dict[str, list[Any]]):
         super().__init__(loss=[])
         self.step_losses: list[Any] = []
         self.interrupted = False
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure: the loss at each step, and each value by epoch beside its twin."""
+        return plots.history(self, self.step_losses)
 
 
 class NonFiniteError(FloatingPointError):

@@ -1,0 +1,79 @@
+"""Counting the floating-point operations of a jaxpr.
+
+A multiply-add of a matrix product or a convolution counts two, and nothing else counts. A
+convolution counts as its definition does, whatever algorithm will run it: every tap at every
+output position, padding included, and for a transposed one at every input position.
+"""
+
+import math
+from typing import Any
+
+_KERNELS = "conv_forward", "conv_input_grad", "conv_weight_grad"
+
+_UNKNOWN_REPEATS = {"while": "a while loop", "pallas_call": "a Pallas kernel"}
+
+
+class Counter:
+    """`repeats` gathers the things whose body was counted once, though it may run more often."""
+
+    def __init__(self) -> None:
+        self.repeats: set[str] = set()
+        self._known: dict[int, int] = {}
+
+    def of_equation(self, equation: Any) -> int:
+        name, params = equation.primitive.name, equation.params
+        if name in ("dot_general", "ragged_dot_general"):
+            return 2 * _product(equation)
+        if name == "conv_general_dilated":
+            return 2 * _convolution(equation)
+        if name in _KERNELS:
+            return 2 * _kernel(equation)
+        if name == "cond":
+            return max(map(self._of_jaxpr, params["branches"]))
+        inner = [params["jaxprs"].solve] if name == "custom_linear_solve" else params.values()
+        once = sum(map(self._of_jaxpr, inner))
+        if once and name in _UNKNOWN_REPEATS:
+            self.repeats.add(_UNKNOWN_REPEATS[name])
+        if name == "shard_map":  # its body has one device's shapes
+            return once * math.prod(int(params["mesh"].shape[a]) for a in _manual_axes(params))
+        return once * int(params["length"]) if name == "scan" else once
+
+    def _of_jaxpr(self, jaxpr: Any) -> int:
+        if id(jaxpr) not in self._known:
+            self._known[id(jaxpr)] = sum(map(self.of_equation, getattr(jaxpr, "eqns", ())))
+        return self._known[id(jaxpr)]
+
+
+def _manual_axes(params: dict[str, Any]) -> Any:
+    return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
+
+
+def _shapes(equation: Any) -> list[tuple[int, ...]]:
+    """Those of the two operands and of the result."""
+    return [each.aval.shape for each in (*equation.invars[:2], equation.outvars[0])]
+
+
+def _product(equation: Any) -> int:
+    left, right, _ = _shapes(equation)
+    ragged = equation.params.get("ragged_dot_dimension_numbers")
+    numbers = ragged.dot_dimension_numbers if ragged else equation.params["dimension_numbers"]
+    (_, contracted), (_, batch) = numbers
+    paired = {*contracted, *batch, *(ragged.rhs_group_dimensions if ragged else ())}
+    return math.prod(left) * math.prod(n for axis, n in enumerate(right) if axis not in paired)
+
+
+def _convolution(equation: Any) -> int:
+    x, weight, y = _shapes(equation)
+    x_axes, _, y_axes = equation.params["dimension_numbers"]
+    axes = zip(x_axes[2:], y_axes[2:], equation.params["lhs_dilation"], strict=True)
+    positions = (min(x[i], y[o]) if dilation > 1 else y[o] for i, o, dilation in axes)
+    return int(y[y_axes[0]] * math.prod(positions) * math.prod(weight))
+
+
+def _kernel(equation: Any) -> int:
+    """See `kernels/primitives.py` for the layout."""
+    first, second, result = _shapes(equation)
+    geometry = equation.params["geometry"]
+    own = geometry.rank + 2  # the axes before these are the members'
+    weight = result if equation.primitive.name == "conv_weight_grad" else second
+    return int(math.prod((*result[:-own], first[-own], *geometry.out, *weight[-own:])))
