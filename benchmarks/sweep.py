@@ -3,13 +3,13 @@
 import math
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from benchmarks.kernels import ROLES, Conv
-from benchmarks.timing import interleaved, milliseconds, print_header, print_row
+from benchmarks.timing import interleaved, milliseconds, print_header, print_row, seconds
 from pytreenet import kernels
 
-ALGORITHMS = ("xla", "patches", "taps", "winograd")
+ALGORITHMS = ("xla", "patches", "taps", "winograd", "folded")
 
 
 def shapes(seed: int) -> Iterator[Conv]:
@@ -40,6 +40,13 @@ def shapes(seed: int) -> Iterator[Conv]:
             yield conv
 
 
+def race(calls: dict[str, Callable[[], object]], rounds: int, turn: float) -> dict[str, float]:
+    """`interleaved`, but a call of over half a second that is far behind is timed only once."""
+    first = {key: seconds(call) for key, call in calls.items()}
+    limit = max(0.5, 10 * min(first.values()))
+    return first | interleaved({k: c for k, c in calls.items() if first[k] < limit}, rounds, turn)
+
+
 def every_algorithm(conv: Conv, rounds: int) -> None:
     """A row for each map: the data to which the rules in `kernels/choice.py` are fitted."""
     pair = conv.pair()
@@ -49,7 +56,7 @@ def every_algorithm(conv: Conv, rounds: int) -> None:
             with kernels.use_conv_algorithm(name):
                 if conv.algorithms()[i] == name:
                     calls[name] = pair.call("ours", role)
-        times = interleaved(calls, rounds, 0.005)
+        times = race(calls, rounds, 0.005)
         print_row(
             conv,
             role,
@@ -70,9 +77,7 @@ def main(count: int, seed: int, rounds: int, algorithms: bool) -> None:
     ratios = []
     for conv in convs:
         pair = conv.pair()
-        times = interleaved(
-            {side: pair.call(side, "all") for side in ("ours", "stock")}, rounds, 0.02
-        )
+        times = race({side: pair.call(side, "all") for side in ("ours", "stock")}, rounds, 0.02)
         ratios.append(times["stock"] / times["ours"])
         print_row(
             conv,

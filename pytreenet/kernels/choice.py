@@ -3,17 +3,17 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.kernels.algorithms import patches, phases, winograd
+from pytreenet.kernels.algorithms import folded, patches, phases, winograd
 from pytreenet.kernels.geometry import Geometry
 
-Algorithm = Literal["xla", "patches", "taps", "winograd"]
+Algorithm = Literal["xla", "patches", "taps", "winograd", "folded"]
 
 # Part of the key of every jit cache, so a function traced under one value is not reused by another.
 _override = jax.make_user_context(None)
@@ -56,6 +56,11 @@ class Problem:
     dtype: np.dtype[np.generic]
     platform: str
 
+    def folded(self) -> "Problem":
+        """The problem of stride 1 that `folded` makes of this one."""
+        inputs = self.inputs * math.prod(self.geometry.stride)
+        return replace(self, geometry=folded.geometry(self.geometry), inputs=inputs)
+
     def scratch(self, algorithm: Algorithm) -> int:
         """About how many values an algorithm holds for each example, beyond operands and result."""
         g = self.geometry
@@ -90,7 +95,7 @@ def choose(p: Problem, settings: Settings) -> ConvAlgorithms:
         if settings.override in able:
             choices.append(settings.override)
         else:
-            choices.append(_fastest(role, p, able) if p.platform == "cpu" else "xla")
+            choices.append(_fastest(role, p, settings) if p.platform == "cpu" else "xla")
     return ConvAlgorithms(*choices)
 
 
@@ -114,6 +119,8 @@ def _applicable(role: str, p: Problem, settings: Settings) -> set[Algorithm]:
         able.add("patches")
     if _terms(role, p) <= _MOST_TERMS:
         able.add("taps")
+    if max(g.stride) > 1 and max(g.dilation) == 1:
+        able.add("folded")
     direct = p.dtype.itemsize > 4 or settings.precision in ("highest", "float32", "F32_F32_F32")
     plain = set(g.stride) == set(g.dilation) == {1}
     if plain and not direct and 1 < max(g.kernel) < winograd.most_points(g):
@@ -121,12 +128,15 @@ def _applicable(role: str, p: Problem, settings: Settings) -> set[Algorithm]:
     return able
 
 
-def _fastest(role: str, p: Problem, able: set[Algorithm]) -> Algorithm:
+def _fastest(role: str, p: Problem, settings: Settings) -> Algorithm:
     """The rules for a CPU, fitted to `python -m benchmarks sweep --algorithms`."""
+    able = _applicable(role, p, settings)
     if "taps" in able and _taps_wins(role, p):
         return "taps"
     if "winograd" in able and _winograd_wins(role, p):
         return "winograd"
+    if "folded" in able and _folded_wins(role, p, settings):
+        return "folded"
     if "patches" in able and _patches_wins(role, p):
         return "patches"
     return "xla"
@@ -141,16 +151,37 @@ def _taps_wins(role: str, p: Problem) -> bool:
     return p.inputs == 1 and p.outputs <= 4
 
 
-def _winograd_wins(role: str, p: Problem) -> bool:
+def _winograd_gain(p: Problem) -> float:
+    """Direct arithmetic's multiplications over `winograd`'s, with its transforms counted in."""
     g = p.geometry
     direct = p.batch * math.prod(g.out) * g.taps
     if direct * p.inputs * p.outputs * g.groups < 1e7:  # a dozen passes do not pay on so little
-        return False
+        return 0
     # Transforming one value at one point costs about 20 multiplications.
     overhead = 1 + 20 / p.inputs + 20 / p.outputs
-    gain = direct / (overhead * winograd.work(g, p.batch, winograd.tile(g, p.batch)))
+    return direct / (overhead * winograd.work(g, p.batch, winograd.tile(g, p.batch)))
+
+
+def _winograd_wins(role: str, p: Problem) -> bool:
     # The others run a weight gradient at about half the speed of a forward pass.
-    return gain >= (1.0 if role == "weight_grad" else 1.3)
+    least = {"forward": 1.1, "input_grad": 1.3, "weight_grad": 0.9}[role]
+    return _winograd_gain(p) >= least * (1.3 if p.geometry.rank == 1 else 1)
+
+
+def _folded_wins(role: str, p: Problem, settings: Settings) -> bool:
+    g, inner = p.geometry, p.folded()
+    if g.groups > 1 or g.rank != 2 or g.taps == 1:
+        return False
+    if g.kernel == g.stride:  # one product, and nothing is copied twice
+        return True
+    overlaps = all(k >= 2 * s for k, s in zip(g.kernel, g.stride, strict=True))
+    if role == "input_grad" and overlaps and p.outputs <= 16:  # XLA's own is slowest there
+        return True
+    if "winograd" not in _applicable(role, inner, settings):
+        return False
+    real = g.taps / (inner.geometry.taps * math.prod(g.stride))  # the rest of the taps are zeros
+    least = {"forward": 1.5, "input_grad": 1.3, "weight_grad": 0.95}[role]
+    return real * _winograd_gain(inner) >= least
 
 
 def _patches_wins(role: str, p: Problem) -> bool:
@@ -162,13 +193,20 @@ def _patches_wins(role: str, p: Problem) -> bool:
         return False
     if g.rank == 3:  # XLA's own is several times slower here than in two dimensions
         return True
+    strided = max(g.stride) > 1
+    if strided and g.rank == 1 and g.groups == 1:
+        return False
     mirrors = patches.mirrors(g, p.inputs, p.outputs)
     copied, other = (p.outputs, p.inputs) if mirrors else (p.inputs, p.outputs)
     if role == "weight_grad":
+        if strided and g.groups == 1 and g.taps > 9 and 4 < copied < 24:
+            return False
         return g.groups > 1 or copied == 1 or other >= 96 or (g.taps <= 9 and other >= 4 * copied)
     if (role == "forward") != mirrors:  # gather the patches, then multiply
+        if not strided:
+            return copied <= 4 and other >= max(16 * copied, 32)
         return g.taps <= 9 and copied >= 8 and other >= max(2 * copied, 96)
     # Multiply, then add the patches up.
-    if max(g.stride) > 1 and (g.groups > 1 or g.span == g.stride):
-        return True
-    return other >= 4 * copied
+    if strided:
+        return g.groups > 1 or g.span == g.stride or (copied <= 4 and other >= 4 * copied)
+    return other >= (4 if g.taps <= 25 else 8) * copied

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pytreenet.kernels.algorithms import patches, taps, winograd, xla
+from pytreenet.kernels.algorithms import folded, patches, taps, winograd, xla
 from pytreenet.kernels.algorithms.split import Map, by_examples, by_members
 from pytreenet.kernels.choice import Problem, Settings, choose
 from pytreenet.kernels.geometry import Geometry, Ints
@@ -47,7 +47,12 @@ def execute(
     *_, inputs, outputs = result_shape(role, one_a, one_b, g) if role == "weight_grad" else one_b
     problem = Problem(g, one_a[0], inputs, outputs // g.groups, dtype, platform)
     name = getattr(choose(problem, settings), role)
+    if folds := name == "folded":
+        problem = problem.folded()
+        name = getattr(choose(problem, settings), role)
     run: Map = getattr(_ALGORITHMS[name], role)
+    if folds:
+        run = folded.around(run, role)
 
     # A loop over an axis that may be sharded would leave all devices but one idle.
     mesh = jax.typeof(a).sharding.mesh

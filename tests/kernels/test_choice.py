@@ -29,7 +29,9 @@ def test_each_family_of_shapes_gets_its_algorithm():
     assert set(chosen()) == {"winograd"}
     assert set(chosen(w=(48, 64, 1, 1))) == {"patches"}
     assert set(chosen(w=(64, 1, 3, 3), groups=64)) == {"taps"}
-    assert chosen(stride=(2, 2)).weight_grad == "patches"
+    assert chosen(w=(128, 64, 3, 3), stride=(2, 2)).forward == "patches"
+    assert set(chosen(w=(48, 64, 2, 2), stride=(2, 2))) == {"folded"}
+    assert set(chosen(dilation=(2, 2))) == {"xla"}
 
 
 def test_float64_and_the_highest_precision_get_direct_arithmetic():
@@ -46,6 +48,17 @@ def test_the_highest_precision_is_exact_on_integers_even_after_a_fast_call():
     assert not np.array_equal(conv(x, w), exact)
     with jax.default_matmul_precision("highest"):
         np.testing.assert_array_equal(conv(x, w), exact)
+
+
+def test_the_highest_precision_is_exact_inside_a_folded_convolution():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-9, 9, s).astype("f") for s in ((9, 32, 35, 38), (48, 32, 7, 7)))
+    exact = jax.lax.conv(x, w, (2, 2), ((1, 1), (1, 1)))
+    with kernels.use_conv_algorithm("folded"):
+        fast = conv(x, w, stride=(2, 2))
+        with jax.default_matmul_precision("highest"):
+            np.testing.assert_array_equal(conv(x, w, stride=(2, 2)), exact)
+    assert 0 < abs(fast - exact).max() <= 1e-4 * abs(exact).max()
 
 
 def test_an_override_reaches_a_function_that_jit_has_already_traced():

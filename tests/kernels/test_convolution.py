@@ -12,7 +12,7 @@ from jax import lax
 from pytreenet import kernels
 from pytreenet.kernels import execute
 
-ALGORITHMS = ("xla", "patches", "taps", "winograd")
+ALGORITHMS = ("xla", "patches", "taps", "winograd", "folded")
 
 
 def normal(seed, *shape, dtype=np.float32):
@@ -74,7 +74,8 @@ def algorithm(request):
 
 
 def small_case(algorithm):
-    x, w, options = normal(0, 2, 2, 5, 4), normal(1, 3, 2, 2, 3), plain(padding=((1, 0), (1, 1)))
+    x, w = normal(0, 2, 2, 5, 4), normal(1, 3, 2, 2, 3)
+    options = plain(padding=((1, 0), (1, 1)), stride=(1, 2 if algorithm == "folded" else 1))
     assert set(kernels.conv_algorithms(x.shape, w.shape, **options)) == {algorithm}
     return x, w, partial(kernels.conv, **options), partial(reference, **options)
 
@@ -99,9 +100,21 @@ def test_value_and_gradients_match_lax_on_random_shapes(algorithm, seed):
         ((2, 3, 17, 16), (5, 3, 8, 8), plain(stride=(8, 8), padding=((0, 0), (0, 0)))),
         ((7, 48, 21, 18), (40, 48, 3, 3), plain()),
         ((7, 24, 21, 18), (20, 24, 5, 5), plain()),
+        ((9, 32, 35, 38), (48, 32, 7, 7), plain(stride=(2, 2))),
         ((2, 2, 300), (3, 2, 251), plain(1)),
     ],
-    ids=["1x1", "1x1 strided", "grey", "colour", "depthwise", "patchify", "3x3", "5x5", "long"],
+    ids=[
+        "1x1",
+        "1x1 strided",
+        "grey",
+        "colour",
+        "depthwise",
+        "patchify",
+        "3x3",
+        "5x5",
+        "7x7 strided",
+        "long",
+    ],
 )
 def test_the_automatic_choice_matches_lax(x, w, options):
     arrays = normal(0, *x), normal(1, *w), normal(2, w[0])
@@ -165,7 +178,7 @@ def test_scan_and_checkpoint_match_lax(algorithm):
     x, w, ours, theirs = small_case(algorithm)
 
     def scanned(f, x, w):
-        step = jax.checkpoint(lambda x, w: (jnp.tanh(0.2 * f(x, w)[:, :2]), None))
+        step = jax.checkpoint(lambda x, w: (jnp.tanh(0.2 * jnp.resize(f(x, w), x.shape)), None))
         return lax.scan(step, x, jnp.stack([w, 1 - w]))[0]
 
     assert_close(*(value_and_pullback(partial(scanned, f), x, w) for f in (ours, theirs)))
@@ -253,9 +266,10 @@ def scattered(x, w, b, *, stride, padding, output_padding, dilation, groups):
     "options",
     [
         plain(output_padding=(0, 1), dilation=(1, 1), padding=((1, 0), (0, 0))),
+        plain(output_padding=(1, 0), stride=(2, 3), padding=((1, 0), (0, 1))),
         plain(output_padding=(1, 2), stride=(2, 1), dilation=(1, 3), groups=2),
     ],
-    ids=["plain", "strided"],
+    ids=["plain", "strided", "dilated"],
 )
 def test_conv_transpose_matches_its_definition(algorithm, options):
     arrays = normal(0, 2, 4, 5, 3), normal(1, 4, 3, 3, 2), normal(2, 3 * options["groups"])

@@ -55,6 +55,18 @@ def test_a_sharded_batch_stays_sharded(kind, algorithm):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_sharded_batch_stays_sharded_when_folded(kind):
+    conv = partial(kernels.conv, stride=(2, 2), padding=EDGES, dilation=(1, 1), groups=1)
+    f = jax.jit(jax.value_and_grad(lambda x, w: jnp.sin(conv(x, w)).sum(), (0, 1)))
+    with jax.set_mesh(mesh_of(kind)), kernels.use_conv_algorithm("folded"):
+        args = jax.device_put(X, P("data")), jax.device_put(PARAMS[0], P())
+        compiled = f.lower(*args).compile()
+        actual = compiled(*args)
+    assert "all-gather" not in compiled.as_text()
+    assert_as_on_one_device(actual, f, (X, PARAMS[0]))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_a_sharded_batch_needs_no_mesh_context(kind):
     x = jax.device_put(X, NamedSharding(mesh_of(kind), P("data")))
     assert_as_on_one_device(step(PARAMS, x))
