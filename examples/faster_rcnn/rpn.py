@@ -78,9 +78,9 @@ class Proposals(ptn.Module):
         self, rpn_cls_prob: jax.Array, rpn_bbox_pred: jax.Array, im_info: jax.Array
     ) -> jax.Array:
         top, keep = self.in_training if self.training else self.in_testing
-        # The first half of the channels is background.
-        scores = _by_anchor(lax.stop_gradient(rpn_cls_prob[:, len(self.anchors) :]))
-        deltas = _by_anchor(lax.stop_gradient(rpn_bbox_pred)).reshape(-1, 4)
+        chances, deltas, im_info = lax.stop_gradient((rpn_cls_prob, rpn_bbox_pred, im_info))
+        scores = _by_anchor(chances[:, len(self.anchors) :])  # the first half is background
+        deltas = _by_anchor(deltas).reshape(-1, 4)
         anchors = boxes.tile(self.anchors, *rpn_bbox_pred.shape[2:])
         regions = boxes.clip(boxes.decode(anchors, deltas), im_info)
 
