@@ -1,6 +1,7 @@
 """Checkpoints as Orbax folders, to which each process writes its own shards."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet.checkpoint.format import EXTRA, CheckpointError, damaged, from_metadata, to_metadata
+from pytreenet.core.meshes import automatic
 
 SUFFIX = ".orbax"
 
@@ -39,6 +41,30 @@ def holds_checkpoint(path: Path) -> bool:
     return path.is_dir() and any(each.name.isdigit() for each in path.iterdir())
 
 
+def _checksum(array: Any) -> int:
+    """The sum of word `i` times `2 i + 1`, modulo 2**32. Orbax does not notice a changed bit.
+
+    Unlike a CRC, devices can add it up from their shards, however the array is split.
+    """
+    word = np.dtype(f"uint{8 * min(array.dtype.itemsize, 4)}")
+    if getattr(array, "is_fully_addressable", True):
+        words = np.ascontiguousarray(array).reshape(-1).view(word)
+        return int((words * (2 * np.arange(words.size, dtype=np.uint32) + 1)).sum(dtype=np.uint32))
+    return int(_sum_of_shards(array, array.sharding.mesh, word))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _sum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
+    def total(array: jax.Array) -> jax.Array:
+        words = jnp.atleast_1d(array).view(word).astype(jnp.uint32)
+        position = jnp.zeros((), jnp.uint32)
+        for axis, size in enumerate(words.shape):
+            position = position * size + jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+        return (words * (2 * position + 1)).sum(dtype=jnp.uint32)
+
+    return automatic(mesh, total, lambda _: jax.sharding.PartitionSpec(), array)
+
+
 def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
     if path.is_file():
         raise NotADirectoryError(f"{path} is a file, and {SUFFIX} names a folder. Move it away.")
@@ -47,7 +73,8 @@ def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) ->
         entry: dict[str, Any] = {"shape": list(array.shape)}
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             entry["key"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
-        entries[name] = entry | {"dtype": array.dtype.name, "stored": list(array.shape)}
+        entry |= {"dtype": array.dtype.name, "stored": list(array.shape), "sum": _checksum(array)}
+        entries[name] = entry
         if array.size:  # Orbax refuses an empty array. By number, because it parses names.
             local = isinstance(array, jax.Array) and array.is_fully_addressable
             stored[str(index)] = np.asarray(array) if local and jax.process_count() > 1 else array
@@ -116,4 +143,6 @@ class Folder:
             self.expect({name: None})
         if (array := self._ready.pop(name, None)) is None:
             array = np.zeros(entry["stored"], jnp.dtype(entry["dtype"]))
+        if _checksum(array) != entry["sum"]:
+            raise damaged(self.path, f"{name!r} does not match its checksum")
         return jax.random.wrap_key_data(array, impl=entry["key"]) if "key" in entry else array

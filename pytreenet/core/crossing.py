@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from pytreenet.core.arrays import describe
 from pytreenet.core.drafts import Entry, Scope, draft_of, fields_of, shape_pass, snapshot, thaw
 from pytreenet.core.errors import Path
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Kind, Node
+from pytreenet.core.meshes import sharded_like
 from pytreenet.core.parcels import Parcel, pack
 from pytreenet.core.walking import nodes, require_initialised
 from pytreenet.core.writing import writable
@@ -100,6 +102,8 @@ def _absorb(node: Node, after: Node) -> None:
         elif not (old and old.slot == slot and (slot.kind is Kind.STATIC or old.value is value)):
             if isinstance(value, Node):
                 value = thaw(value, draft.scope, (*draft.path, key))
+            elif old and describe(old.value) == describe(value) and isinstance(value, jax.Array):
+                value = sharded_like(value, old.value)
             entry = writable(node, key).entries.setdefault(key, Entry(slot, value))
             entry.slot, entry.value = slot, value
 

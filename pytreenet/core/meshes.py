@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 
@@ -34,18 +35,58 @@ def _explicit(mesh: Mesh, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in kept)))
 
 
-def mapped_alike(tree: Any) -> Any:
-    """Under Explicit axes, `vmap` needs the first axis of all its arguments sharded one way."""
-    shardings = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves(tree))
-    lead = next((sharding for sharding in shardings if sharding.spec[0] is not None), None)
-    if lead is None:
-        return tree
-    taken = set(jax.tree.leaves(lead.spec[0]))
+def put(array: Any, placement: Any) -> Any:
+    """`jax.device_put`, which by itself cannot spread a typed key over several processes."""
+    if not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.device_put(array, placement)
+    data = jax.device_put(jax.random.key_data(array), placement)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
 
-    def follow(leaf: jax.Array) -> jax.Array:
+
+# Under Auto axes, and with no mesh, an array's type has no sharding and the rest does nothing.
+
+
+def gathered(array: Any, axes: int | None = None) -> Any:
+    """`array`, whole on every device along its first `axes` axes, or along all."""
+    if array is None:
+        return None
+    spec = tuple(jax.typeof(array).sharding.spec)
+    return _as(array, array, [None if axes is None or i < axes else s for i, s in enumerate(spec)])
+
+
+def sharded_like(array: Any, other: Any) -> Any:
+    return _as(array, other, jax.typeof(other).sharding.spec)
+
+
+def _as(array: Any, on_mesh: Any, spec: Any) -> Any:
+    mesh, now = jax.typeof(on_mesh).sharding.mesh, jax.typeof(array).sharding.spec
+    if not mesh.explicit_axes or tuple(spec) == tuple(now):
+        return array
+    if isinstance(on_mesh, jax.Array) and not isinstance(on_mesh, jax.core.Tracer):
+        mesh = getattr(on_mesh.sharding, "mesh", mesh)
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def mapped_alike(stack: Any, *others: Any) -> Any:
+    """The arguments of a `vmap`, which wants all first axes sharded one way: as the stack's are."""
+    arrays = jax.tree.leaves(stack)
+    leads = {jax.typeof(array).sharding.spec[0] for array in arrays}
+    if len(leads) != 1 or (lead := leads.pop()) is None:
+        return jax.tree.map(lambda leaf: gathered(leaf, 1), (stack, *others))
+    taken = set(jax.tree.leaves(lead))
+
+    def follow(leaf: jax.Array) -> Any:
         own = tuple(jax.typeof(leaf).sharding.spec)[1:]
         rest = (None if taken & set(jax.tree.leaves(axes)) else axes for axes in own)
-        spec = PartitionSpec(lead.spec[0], *rest)
-        return jax.sharding.reshard(leaf, NamedSharding(lead.mesh, spec))  # type: ignore[no-any-return]
+        return _as(leaf, arrays[0], (lead, *rest))
 
-    return jax.tree.map(follow, tree)
+    return stack, *jax.tree.map(follow, others)
+
+
+def row(table: Any, position: jax.Array) -> jax.Array:
+    """`table[position]`. JAX has no rule for that where `vmap` hides a sharded axis of positions."""
+    table = jnp.asarray(table)
+    if not jax.typeof(position).sharding.mesh.explicit_axes:
+        return jax.lax.dynamic_index_in_dim(table, position, keepdims=False)
+    chosen = jax.lax.broadcasted_iota(position.dtype, table.shape, 0) == position
+    return jnp.where(chosen, gathered(table, 1), 0).sum(0).astype(table.dtype)

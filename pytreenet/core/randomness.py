@@ -17,6 +17,9 @@ from pytreenet.core.arrays import describe
 from pytreenet.core.drafts import Draft, Mode, shape_pass
 from pytreenet.core.errors import Path, dotted
 from pytreenet.core.layout import Node
+from pytreenet.core.meshes import row
+
+_PASS_OR_EVAL = "Pass rng=key, or use model.eval() for inference."
 
 
 def as_key(seed: Any, name: str) -> Any:
@@ -80,7 +83,7 @@ class Stream:
         turns = [step for step in path if isinstance(step, Turn)]
         words = words.reshape(*(len(turn.span) for turn in turns), 2)
         for turn in turns:
-            words = jax.lax.dynamic_index_in_dim(words, turn.position, keepdims=False)
+            words = row(words, turn.position)
         return _fold(self.key, words)  # type: ignore[no-any-return]
 
     def rewind(self, draws: int) -> None:
@@ -113,8 +116,8 @@ def next_key(node: Node) -> jax.Array:
     if not draft.scope.streams:
         raise RuntimeError(
             f"{name} draws random numbers, but the call has no rng=. "
-            "Pass rng=key, or use model.eval() for inference."
-            + ("" if draft.path else " Neither reaches a layer that is not a field of the model.")
+            + ("Pass rng=key." if not draft.settings.training else _PASS_OR_EVAL)
+            + ("" if draft.path else " If another model calls it, make it a field of that model.")
         )
     stream = draft.scope.streams[-1]
     if stream.trace != get_opaque_trace_state():

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pytreenet.core import meshes
 from pytreenet.core.arrays import (
     describe,
     detach,
@@ -134,7 +135,7 @@ def write(
             if new.dtype != old.dtype and not keep_dtype(new, old):
                 new = new.astype(old.dtype)
             if not keep_device and (placement := placement_of(old)) and not is_traced(new):
-                new = jax.device_put(new, placement)
+                new = meshes.put(new, placement)
         if entry not in written:
             entry.value, written[entry] = new, name
         elif not (is_traced(new) or is_traced(old) or _same(old, new)):

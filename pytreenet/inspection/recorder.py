@@ -14,6 +14,7 @@ from pytreenet.core.calling import entered, forward_of
 from pytreenet.core.crossing import Strays, strays_of
 from pytreenet.core.drafts import Draft, Mode, draft_of
 from pytreenet.core.errors import Path, dotted
+from pytreenet.core.meshes import row
 from pytreenet.core.observing import Run
 from pytreenet.core.parcels import pack
 from pytreenet.core.precision import compute_dtype
@@ -183,7 +184,7 @@ def _copied(value: Any) -> Any:
 def _own(array: Any, path: Path) -> Any:
     """Within an ensemble, this member's row."""
     for turn in (step for step in path if isinstance(step, Turn)):
-        array = jnp.asarray(array)[turn.position]
+        array = row(array, turn.position)
     return array
 
 

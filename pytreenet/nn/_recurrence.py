@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pytreenet.core.meshes import gathered
 from pytreenet.nn._inputs import for_product, widened
 from pytreenet.nn.linear import linear
 
@@ -68,7 +69,8 @@ def unroll(
 def _prepare(
     mode: str, weights: Weights, x: jax.Array, state: State | None
 ) -> tuple[jax.Array, _Inputs]:
-    weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = weights
+    # Weights that are split over devices are gathered once, and not at every step.
+    weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = map(gathered, weights)
     if mode == "GRU":  # the reset gate scales the state's share alone, so the two stay apart
         bypass = linear(x, weight_ih, bias_ih)
         drive = _zeros_like(bypass)

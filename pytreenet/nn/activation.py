@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.converting import inexact_dtype
 from pytreenet.core.errors import nearest
+from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
 from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
 from pytreenet.nn._indices import Limit, check
@@ -49,7 +50,7 @@ def prelu(input: Any, weight: Any) -> jax.Array:
     require_rank(slope, 1, "a weight")
     if slope.size != 1 and x.shape[1:2] != slope.shape:
         raise wrong_channels(x, 1, slope.size, f"(N, {slope.size}, ...)")
-    slope = slope.reshape([slope.size if axis == 1 else 1 for axis in range(x.ndim)])
+    slope = gathered(slope).reshape([slope.size if axis == 1 else 1 for axis in range(x.ndim)])
     return jnp.where(x > 0, x, (slope * x).astype(x.dtype))
 
 

@@ -11,6 +11,7 @@ from jax.nn.initializers import ones, zeros
 from pytreenet import kernels
 from pytreenet.core.drafts import shape_pass
 from pytreenet.core.fields import Buffer
+from pytreenet.core.meshes import sharded_like
 from pytreenet.core.module import Module
 from pytreenet.kernels.normalize import group_norm
 from pytreenet.nn._arguments import flag, number
@@ -169,10 +170,12 @@ class _RunningNorm(Module):
             if not len(x):
                 raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
             rate = self._rate()
-            self.running_mean, self.running_var = (
+            mean, var = (
                 ((1 - rate) * was.astype(now.dtype) + rate * now).astype(was.dtype)
                 for was, now in zip(old, jax.lax.stop_gradient(new), strict=True)
             )
+            self.running_mean = sharded_like(mean, self.running_mean)
+            self.running_var = sharded_like(var, self.running_var)
         return y
 
     def extra_repr(self) -> str:

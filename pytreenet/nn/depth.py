@@ -10,6 +10,7 @@ from pytreenet.core import walking
 from pytreenet.core.arrays import describe, is_array, to_jax
 from pytreenet.core.crossing import Crossing, Same, resolved
 from pytreenet.core.drafts import Mode, Scope, draft_of, thaw
+from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
 from pytreenet.core.observing import observer_beneath
 from pytreenet.core.parcels import Parcel, pack
@@ -101,11 +102,12 @@ class _Loop:
     def __init__(self, scan: Scan, apply: Callable[[Any, Any], Any]) -> None:
         self.draft, self.n, self.apply = draft_of(scan), scan.n, apply
         self.crossing = Crossing(scan._checked())
+        self.arrays = [gathered(array, 1) for array in self.crossing.arrays]
         self.runs: list[tuple[slice, Any]] = []  # some blocks, and what they wrote
 
     def unrolled(self, x: Any, count: int) -> Any:
         observer = observer_beneath(self.draft)
-        columns = [list(array[:count]) for array in self.crossing.arrays]
+        columns = [list(array[:count]) for array in self.arrays]
         for index in range(count):
             arrays, path = [column[index] for column in columns], (*self.draft.path, str(index))
             x, written = self.crossing.run(arrays, path, self._step(x), observer)
@@ -131,7 +133,7 @@ class _Loop:
                 )
             return after, written
 
-        arrays = [array[start:] if start else array for array in self.crossing.arrays]
+        arrays = [array[start:] if start else array for array in self.arrays]
         carry, written = jax.lax.scan(body, _carried(x), (jnp.arange(len(span)), arrays))
         self.runs.append((slice(start, None), written.unpack()))
         return carry.unpack()
@@ -145,7 +147,7 @@ class _Loop:
                 return parts[0]
             return jnp.concatenate(
                 [
-                    resolved(part, self.crossing.arrays)[rows] if isinstance(part, Same) else part
+                    resolved(part, self.arrays)[rows] if isinstance(part, Same) else part
                     for part, (rows, _) in zip(parts, self.runs, strict=True)
                 ]
             )

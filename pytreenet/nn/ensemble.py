@@ -63,7 +63,7 @@ class Ensemble(Stacked):
             )
             return pack(result), written, pack(found[known:], unique=True)
 
-        arguments = mapped_alike((crossing.arrays, rows, jnp.arange(self.n)))
+        arguments = mapped_alike(crossing.arrays, rows, jnp.arange(self.n))
         result, written, seen = jax.vmap(member)(*arguments)
         crossing.finish(written.unpack())
         found[known:] = seen.unpack()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn.initializers import ones, zeros
 
+from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
 from pytreenet.kernels import normalize as kernels
 from pytreenet.nn._arguments import axis_of, flag, number
@@ -33,7 +34,7 @@ def shaped(shape: tuple[int, ...], **arrays: Any) -> list[Any]:
         require_rank(array, len(shape), name)
         if array is not None and array.shape != shape:
             raise ValueError(f"Expected {name} of shape {shape}, got {array.shape}.")
-    return [*given.values()]
+    return [*map(gathered, given.values())]
 
 
 def scale_and_shift(

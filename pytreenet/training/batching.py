@@ -57,7 +57,8 @@ class Loader:
         for index, raw in enumerate(self.source):
             name = f"{self.name}'s batch {index}"
             batch = _convert(tuple(raw) if isinstance(raw, list) else raw, name, copy=True)
-            _lengths(batch, name)  # which may differ, as a graph's nodes and edges do
+            if type(raw) is not tuple or raw:
+                _lengths(batch, name)  # which may differ, as a graph's nodes and edges do
             yield tuple(batch) if isinstance(batch, tuple) else (batch,)
         if index < 0:
             raise ValueError(f"{self.name} gave no batch. Pass data that is not empty or used up.")
@@ -103,7 +104,8 @@ def _is_row(item: Any) -> bool:
 
 
 def size_of(batch: Batch) -> int:
-    return len(jax.tree.leaves(batch)[0])
+    """A model that makes its own data takes an empty batch, which counts as one example."""
+    return next((len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), 1)
 
 
 def _convert(data: Any, name: str, copy: bool) -> Any:

@@ -32,7 +32,7 @@ def for_each(
         )
     require_size(model.members, model.n, ("members",))
     rows, merge = model._split(batch)
-    arguments = mapped_alike((model.members, rows, jax.random.split(trainer.rng, model.n)))
+    arguments = mapped_alike(model.members, rows, jax.random.split(trainer.rng, model.n))
     return jax.vmap(lambda member, row, rng: function(member, merge(row), rng))(*arguments)
 
 

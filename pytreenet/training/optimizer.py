@@ -76,14 +76,14 @@ class Optimizer(Module):
         gradients = self._of_member(_gradients(grads, model, parameters))
         # An extra array with a row for each member, such as their losses, is handed out to them.
         size = (getattr(model, "n", None),) if self._per_member else None
-        each = {k: v for k, v in extra.items() if getattr(v, "shape", ())[:1] == size}
-        updates, state = self._mapped(lambda each, *args: self.tx.update(*args, **(extra | each)))(
-            each, gradients, self.state, own
-        )
-        updated = optax.apply_updates(own, updates)
-        model = model.with_arrays(
-            {full: updated[n] for full, n in zip(parameters, own, strict=True)}
-        )
+        rows = {k: v for k, v in extra.items() if getattr(v, "shape", ())[:1] == size}
+
+        def update(own: Any, gradients: Any, state: Any, rows: Any) -> Any:
+            updates, state = self.tx.update(gradients, state, own, **extra | rows)
+            return optax.apply_updates(own, updates), state
+
+        updated, state = self._mapped(update)(own, gradients, self.state, rows)
+        model = model.with_arrays(dict(zip(parameters, map(updated.get, own), strict=True)))
         warn_if_discarded("step", "opt, model", "opt")
         return self.replace(optax=_hold(state)), model
 
@@ -105,7 +105,7 @@ class Optimizer(Module):
     def _mapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self._per_member:
             return function
-        return lambda *args: jax.vmap(function)(*mapped_alike(args))
+        return lambda *args: jax.vmap(function)(*mapped_alike(*args))
 
     def _require_same_names(self, parameters: Mapping[str, Any]) -> None:
         new, gone = parameters.keys() - set(self.names), set(self.names) - parameters.keys()

@@ -53,7 +53,7 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
         return dataclasses.replace(value, placement=sharding)
     if isinstance(value, jax.ShapeDtypeStruct):
         return value.update(sharding=sharding)
-    return jax.device_put(value, sharding)
+    return meshes.put(value, sharding)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Plan:
             there = is_traced(leaf) or getattr(getattr(leaf, "sharding", 0), "mesh", 0) == self.mesh
             if there or not hasattr(leaf, "shape"):
                 return leaf
-            return jax.device_put(leaf, NamedSharding(self.mesh, self.of_rows(leaf.shape)))
+            return meshes.put(leaf, NamedSharding(self.mesh, self.of_rows(leaf.shape)))
 
         return jax.tree.map(put, tree)
 

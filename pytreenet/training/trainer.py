@@ -10,6 +10,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pytreenet.checkpoint.format import PathLike, as_path
+from pytreenet.core import meshes
 from pytreenet.core.arrays import is_array, is_traced, to_numpy
 from pytreenet.core.errors import warn_if_discarded
 from pytreenet.core.fields import Buffer
@@ -87,7 +88,7 @@ class Trainer(Module):
             whole = NamedSharding(plan.mesh, PartitionSpec())
             for name in ("loss", "objective", "rng", "steps", "place"):
                 if isinstance(value := getattr(self, name), jax.Array | Module):
-                    setattr(self, name, jax.device_put(value, whole))
+                    setattr(self, name, jax.tree.map(lambda x: meshes.put(x, whole), value))
 
     def step(self, *batch: Any) -> tuple[Self, jax.Array]:
         """One compiled update. Gives the next trainer, and the loss from before the update."""
@@ -225,7 +226,7 @@ def _on_mesh(plan: Plan, model: Module, tx: Any) -> tuple[Module, Optimizer]:
     def start(model: Module) -> Any:
         return plan.run(lambda m: Optimizer(m, tx), lambda o: plan.of_optimizer(o, model), model)
 
-    return model, jax.jit(start)(model)
+    return model, jax.jit(start, keep_unused=True)(model)  # the model names the devices
 
 
 def _function(function: Any, name: str) -> Any:

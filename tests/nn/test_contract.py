@@ -31,7 +31,7 @@ def each_rank(name, *args, **options):
 ACTIVATIONS = """CELU ELU GELU GLU Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish ReLU
     ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh"""
 REGRESSIONS = nn.BCEWithLogitsLoss, nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss
-BLOCK = nn.Sequential(nn.BatchNorm1d(4), nn.Dense(4), nn.Dropout(0.2))
+BLOCK = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Dropout(0.2))
 CASES = dict(
     [
         case(nn.Identity),
@@ -208,15 +208,22 @@ def test_a_stack_of_layers_runs_under_vmap_and_is_an_error_without(name):
         jax.eval_shape(call, stack)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if any(CASES[name][1][0] is s for s in IMAGE.values())]
-)
-def test_image_layers_keep_a_batch_sharded_over_an_explicit_axis(name):
-    layer, (x,) = prepared(name)
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
-        batch = [jax.device_put(x[0], PartitionSpec("data"))], 0
-        _, (y, _) = jax.eval_shape(train, jax.device_put(layer, PartitionSpec()), batch)
-    assert y.sharding.spec[0] == "data"
+@every_layer
+@pytest.mark.parametrize("weights", [None, "data", "model"])
+def test_a_layer_types_its_work_under_explicit_axes_and_keeps_the_batch_split(name, weights):
+    """Explicit axes are checked in tracing, so one device is enough to find a missing rule."""
+    layer, inputs = prepared(name)
+    batch = 1 if any(CASES[name][1][0] is shape for shape in (SEQUENCE, MEMORY)) else 0
+    with jax.set_mesh(mesh := jax.make_mesh((1, 1), ("data", "model"))):
+        given = jax.device_put(first(inputs), PartitionSpec(*[None] * batch, "data"))
+        layer = ptn.shard(layer, mesh, {"*": weights} if weights and jax.tree.leaves(layer) else {})
+        after, (y, gradient) = jax.eval_shape(train, layer, (given, 0))
+    y = jax.tree.leaves(y)[0]
+    assert not y.ndim or y.sharding.spec[batch + (name == "Ensemble")] == "data"
+    for tree in (after, gradient):
+        assert [*map(jax.typeof, jax.tree.leaves(tree))] == [
+            *map(jax.typeof, jax.tree.leaves(layer))
+        ]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Real models from the Hugging Face Hub, against PyTorch on the same weights."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_sample_images
 from torch.nn import functional as T
 
+import pytreenet as ptn
 from pytreenet.models import GPT2, ResNet, ViT
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -33,7 +37,7 @@ def photos(mean, std):
     return np.float32((np.stack(crops) / 255 - mean) / std).transpose(0, 3, 1, 2)
 
 
-def torch_resnet(state, x):
+def torch_features(state, x):
     def conv(x, name, norm, stride=1):
         weight = state[f"{name}.weight"]
         x = T.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
@@ -50,7 +54,11 @@ def torch_resnet(state, x):
         if at + "downsample.0.weight" in state:
             x = conv(x, at + "downsample.0", at + "downsample.1", stride)
         x = (x + y).relu()
-    return T.linear(x.mean((2, 3)), state["fc.weight"], state["fc.bias"])
+    return x
+
+
+def torch_head(state, features):
+    return T.linear(features.mean((2, 3)), state["fc.weight"], state["fc.bias"])
 
 
 def assert_close(ours, theirs):
@@ -62,8 +70,22 @@ def test_resnet_gives_pytorchs_logits_and_knows_the_flower(name):
     images = photos([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     logits = call(ResNet.from_pretrained(name), images)
     state = load_file(hf_hub_download(name, "model.safetensors"))
-    assert_close(logits, torch_resnet(state, torch.tensor(images)))
+    assert_close(logits, torch_head(state, torch_features(state, torch.tensor(images))))
     assert 985 in np.argsort(logits[1])[-5:]  # daisy, the nearest that ImageNet has
+
+
+def test_the_manuals_grad_cam_is_pytorchs_and_lights_up_the_flower():
+    text = (Path(__file__).parents[2] / "docs/inspection.md").read_text()
+    block = re.search(r"^```py\n(.*?)^```", text, re.M | re.S)[1]
+    image = photos([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])[1:]
+    exec(block, scope := {"ptn": ptn, "jax": jax, "image": image})
+    state = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    features = torch_features(state, torch.tensor(image)).requires_grad_()
+    with torch.enable_grad():
+        torch_head(state, features).max().backward()
+    heat = (features.grad.mean((2, 3), keepdim=True) * features).sum(1, keepdim=True).relu()
+    assert_close(scope["heat"], T.interpolate(heat / heat.max(), 224, mode="bilinear")[0, 0])
+    assert scope["heat"][112, 112] > 5 * scope["heat"][0, 0] and block.count("\n") < 10
 
 
 def test_vit_gives_pytorchs_logits():

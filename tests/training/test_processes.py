@@ -1,4 +1,4 @@
-"""Two real processes on this machine's loopback, each with two devices. This file is their script."""
+"""Two real processes on loopback, each with two devices. This file is their script."""
 
 import json
 import socket

@@ -96,13 +96,14 @@ def test_microbatches_work_on_a_mesh():
 
 
 @each_kind
-def test_steps_split_the_batch_trace_once_and_can_be_inspected(kind):
+def test_steps_split_the_batch_trace_once_and_can_be_inspected(kind, caplog):
     traces = []
     model = net().init(0, X).register_forward_hook(lambda *_: traces.append(None))
     start = trainer = make(model, mesh=grid(kind), sharding={"*": "model"})
-    for _ in range(3):
-        before, (trainer, loss) = trainer, trainer.step(X[:8], Y[:8])
-    assert len(traces) == 1 and start._compiled.update._cache_size() == 1
+    with jax.log_compiles():
+        for _ in range(3):
+            before, (trainer, loss) = trainer, trainer.step(X[:8], Y[:8])
+    assert len(traces) == caplog.text.count("Finished XLA compilation of jit(update)") == 1
     assert piece(start._plan.placed((X[:8],))[0]) == (4, 2, 6, 5)
     close(before.inspect(X[:8], Y[:8], only="5").loss, loss)
 
@@ -116,8 +117,8 @@ def test_parameters_are_drawn_in_their_shards_with_the_values_of_one_device(kind
         return jnp.ones(shape, dtype)
 
     mesh, plain = grid(kind), net().set_submodule("6", nn.Dense(4, weight_init=ones))
-    for context in (contextlib.nullcontext(), jax.set_mesh):
-        with context(mesh) if context is jax.set_mesh else context:
+    for context in (contextlib.nullcontext, jax.set_mesh):
+        with context(mesh):
             model = ptn.shard(plain, mesh, {"*.weight": "model"}, inputs=(X,)).init(0)
         assert piece(model[5].weight) == (8, 24) and piece(model[5].bias) == (8,)
     assert seen and all(seen)  # within a compiled draw, and never as a whole array
@@ -159,7 +160,7 @@ def test_a_rule_that_cannot_hold_is_refused(options, error, message):
 
 
 def test_a_batch_size_that_never_divides_and_unbuilt_layers_are_refused():
-    with pytest.raises(ValueError, match="batch_size=7 does not divide among 2 devices. Use 8"):
+    with pytest.raises(ValueError, match=r"batch_size=7 does not divide among 2 devices\. Use 8"):
         _ = make(net().init(0, X), mesh=grid("auto")).fit((X, Y), batch_size=7)
     with pytest.raises(ValueError, match=r"inputs=\(x,\)"):
         _ = ptn.shard(net(), grid("auto"))

@@ -377,3 +377,10 @@ def test_what_would_silently_not_train_or_not_freeze_is_refused():
     model.bias.requires_grad = False
     with pytest.raises(ValueError, match=r"requires_grad on bias.*requires_grad_\(False"):
         ptn.Trainer(model, optax.sgd(1), loss=F.cross_entropy)
+
+
+def test_a_model_that_makes_its_own_data_trains_on_empty_batches():
+    model = nn.Linear(1, 1, bias=False).load_state_dict({"weight": [[1.0]]})
+    trainer = ptn.Trainer(model, optax.sgd(0.25), objective=lambda m: m.weight.sum())
+    assert trainer.step()[0].model.weight.item() == 0.75 and trainer.inspect().loss == 1
+    assert trainer.fit([()] * 3)[1]["loss"] == [0.75]

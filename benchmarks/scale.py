@@ -1,0 +1,122 @@
+"""Measure what Ensemble, Scan, Remat and accumulate save. Prints Markdown."""
+
+import argparse
+import functools
+import itertools
+import statistics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import pytreenet as ptn
+from benchmarks.__main__ import describe_machine
+from benchmarks.timing import interleaved, milliseconds, print_header, print_row, seconds
+from pytreenet import nn
+from pytreenet.nn import functional as F
+
+
+def ensembles(rounds: int) -> None:
+    """One Adam step of 64 networks. The loop's 64 trainers share one compiled step."""
+    print_header("64 MLPs", "batch", "`Ensemble`, ms", "a loop, ms", "speed-up")
+    for sizes, batch in [((1, 16, 16, 1), 16), ((8, 32, 32, 1), 32), ((8, 64, 64, 1), 64)]:
+        layers = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(sizes)]
+        mlp = nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+        x = jax.random.normal(jax.random.key(0), (batch, sizes[0]))
+        y = jnp.sin(x.sum(1, keepdims=True))
+        ensemble = nn.Ensemble(mlp, 64).init(0)
+        one = ptn.Trainer(ensemble[0], optax.adam(1e-3), loss=F.mse_loss)
+        state = {
+            "together": [ptn.Trainer(ensemble, optax.adam(1e-3), loss=F.mse_loss)],
+            "loop": [one.replace(model=member) for member in ensemble],
+        }
+
+        def advance(trainers: list[ptn.Trainer], x: jax.Array = x, y: jax.Array = y) -> object:
+            trainers[:], losses = zip(*(trainer.step(x, y) for trainer in trainers), strict=True)
+            return jax.block_until_ready(losses)
+
+        calls = {name: functools.partial(advance, trainers) for name, trainers in state.items()}
+        for _ in range(3):
+            if not np.allclose(*(np.ravel(call()) for call in calls.values()), atol=1e-4):
+                raise SystemExit("The ensemble and the loop give different losses.")
+        together, loop = interleaved(calls, rounds, 0.3).values()
+        name = "-".join(map(str, sizes))
+        print_row(
+            name, batch, milliseconds(together), milliseconds(loop), f"{loop / together:.1f}x"
+        )
+
+
+BLOCK = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+
+
+def compiled_step(body: ptn.Module, x: jax.Array, accumulate: int = 1) -> jax.stages.Compiled:
+    def start() -> ptn.Trainer:
+        return ptn.Trainer(body.init(0), optax.adam(1e-3), loss=F.mse_loss, accumulate=accumulate)
+
+    trainer = jax.eval_shape(start)
+    return jax.jit(lambda t, x: t.step(x, x), donate_argnums=0).lower(trainer, x).compile()
+
+
+def unrolled(n: int, wrap=lambda block: block) -> nn.Sequential:
+    return nn.Sequential(*[wrap(BLOCK)] * n)
+
+
+def depth(rounds: int) -> None:
+    """Seconds to trace and compile a training step, with JAX's caches cleared."""
+    print_header("blocks", "`Scan`, s", "`Sequential`, s")
+    x, times = jnp.ones((8, 64, 128)), {n: [] for n in (4, 16, 64)}
+
+    def measure(body: ptn.Module) -> float:
+        jax.clear_caches()
+        return seconds(lambda: compiled_step(body, x))
+
+    for _ in range(min(rounds, 3)):
+        for n, taken in times.items():
+            taken.append(measure(nn.Scan(BLOCK, n)))
+    for n, taken in times.items():
+        print_row(n, f"{statistics.median(taken):.1f}", f"{measure(unrolled(n)):.1f}")
+
+
+def memory(rounds: int) -> None:
+    """XLA's temporary memory for a training step of 12 blocks, and the step's time."""
+    print_header("12 blocks", "temporary memory, MiB", "step, ms")
+    x = jax.random.normal(jax.random.key(0), (16, 128, 128))
+    variants = {
+        "`Sequential`": (unrolled(12), 1),
+        "`Sequential` of `Remat`": (unrolled(12, nn.Remat), 1),
+        "`Scan`": (nn.Scan(BLOCK, 12), 1),
+        "`Scan` of `Remat`": (nn.Scan(nn.Remat(BLOCK), 12), 1),
+        "`Scan`, `accumulate=4`": (nn.Scan(BLOCK, 12), 4),
+    }
+    steps, calls = {}, {}
+    for name, (body, parts) in variants.items():
+        steps[name] = compiled_step(body, x, parts)
+        held = [ptn.Trainer(body.init(0), optax.adam(1e-3), loss=F.mse_loss, accumulate=parts)]
+
+        def call(step: jax.stages.Compiled = steps[name], held: list = held) -> None:
+            held[0], _ = jax.block_until_ready(step(held[0], x))
+
+        calls[name] = call
+    for name, time in interleaved(calls, min(rounds, 3), 0).items():
+        size = steps[name].memory_analysis().temp_size_in_bytes
+        print_row(name, f"{size / 2**20:.0f}", milliseconds(time))
+
+
+PARTS = {"ensembles": ensembles, "depth": depth, "memory": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    print(describe_machine())
+    for name in options.only:
+        PARTS[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()
