@@ -60,7 +60,7 @@ def page(model: Node) -> str:
     with theme.set_scoped("auto") if theme and follows else contextlib.nullcontext():
         drawn = treescope.lowering.render_to_html_as_root(root, compressed=True)
     return (
-        f"<div>{drawn}"
+        f'<div style="overflow-x:auto">{drawn}'
         "<style>treescope-container:defined ~ .ptn-text {display: none}</style>"
         f'<pre class="ptn-text">{html.escape(rendering.shortened(repr(model), 60))}</pre></div>'
     )
@@ -255,10 +255,9 @@ def _picture(array: Any, numbers: int) -> list[Any]:
     if not numbers:
         return []
     shard = _shard_at_origin(array)
-    sizes = [*shard.shape]
+    sizes = [min(size, _WIDTH) for size in shard.shape]
     while math.prod(sizes) > numbers:
-        largest = sizes.index(max(sizes))
-        sizes[largest] = min(sizes[largest] - 1, numbers, math.ceil(sizes[largest] * 0.9))
+        sizes[sizes.index(max(sizes))] -= 1
     if isinstance(shard, jax.Array) and all(d.platform == "cpu" for d in shard.devices()):
         shard = np.asarray(shard)  # a view, so that no slice is compiled
     with jax.ensure_compile_time_eval():

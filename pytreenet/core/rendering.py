@@ -5,7 +5,9 @@ import sys
 import textwrap
 from typing import Any
 
-from pytreenet.core.arrays import describe, is_array, is_traced
+import numpy as np
+
+from pytreenet.core.arrays import describe, is_array, is_readable
 from pytreenet.core.classes import overrides
 from pytreenet.core.drafts import fields_of, settings_of
 from pytreenet.core.fields import Role, Undrawn
@@ -104,7 +106,8 @@ def value_text(value: Any, role: Role | None = None) -> str:
         return getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80)
     text = describe(value)
     numeric = getattr(value.dtype, "kind", None) in ("b", "i", "u", "f")
-    visible = numeric and hasattr(value, "tolist") and not is_traced(value)
+    visible = numeric and hasattr(value, "tolist") and is_readable(value)
     if visible and value.size <= 4 and not getattr(value, "is_deleted", bool)():
-        text += f"({', '.join(f'{number:.6g}' for number in value.ravel().tolist())})"
+        numbers = np.ravel(value.tolist()).tolist()  # JAX's ravel would be traced under jit
+        text += f"({', '.join(f'{number:.6g}' for number in numbers)})"
     return f"buffer {text}" if role and role.buffer else text

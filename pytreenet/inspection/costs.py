@@ -18,7 +18,7 @@ _MOST_ROWS = 80
 class Cost:
     """One call of a layer. Each number includes the layers within it.
 
-    `bytes` is the size of the parameters and the buffers. For a module that is never called,
+    `bytes` is the size of the parameters and the buffers. For a module with no call seen,
     `output` and `flops` are None.
     """
 
@@ -75,7 +75,7 @@ def _cells(cost: Cost) -> list[str]:
     return [
         "  " * (cost._depth - 1) + cost.name,
         cost.kind,
-        "not called" if cost.flops is None else describe(cost.output),
+        "no call seen" if cost.flops is None else describe(cost.output),
         f"{cost.parameters:,}" if first and cost.parameters else "",
         _scaled(cost.bytes, "B") if first and cost.bytes else "",
         _scaled(cost.flops, "") if cost.flops else "",

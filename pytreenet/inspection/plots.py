@@ -174,7 +174,7 @@ def _image(tiles: np.ndarray, title: str, columns: int | None = None) -> "Figure
     ratio = mosaic.shape[0] / mosaic.shape[1]
     aspect = "equal" if 1 / 6 <= ratio <= 2 else "auto"
     figure = _figure(7, 1 + 5.6 * min(max(ratio, 1 / 6), 1))
-    axes = figure.add_subplot(facecolor="0.6")
+    axes: Any = figure.add_subplot(facecolor="0.6")
     style: dict[str, Any] = {"aspect": aspect, "interpolation": "antialiased"}
     if max(mosaic.shape) <= 500:
         style["interpolation"] = "nearest"

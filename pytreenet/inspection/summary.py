@@ -61,7 +61,7 @@ def summary(model: Module, /, *inputs: Any, **kwargs: Any) -> Summary:
         model = _as_shapes(model, given.unpack())
         jaxpr, outputs = jax.make_jaxpr(run, return_shape=True)(model, given)
     except Exception as error:
-        _advise(error, inputs)
+        _advise(error, inputs, kwargs)
         raise
     counter = flops.Counter()
     counts = _flops_by_call(jaxpr, counter)
@@ -96,7 +96,9 @@ def _as_shapes(model: Module, inputs: initialising.Inputs) -> Any:
     )
 
 
-def _advise(error: Exception, inputs: Args) -> None:
+def _advise(error: Exception, inputs: Args, kwargs: Kwargs) -> None:
+    if not inputs and not kwargs:
+        error.add_note("summary runs the model on its inputs: use ptn.summary(model, x).")
     for given in inputs:
         if isinstance(given, tuple | list) and given and all(type(n) is int for n in given):
             shape = f"jax.ShapeDtypeStruct({tuple(given)}, jnp.float32)"
@@ -146,7 +148,8 @@ class _Watcher:
     def _run(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
         """No observer sees into a scan, so one of its blocks is run again, to stand for all."""
         scan = draft.node
-        if type(scan).forward is not Scan.forward or draft.settings.hooks or not args:
+        rewired = any(hook.when == "forward_pre" for hook in draft.settings.hooks)
+        if type(scan).forward is not Scan.forward or rewired or not args:
             return run(args, kwargs)
         again, more = pack((args, kwargs)).unpack()  # with lists of its own
         output = run(args, kwargs)

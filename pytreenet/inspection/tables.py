@@ -58,7 +58,7 @@ class Table:
         body = "".join(line("td", row) for row in self.rows)
         footer = html.escape(self.footer).replace("\n", "<br>")
         return (
-            f'<div class="ptn-table" style="font-family:monospace">{_STYLE}'
+            f'<div class="ptn-table" style="font-family:monospace;overflow-x:auto">{_STYLE}'
             f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
             f"<p>{footer}</p></div>"
         )

@@ -10,8 +10,8 @@ import jax
 
 from pytreenet.core import unrolling, walking
 from pytreenet.core.arrays import describe
-from pytreenet.core.drafts import keys_of
 from pytreenet.core.errors import dotted, nearest
+from pytreenet.core.module import Module
 from pytreenet.inspection import plots, rerunning, tables
 from pytreenet.inspection.recorder import Found
 from pytreenet.nn.ensemble import Ensemble
@@ -130,8 +130,7 @@ class Layer:
         return getattr(self.module, name)
 
     def __dir__(self) -> list[str]:
-        fields = (str(key) for key in keys_of(self.module))
-        return sorted({*super().__dir__(), *filter(str.isidentifier, fields)})
+        return sorted({*super().__dir__(), *({*dir(self.module)} - {*dir(Module)})})
 
     def __repr__(self) -> str:
         inputs = [

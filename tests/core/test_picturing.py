@@ -113,7 +113,7 @@ def test_a_traced_model_and_a_draft_show(net):
     seen = []
     jax.eval_shape(lambda model: seen.extend([lines(model), lines(net)]), net)
     assert "float32[500, 3]  # traced" in seen[0] and seen[1] == lines(net)
-    net.apply(lambda draft: seen.append(lines(draft)))
+    _ = net.apply(lambda draft: seen.append(lines(draft)))
     assert seen[-1] == lines(net)
 
 

@@ -183,7 +183,7 @@ def test_repeated_and_uncalled_layers_have_rows():
         "heads.1": (14, None),
     }
     assert summary.parameters == 105 and summary.output["value"].shape == (4, 1)
-    assert repr(summary).count("not called") == 2
+    assert repr(summary).count("no call seen") == 2
 
 
 def test_a_long_table_is_cut_and_its_html_is_escaped():
@@ -208,6 +208,8 @@ def test_bad_input_is_explained():
         ptn.summary(ptn.Trainer(model.init(0), optax.sgd(1), loss=F.mse_loss), shape(3))
     with pytest.raises((TypeError, ValueError), match=r"ShapeDtypeStruct\(\(4, 3\)"):
         ptn.summary(model, (4, 3))
+    with pytest.raises(TypeError, match=r"ptn\.summary\(model, x\)"):
+        ptn.summary(model)
     with pytest.raises(ValueError, match="In layer 0"):
         ptn.summary(nn.Sequential(model), shape(4, 5))
     with pytest.raises(TypeError, match="shapes and no values"):
