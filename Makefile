@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test parity pretrained lint bench
+.PHONY: demo test parity pretrained notebooks installs lint typing reference bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m pytreenet.demo $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --ignore tests/parity --ignore tests/pretrained $(ARGS)
+	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,parity pretrained notebooks) $(ARGS)
 
 parity: $(VENV)/.has-test $(VENV)/.has-torch
 	$(BIN)/python -m pytest -q -n auto tests/parity $(ARGS)
@@ -16,10 +16,23 @@ parity: $(VENV)/.has-test $(VENV)/.has-torch
 pretrained: $(VENV)/.has-test $(VENV)/.has-pretrained
 	$(BIN)/python -m pytest -q tests/pretrained $(ARGS)
 
+notebooks: $(VENV)/.has-test $(VENV)/.has-notebooks
+	$(BIN)/python -m pytest -q tests/notebooks $(ARGS)
+
+installs:
+	.ci/installs $(PYTHON)
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+typing: $(VENV)/.has-lint
+	$(BIN)/mypy tests/typing/script.py
+	$(BIN)/pyright --project tests/typing --pythonpath $(BIN)/python
+
+reference: $(VENV)/.has-test
+	$(BIN)/python -m docs.reference
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

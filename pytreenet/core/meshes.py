@@ -83,8 +83,8 @@ def mapped_alike(stack: Any, *others: Any) -> Any:
     return stack, *jax.tree.map(follow, others)
 
 
-def row(table: Any, position: jax.Array) -> jax.Array:
-    """`table[position]`. JAX has no rule for that where `vmap` hides a sharded axis of positions."""
+def row(table: Any, position: jax.Array) -> Any:
+    """`table[position]`. JAX has no rule for that where `vmap` hides a sharded axis."""
     table = jnp.asarray(table)
     if not jax.typeof(position).sharding.mesh.explicit_axes:
         return jax.lax.dynamic_index_in_dim(table, position, keepdims=False)

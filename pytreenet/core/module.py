@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,16 @@ from pytreenet.core.reading import read
 from pytreenet.core.writing import assign
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 Globs = str | Iterable[str] | None
 HookFunction = Callable[..., Any]
+
+
+class _Gives(Protocol[T_co]):
+    """Tells type checkers that a call gives what `forward` does."""
+
+    @property
+    def forward(self) -> Callable[..., T_co]: ...
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field, dataclasses.field))
@@ -62,9 +70,9 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
     # Calling
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _Gives[T], /, *args: Any, **kwargs: Any) -> T:
         """Run the hooks and `forward`. `rng=` serves `next_key` in every layer below."""
-        return calling.call(self, Mode.CALL, args, kwargs)[1]
+        return cast(T, calling.call(cast(Node, self), Mode.CALL, args, kwargs)[1])
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """The stateful form of a call: gives `(next model, output)`."""

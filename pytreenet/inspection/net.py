@@ -70,9 +70,13 @@ def inspect(
     program = Request(inputs, kwargs, {}).program(loss)
     findings = gather(snapshot(model), program, patch, only, loss is not None)
     plain = not any(map(callable, patch.values()))
-    return Inspection.of(
-        findings, program, patch, Request(inputs, kwargs, {**patch}) if plain else None
-    )
+    return as_net(findings, program, patch, Request(inputs, kwargs, {**patch}) if plain else None)
+
+
+def as_net(
+    findings: Findings, program: Program, patch: Mapping[str, Any], request: Request | None
+) -> "Inspection":
+    return Inspection(pack((findings, request), unique=True), (program, patch))
 
 
 def _terms(result: Any) -> dict[str, Any]:
@@ -93,12 +97,6 @@ class Inspection:
 
     def __init__(self, parcel: Parcel, again: tuple[Program, Mapping[str, Any]] | None = None):
         self._parcel, self._again = parcel, again
-
-    @classmethod
-    def of(
-        cls, findings: Findings, program: Program, patch: Mapping[str, Any], request: Request | None
-    ) -> "Inspection":
-        return cls(pack((findings, request), unique=True), (program, patch))
 
     @functools.cached_property
     def _contents(self) -> tuple[Findings, Request | None]:

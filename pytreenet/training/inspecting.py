@@ -10,7 +10,7 @@ from pytreenet.core.drafts import draft_of
 from pytreenet.core.parcels import pack
 from pytreenet.core.randomness import serving
 from pytreenet.inspection.findings import Globs, Outcome, gather
-from pytreenet.inspection.net import Inspection
+from pytreenet.inspection.net import Inspection, as_net
 from pytreenet.training import accumulating, members, steps
 from pytreenet.training.batching import Batch
 from pytreenet.training.measuring import measure
@@ -56,7 +56,7 @@ def _inspect(
     if len(pieces) == len(outputs) > 1:
         output = pack(output).map(_joined, *(pack(each).arrays for each in outputs[1:]))
     findings = findings._replace(outcome=findings.outcome._replace(output=output))
-    return Inspection.of(findings, program, patch, None)
+    return as_net(findings, program, patch, None)
 
 
 def _joined(*parts: jax.Array) -> jax.Array:

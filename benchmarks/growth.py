@@ -1,0 +1,115 @@
+"""Measure how the library's own costs grow with a model and with time. Prints Markdown."""
+
+import argparse
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import pytreenet as ptn
+from benchmarks.__main__ import describe_machine
+from benchmarks.timing import interleaved, milliseconds, print_header, print_row
+from pytreenet import nn
+from pytreenet.nn import functional as F
+
+SIZES = 200, 2000
+
+
+def network(layers: int) -> nn.Sequential:
+    kinds = lambda: nn.Linear(8, 8), lambda: nn.BatchNorm1d(8), nn.Tanh, lambda: nn.Dropout(0.1)
+    return nn.Sequential(*(kinds[index % 4]() for index in range(layers)))
+
+
+def operations(layers: int, folder: str) -> dict[str, Callable[[], object]]:
+    x, blank = jax.random.normal(jax.random.key(0), (4, 8)), network(layers)
+    lazy = nn.Sequential(*(nn.Dense(8) for _ in range(layers)))
+    model, path = blank.init(0), Path(folder, str(layers))
+    ptn.save(path, model)
+    return {
+        "construction": lambda: network(layers),
+        "`init`": lambda: blank.init(0),
+        "`init`, all layers lazy": lambda: lazy.init(0, x),
+        "`step`, eager": lambda: model.step(x, rng=0),
+        "`step`, tracing": lambda: jax.make_jaxpr(lambda m: m.step(x, rng=0))(model),
+        "`state_dict`": model.state_dict,
+        "`inspect`": lambda: ptn.inspect(model, x, rng=0).blobs,
+        "`inspect`, with gradients": lambda: ptn.inspect(model, x, rng=0, loss=jnp.sum).params,
+        "`save`": lambda: ptn.save(path, model),
+        "`load`": lambda: ptn.load(path, blank),
+    }
+
+
+def size(rounds: int) -> None:
+    print_header("ms", *(f"{layers:,} layers" for layers in SIZES), "ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        both = {layers: operations(layers, folder) for layers in SIZES}
+        for name in both[SIZES[0]]:
+            calls = {n: lambda f=each[name]: jax.block_until_ready(f()) for n, each in both.items()}
+            few, many = interleaved(calls, rounds, 0).values()
+            print_row(name, milliseconds(few), milliseconds(many), f"{many / few:.1f}")
+
+
+def resident_mib() -> float:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+
+
+def memory(rounds: int) -> None:
+    x = jnp.ones((4, 8)).cumsum(0)
+    trainers = [ptn.Trainer(network(8).init(0), optax.adam(1e-3), loss=F.mse_loss)]
+    call = jax.jit(lambda model: model.step(x, rng=0)[1])
+
+    def step(index: int) -> None:
+        trainers[0], _ = jax.block_until_ready(trainers[0].step(x, x))
+
+    def discard(index: int) -> None:
+        model = nn.Sequential(network(4), nn.Linear(8, 8192)).init(index)  # 288 KiB each
+        jax.block_until_ready((call(model), model.eval()(x)))
+
+    print_header("resident MiB, and live arrays", "after 10%", "after 50%", "at the end")
+    for name, work, count in ("10,000 steps", step, 10_000), ("1,000 models", discard, 1_000):
+        cells = []
+        for index in range(1, count + 1):
+            work(index)
+            if index in (count // 10, count // 2, count):
+                cells.append(f"{resident_mib():.1f}, {len(jax.live_arrays())}")
+        print_row(name, *cells)
+
+
+def imports(rounds: int) -> None:
+    """In new processes that have imported jax and optax, with bytecode cached as pip leaves it."""
+    print_header("after jax and optax", "ms")
+    with tempfile.TemporaryDirectory() as cache:
+        settings = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        for line in ("import pytreenet", "from pytreenet import nn", "from pytreenet import *"):
+            code = f"import time, jax, optax; t = time.time(); {line}; print(time.time() - t)"
+            command = [sys.executable, "-c", code]
+            times = [subprocess.check_output(command, env=settings) for _ in range(rounds + 1)]
+            print_row(f"`{line}`", milliseconds(statistics.median(map(float, times[1:]))))
+
+
+PARTS = {"size": size, "memory": memory, "imports": imports}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3, help="timed rounds (default 3)")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    print(describe_machine())
+    for name in options.only:
+        PARTS[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()
