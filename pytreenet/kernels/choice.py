@@ -193,6 +193,9 @@ def _patches_wins(role: str, p: Problem) -> bool:
         return False
     if g.rank == 3:  # XLA's own is several times slower here than in two dimensions
         return True
+    large = g.groups == 1 and g.taps * p.inputs * p.outputs >= 200_000
+    if role == "forward" and large and patches.few_windows(g, p.batch, p.outputs):
+        return True
     strided = max(g.stride) > 1
     if strided and g.rank == 1 and g.groups == 1:
         return False
@@ -204,7 +207,7 @@ def _patches_wins(role: str, p: Problem) -> bool:
         return g.groups > 1 or copied == 1 or other >= 96 or (g.taps <= 9 and other >= 4 * copied)
     if (role == "forward") != mirrors:  # gather the patches, then multiply
         if not strided:
-            return copied <= 4 and other >= max(16 * copied, 32)
+            return copied <= 4 and other >= max(16 * copied, 48)
         return g.taps <= 9 and copied >= 8 and other >= max(2 * copied, 96)
     # Multiply, then add the patches up.
     if strided:

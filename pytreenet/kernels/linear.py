@@ -16,9 +16,9 @@ from pytreenet.kernels.algorithms.fusion import total
 def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`x @ weight.T + bias`, for x `(..., in)` and weight `(out, in)`.
 
-    XLA's own product, which is near the machine's peak. On a CPU, up to 32 rows under a large weight
-    are computed as `(weight @ x.T).T`, up to twice as fast. bfloat16 and float16 accumulate in
-    float32 and are rounded once, after the bias.
+    XLA's own product, which is near the machine's peak. On a CPU, up to 32 rows under a large
+    weight are computed as `(weight @ x.T).T`, up to twice as fast. bfloat16 and float16 accumulate
+    in float32 and are rounded once, after the bias.
     """
     out = _out_sharding(x, weight)
     if out is not None and jax.typeof(weight).sharding.mesh.empty:

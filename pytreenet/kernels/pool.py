@@ -5,6 +5,7 @@ A small window is a few shifted slices, combined in one fused loop. Its gradient
 axis after another. Maxima are exact; sums accumulate in float32 or wider.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
@@ -23,6 +24,9 @@ from pytreenet.kernels.sharding import batch_parallel
 Pool = Callable[[Array, Geometry], Array]
 
 _MOST_TAPS = 27  # to unroll in one loop
+
+# LLVM unrolls a loop over this many channels or fewer, then vectorises the one around it, badly.
+_FEW_CHANNELS = 32
 
 
 @partial(jax.jit, static_argnames=("window", "stride", "padding", "dilation"))
@@ -74,24 +78,41 @@ def _lowest(x: Array) -> float:
     return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
 
 
-def _collect(t: Array, y: Array, g: Geometry, takes: list[Array]) -> Array:
-    """The tangent of y: for each window, the sum of t over the taps that it `takes`.
+def _collect(t: Array, y: Array, g: Geometry, winner: Array | None = None) -> Array:
+    """The tangent of y: for each window, t at its `winner`, or else summed over all its taps.
 
     Training needs the transpose of this map to be fast, so that is the one written out.
     """
+    tables = list(phases.shifts(g).values())
+    few = isinstance(y.shape[-1], int) and y.shape[-1] <= _FEW_CHANNELS
+    flat = few and len(tables) == 1 and jax.default_backend() == "cpu"
+
+    def reads(v: Array) -> list[Array]:
+        parts = phases.reads(materialize(v), g)
+        return [lax.collapse(part, 1)[:, None] if flat else part for part in parts]
+
+    shape = (1, -1, 1) if flat else (1, *phases.interleave((1,) * g.rank, g.stride), 1)
+    taps = [jnp.asarray(table.reshape(shape)) for table in tables]
+    takes = [v < g.taps for v in taps] if winner is None else [*map(jnp.equal, reads(winner), taps)]
 
     def spread(cotangent: Array) -> Array:
-        parts = zip(takes, phases.reads(materialize(cotangent), g), strict=True)
-        x = total(jnp.where(taken, part, 0) for taken, part in parts)
-        return phases.merge(materialize(x), g)
+        parts = zip(takes, reads(cotangent), strict=True)
+        x = materialize(total(jnp.where(taken, part, 0) for taken, part in parts))
+        return _merge_flat(x, g, y.shape[-1]) if flat else phases.merge(x, g)
 
     tangent: Array = jax.linear_transpose(spread, y)(t)[0]
     return tangent
 
 
-def _taps_by_phase(g: Geometry) -> list[Array]:
-    shape = (1, *phases.interleave((1,) * g.rank, g.stride), 1)
-    return [jnp.asarray(taps.reshape(shape)) for taps in phases.shifts(g).values()]
+def _merge_flat(x: Array, g: Geometry, channels: int) -> Array:
+    """Turn `(N, phases, cells * C)` into `(N, *size, C)` by a gather, which copies whole pixels."""
+    cells, count = phases.cells(g), math.prod(g.stride) * math.prod(phases.cells(g))
+    order = phases.interleave(range(g.rank, 2 * g.rank), range(g.rank))
+    index = lax.iota(np.int32, count).reshape(*g.stride, *cells).transpose(order)
+    index = materialize(phases.merge(index[None], g).ravel())
+    pixels = x.reshape(x.shape[0], count, channels).at[:, index]
+    x = pixels.get(mode="promise_in_bounds", unique_indices=True)
+    return x.reshape(x.shape[0], *g.size, channels)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -108,8 +129,7 @@ def _max_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tupl
     winner = jnp.full(y.shape, -1, np.int32)
     for tap in reversed(range(g.taps)):
         winner = jnp.where(((parts[tap] == y) & inside[tap]) | jnp.isnan(parts[tap]), tap, winner)
-    winners = phases.reads(materialize(winner), g)
-    return y, _collect(t, y, g, list(map(jnp.equal, winners, _taps_by_phase(g))))
+    return y, _collect(t, y, g, winner)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -120,7 +140,7 @@ def _sum(x: Array, g: Geometry) -> Array:
 @_sum.defjvp
 def _sum_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     y = _sum(primals[0], g)
-    return y, _collect(tangents[0], y, g, [taps < g.taps for taps in _taps_by_phase(g)])
+    return y, _collect(tangents[0], y, g)
 
 
 def _long_max(x: Array, g: Geometry) -> Array:

@@ -101,6 +101,7 @@ def test_value_and_gradients_match_lax_on_random_shapes(algorithm, seed):
         ((7, 48, 21, 18), (40, 48, 3, 3), plain()),
         ((7, 24, 21, 18), (20, 24, 5, 5), plain()),
         ((9, 32, 35, 38), (48, 32, 7, 7), plain(stride=(2, 2))),
+        ((2, 190, 4, 3), (180, 190, 3, 2), plain(stride=(2, 1))),
         ((2, 2, 300), (3, 2, 251), plain(1)),
     ],
     ids=[
@@ -113,6 +114,7 @@ def test_value_and_gradients_match_lax_on_random_shapes(algorithm, seed):
         "3x3",
         "5x5",
         "7x7 strided",
+        "few windows",
         "long",
     ],
 )

@@ -15,6 +15,7 @@ CASES = [
     ((9, 7), (2, 3), (2, 3), ((0, 0), (0, 2)), (1, 1)),
     ((9, 8), (3, 3), (2, 2), ((1, 1), (1, 1)), (1, 1)),
     ((7, 9), (3, 2), (1, 4), ((1, 2), (0, 1)), (2, 1)),
+    ((10, 7), (2, 2), (3, 2), ((1, 0), (1, 1)), (1, 1)),
     ((11,), (3,), (2,), ((1, 0),), (3,)),
     ((4, 5, 6), (2, 3, 2), (2, 1, 3), ((1, 0), (1, 1), (0, 0)), (1, 1, 1)),
     ((12, 11), (7, 5), (2, 1), ((3, 3), (2, 2)), (1, 2)),
@@ -66,15 +67,15 @@ def test_value_tangent_and_gradient_match_loops_with_ties_to_the_first(kind, cas
 
 
 @pytest.mark.parametrize("kind", ["max", "sum"])
-def test_second_derivatives_under_vmap_match_loops(kind):
-    case = CASES[2]
-    xs = np.random.default_rng(0).standard_normal((2, 1, 2, *case[0]), "f")
+@pytest.mark.parametrize(("case", "channels"), [(CASES[2], 2), (CASES[1], 2), (CASES[1], 33)])
+def test_second_derivatives_under_vmap_match_loops(kind, case, channels):
+    xs = np.random.default_rng(0).standard_normal((2, 1, channels, *case[0]), "f")
     gradient = jax.grad(lambda x: (pool(kind, case)(x) ** 2).sum() / 2)
     actual = jax.jit(jax.vmap(jax.grad(lambda x: (gradient(x) ** 2).sum() / 2)))(xs)
     for x, found in zip(xs, actual, strict=True):
         matrix = by_loops(kind, x, case)[0]
         hessian = matrix.swapaxes(1, 2) @ matrix
-        expected = hessian @ hessian @ x.reshape(2, -1, 1)
+        expected = hessian @ hessian @ x.reshape(channels, -1, 1)
         np.testing.assert_allclose(found.ravel(), expected.ravel(), rtol=1e-4, atol=1e-4)
 
 

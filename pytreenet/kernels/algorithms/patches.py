@@ -2,7 +2,8 @@
 
 A 1x1 convolution is the product alone. Otherwise the patches cost `taps` copies of the input, which
 pays when the input has few channels for its output. If it has more, and the stride is 1, the
-mirrored convolution copies the output instead. Direct arithmetic.
+mirrored convolution copies the output instead. With fewer windows than output channels, the forward
+product is taken the other way round, which spares transposing the weight. Direct arithmetic.
 """
 
 import math
@@ -20,6 +21,11 @@ from pytreenet.kernels.geometry import Geometry, flipped, window
 def mirrors(g: Geometry, inputs: int, outputs: int) -> bool:
     """Whether the output's side is the one to copy."""
     return g.taps > 1 and max(g.stride) == 1 and inputs > outputs
+
+
+def few_windows(g: Geometry, batch: int, outputs: int) -> bool:
+    """Whether the weight is larger than the patches, so that they are the ones to rearrange."""
+    return batch * math.prod(g.out) <= outputs
 
 
 def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
@@ -40,7 +46,14 @@ def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
 
 @by_groups
 def forward(x: Array, w: Array, g: Geometry) -> Array:
-    if mirrors(g, *w.shape[-2:]):
+    inputs, outputs = w.shape[-2:]
+    if few_windows(g, len(x), outputs):
+        # This transpose undoes `conv`'s, so the weight is read where it lies.
+        w = w.transpose(g.rank + 1, g.rank, *range(g.rank)).reshape(outputs, -1)
+        rows = materialize(_patches(x, g)).reshape(-1, g.taps, inputs)
+        y = materialize(w @ rows.T.reshape(inputs * g.taps, -1))
+        return y.T.reshape(len(x), *g.out, outputs)
+    if mirrors(g, inputs, outputs):
         return input_grad(x, flipped(w), g.mirrored())
     return (_patches(x, g) @ w.reshape(-1, w.shape[-1])).reshape(len(x), *g.out, -1)
 

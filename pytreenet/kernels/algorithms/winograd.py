@@ -141,7 +141,7 @@ def forward(x: Array, w: Array, g: Geometry) -> Array:
 
 @by_groups
 def input_grad(y: Array, w: Array, g: Geometry) -> Array:
-    if w.shape[-2] > w.shape[-1] or max(g.kernel) > 5:
+    if w.shape[-2] > w.shape[-1] or max(g.kernel) > 4:
         # Adding up overlapping tiles would cost more than sharing `_outputs` saves.
         return forward(y, flipped(w), g.mirrored())
     m = tile(g, len(y))
