@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import html
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -31,6 +32,10 @@ _MOST_NUMBERS = 10_000
 _SMALLEST_PICTURE, _LARGEST_PICTURE = 64, 1024
 _WIDTH = 100
 _GAP = object()
+
+with warnings.catch_warnings():  # treescope's set-up reads all of NumPy's names, old ones too
+    warnings.simplefilter("ignore", DeprecationWarning)
+    treescope.type_registries.update_registries_for_imports()
 
 
 @dataclasses.dataclass(eq=False)

@@ -151,6 +151,7 @@ def test_names_and_reprs_are_escaped():
     assert lines(model).count("&lt;img src=x&gt;") == 4
 
 
+@pytest.mark.filterwarnings("ignore:The chararray class")  # from treescope's own set-up
 def test_treescope_draws_a_model_once_within_other_values(net):
     assert "2,013 parameters" in treescope.render_to_text({"model": net})
     assert "<iframe" not in treescope.render_to_html([net], compressed=False)
