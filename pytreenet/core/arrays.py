@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_LONG = {"g": np.float64, "G": np.complex128}  # JAX has no long double
+
 
 def is_array(value: object) -> bool:
     """True for JAX, NumPy, PyTorch and pandas arrays and for shapes; False for NumPy scalars."""
@@ -39,13 +41,9 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type to hand it over in
             return np.asarray(value.float()).astype(jnp.bfloat16)
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise ValueError(f"{name} has rows of unequal length. Pad them to one shape.") from None
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-        raise TypeError(f"{name} has dtype {array.dtype}, which is not numeric. Give it numbers.")
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    array = _numbers(value, name)
+    dtype = array.dtype.newbyteorder("=")
+    dtype = jax.dtypes.canonicalize_dtype(_LONG.get(dtype.char, dtype))
     if dtype == array.dtype:
         return array
     with np.errstate(over="ignore"):
@@ -57,6 +55,41 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
             'Use jax.config.update("jax_enable_x64", True).'
         )
     return narrow
+
+
+def _numbers(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked values, which JAX would read. Use .filled(value).")
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and not _is_table(value):
+            array = np.array(array.tolist())  # numbers or rows that are only stored as objects
+    except ValueError:
+        raise ValueError(f"{name} has rows of unequal length. Pad them to one shape.") from None
+    if array.dtype.kind != "m" and (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        return array
+    if _is_table(value):  # its columns have no common dtype, or one is at fault
+        columns = [_numbers(column, f"{name}[{key!r}]") for key, column in value.items()]
+        return np.stack(columns, axis=1)
+    raise TypeError(f"{name} {_not_numeric(value, array)}")
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(type(value), "columns") and hasattr(type(value), "items")
+
+
+def _not_numeric(value: Any, array: np.ndarray) -> str:
+    if hasattr(value, "toarray"):
+        return "is a sparse matrix. Use .toarray()."
+    if array.dtype == object:
+        for item in array.flat:
+            if item is None or type(item).__name__ == "NAType":
+                return f"has a missing value, {item}. Fill it in, or drop its row."
+            if not isinstance(item, int | float | complex | np.number | np.bool_):
+                return f"holds a {type(item).__name__}, which is not numeric. Give it numbers."
+    if array.dtype.kind in "SUT":
+        return "holds text, which is not numeric. Number the categories, as pd.factorize does."
+    return f"has dtype {array.dtype}, which is not numeric. Give it numbers."
 
 
 def to_jax(value: Any, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Data as people have it, turned into batches of NumPy or JAX arrays."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +15,18 @@ Batch = tuple[Any, ...]
 
 DEFAULT_BATCH_SIZE = 32
 
+_NOT_AN_ARRAY = "Make each item of the tuple or dict an array or a list, with one row an example."
+_NOT_A_BATCH = (
+    "A list or loader must give whole batches. Stack single examples into a tuple of arrays."
+)
+
 
 class Arrays:
     """Whole arrays, cut into batches along their first axis."""
 
     def __init__(self, data: Any, batch_size: int | None, name: str) -> None:
         columns = _convert(data, name, copy=False)
+        _require_one_order(data, name)
         self.columns: Batch = columns if isinstance(columns, tuple) else (columns,)
         self.size = _common_length(columns, name)
         self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
@@ -56,9 +63,11 @@ class Loader:
         index = -1
         for index, raw in enumerate(self.source):
             name = f"{self.name}'s batch {index}"
-            batch = _convert(tuple(raw) if isinstance(raw, list) else raw, name, copy=True)
+            given = tuple(raw) if isinstance(raw, list) else raw
+            batch = _convert(given, name, copy=True)
+            _require_one_order(given, name)
             if type(raw) is not tuple or raw:
-                _lengths(batch, name)  # which may differ, as a graph's nodes and edges do
+                _lengths(batch, name, _NOT_A_BATCH)  # they may differ, as in a graph's arrays
             yield tuple(batch) if isinstance(batch, tuple) else (batch,)
         if index < 0:
             raise ValueError(f"{self.name} gave no batch. Pass data that is not empty or used up.")
@@ -97,10 +106,11 @@ def holds_arrays(data: Any) -> bool:
 
 
 def _is_row(item: Any) -> bool:
-    """Whether `item` is a number or a nested list of numbers."""
+    """Whether `item` is a number, a tuple of numbers or a nested list of those."""
     if isinstance(item, list):
         return len(item) > 0 and _is_row(item[0])
-    return isinstance(item, int | float | complex | np.generic)
+    items = item if isinstance(item, tuple) and item else (item,)
+    return all(isinstance(each, int | float | complex | np.generic) for each in items)
 
 
 def size_of(batch: Batch) -> int:
@@ -127,12 +137,31 @@ def _convert(data: Any, name: str, copy: bool) -> Any:
     return np.array(array) if copy else array
 
 
-def _lengths(tree: Any, name: str) -> dict[str, int]:
+def _require_one_order(data: Any, name: str) -> None:
+    """pandas pairs rows by index and we pair them by position, so the two must not disagree."""
+    for (one, first), (other, second) in itertools.combinations(_indexes(data, name), 2):
+        if len(first) == len(second) and not first.equals(second) and set(first) == set(second):
+            raise ValueError(
+                f"{one} and {other} have one index in different orders, so their rows may not "
+                "belong together. Pair them by index with y.loc[x.index], or by position with "
+                "y.to_numpy()."
+            )
+
+
+def _indexes(data: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, Mapping | tuple):
+        for key, item in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from _indexes(item, f"{name}[{key!r}]")
+    elif hasattr(type(data), "iloc"):
+        yield name, data.index
+
+
+def _lengths(tree: Any, name: str, fix: str) -> dict[str, int]:
     lengths = {}
     for path, array in jax.tree.leaves_with_path(tree):
         label = name + jax.tree_util.keystr(path)
         if array.ndim == 0:
-            raise ValueError(f"{label} is a scalar. Give it a first axis, with one row an example.")
+            raise ValueError(f"{label} is a scalar. {fix}")
         lengths[label] = len(array)
     if not any(lengths.values()):
         raise ValueError(f"{name} is empty. Pass at least one example.")
@@ -140,7 +169,7 @@ def _lengths(tree: Any, name: str) -> dict[str, int]:
 
 
 def _common_length(tree: Any, name: str) -> int:
-    lengths = _lengths(tree, name)
+    lengths = _lengths(tree, name, _NOT_AN_ARRAY)
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
         raise ValueError(f"The arrays differ in length: {listed}. Give each one row an example.")

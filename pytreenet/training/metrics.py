@@ -21,18 +21,22 @@ def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
 
     Negative labels, such as cross-entropy's `ignore_index`, do not count. A target shaped like
     the logits must be one-hot or probabilities; with several labels a row, the result is NaN.
+    It is NaN too if a logit or a target that counts is.
     """
     if output.shape == target.shape and (output.ndim == 1 or output.shape[1] == 1):
-        return jnp.mean((output > 0) == (target > 0.5))
+        missing = jnp.isnan(output) | jnp.isnan(target)
+        return jnp.mean(jnp.where(missing, jnp.nan, (output > 0) == (target > 0.5)))
     if output.shape == target.shape:
-        exclusive = (abs(target.sum(1) - 1) < 0.01).all()
+        exclusive = (abs(target.sum(1) - 1) < 0.01).all() & ~jnp.isnan(output).any()
         return jnp.where(exclusive, jnp.mean(output.argmax(1) == target.argmax(1)), jnp.nan)
     if output.shape[:1] + output.shape[2:] != target.shape or output.shape[1] == 1:
         raise ValueError(
             f"accuracy cannot compare an output of shape {output.shape} with a target of shape "
             f"{target.shape}. Pass your own function as metrics={{name: fn}}."
         )
-    return jnp.sum(output.argmax(1) == target) / jnp.maximum(jnp.sum(target >= 0), 1)
+    missing = (jnp.isnan(output).any(1) & (target >= 0)) | jnp.isnan(target)
+    right = jnp.where(missing, jnp.nan, output.argmax(1) == target)
+    return jnp.sum(right) / jnp.maximum(jnp.sum(target >= 0), 1)
 
 
 _BY_NAME = {"accuracy": accuracy}
