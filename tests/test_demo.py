@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from pytreenet import demo
+from pytreenet import _idx, demo
 
 IMAGES = "train-images-idx3-ubyte"
 
@@ -63,3 +63,25 @@ def test_a_bad_file_gets_one_line_that_names_it(folder, capsys, damage, message)
     assert demo.main(["--data", str(folder)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert str(path) in line and message in line
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_damaged_idx_bytes_give_our_error_or_the_right_images(tmp_path, pack):
+    random, path = np.random.default_rng(0), tmp_path / IMAGES
+    images = random.integers(0, 256, (2, 3, 5), np.uint8)
+    data = pack(idx(images))
+    # Plain IDX has no checksum, so no reader can tell a flipped pixel from a true one.
+    guarded = len(data) - images.size if pack is bytes else len(data)
+    flips = [(at, 1 << bit) for at in range(guarded) for bit in range(8)]
+    for damaged in [
+        *(data[:size] for size in range(len(data))),
+        *(data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for at, bit in flips),
+        *(data + tail for tail in (b"\0", b"\n", b"\x1f\x8b", data, random.bytes(40))),
+    ]:
+        path.write_bytes(damaged)
+        try:
+            found = _idx.read(path, 3)
+        except _idx.DataError as error:
+            assert str(path) in str(error)
+        else:
+            assert pack is not bytes and np.array_equal(found, images)

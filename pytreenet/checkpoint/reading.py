@@ -172,6 +172,8 @@ def _shards(index: Path) -> dict[Path, list[str]]:
 def _diagnose(path: Path, start: bytes, error: Exception) -> CheckpointError:
     if start.startswith(b"version https://git-lfs"):
         return CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    if start.startswith(b"\x1f\x8b\x08"):
+        return CheckpointError(f"{path} is gzipped. Unpack it with gunzip.")
     if len(start) > 8 and start[8:9] != b"{":
         if start.startswith((b"PK\x03\x04", b"\x80")):
             return CheckpointError(

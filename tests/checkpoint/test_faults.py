@@ -1,6 +1,8 @@
+import gzip
 import json
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import zipfile
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -172,3 +175,49 @@ def test_an_empty_selection_does_not_replace_a_good_file(path, model):
     with pytest.raises(ValueError, match="only= is empty"):
         ptn.save(path, model, only=[])
     assert ptn.tree_equal(ptn.load(path, model), model)
+
+
+def damage(data, rand):
+    """`data` cut, extended, or with a run of bytes overwritten, zeroed, removed or repeated."""
+    start = rand.randrange(len(data))
+    stop = min(start + rand.choice([1, 1, 4, 64]), len(data))
+    before, run, after = data[:start], data[start:stop], data[stop:]
+    middle = rand.choice([rand.randbytes(len(run)), bytes(len(run)), run[::-1], b"", run * 2])
+    return rand.choice([before, data + run, *[before + middle + after] * 6])
+
+
+def test_random_damage_to_a_trainer_gives_our_error_or_the_same_trainer(path):
+    block = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model = nn.Ensemble(nn.Scan(block, 2), 3).to_empty()
+    like = ptn.Trainer(model, optax.sgd(0.1, momentum=0.9), loss=nn.functional.mse_loss)
+    rand = random.Random(0)
+    drawn = {n: np.full(x.shape, rand.random()) for n, x in like.trainable_parameters().items()}
+    trainer = like.with_arrays(drawn)
+    ptn.save(path, trainer)
+    data = path.read_bytes()
+    for _ in range(300):
+        path.write_bytes(damage(data, rand))
+        try:
+            loaded = ptn.load(path, like)
+        except ptn.CheckpointError as error:
+            assert str(path) in str(error)
+        else:
+            assert ptn.tree_equal(loaded, trainer)
+
+
+def test_random_damage_to_an_index_gives_our_error_or_the_same_model(path, model):
+    index, rand = path.with_name("model.safetensors.index.json"), random.Random(0)
+    data = json.dumps({"weight_map": dict.fromkeys(["weight", "bias"], path.name)}).encode()
+    for _ in range(300):
+        index.write_bytes(damage(data, rand))
+        try:
+            loaded = ptn.load(index, nn.Linear(3, 2))
+        except (ptn.CheckpointError, FileNotFoundError) as error:
+            assert index.name in str(error)
+        else:
+            assert ptn.tree_equal(loaded, model)
+
+
+def test_a_gzipped_checkpoint_is_told_to_be_unpacked(path):
+    path.write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+    assert "gunzip" in refusal(path)
