@@ -25,8 +25,9 @@ Pool = Callable[[Array, Geometry], Array]
 
 _MOST_TAPS = 27  # to unroll in one loop
 
-# LLVM unrolls a loop over this many channels or fewer, then vectorises the one around it, badly.
-_FEW_CHANNELS = 32
+# LLVM unrolls a loop over few channels, then vectorises the one around it, badly. Up to this many,
+# a flat loop and a further pass to rearrange its result are faster.
+_FEW_CHANNELS = 24
 
 
 @partial(jax.jit, static_argnames=("window", "stride", "padding", "dilation"))
