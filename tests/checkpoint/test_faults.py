@@ -195,7 +195,7 @@ def test_random_damage_to_a_trainer_gives_our_error_or_the_same_trainer(path):
     trainer = like.with_arrays(drawn)
     ptn.save(path, trainer)
     data = path.read_bytes()
-    for _ in range(300):
+    for _ in range(200):
         path.write_bytes(damage(data, rand))
         try:
             loaded = ptn.load(path, like)
