@@ -1,6 +1,5 @@
 """Measure how the library's own costs grow with a model and with time. Prints Markdown."""
 
-import argparse
 import gc
 import os
 import statistics
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 import pytreenet as ptn
-from benchmarks.__main__ import describe_machine
+from benchmarks.parts import run_parts
 from benchmarks.timing import interleaved, milliseconds, print_header, print_row
 from pytreenet import nn
 from pytreenet.nn import functional as F
@@ -96,20 +95,5 @@ def imports(rounds: int) -> None:
             print_row(f"`{line}`", milliseconds(statistics.median(map(float, times[1:]))))
 
 
-PARTS = {"size": size, "memory": memory, "imports": imports}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3, help="timed rounds (default 3)")
-    options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    print(describe_machine())
-    for name in options.only:
-        PARTS[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts("growth", __doc__, {"size": size, "memory": memory, "imports": imports}, rounds=3)

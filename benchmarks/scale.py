@@ -1,6 +1,5 @@
 """Measure what Ensemble, Scan, Remat and accumulate save. Prints Markdown."""
 
-import argparse
 import functools
 import itertools
 import statistics
@@ -11,7 +10,7 @@ import numpy as np
 import optax
 
 import pytreenet as ptn
-from benchmarks.__main__ import describe_machine
+from benchmarks.parts import run_parts
 from benchmarks.timing import interleaved, milliseconds, print_header, print_row, seconds
 from pytreenet import nn
 from pytreenet.nn import functional as F
@@ -103,20 +102,7 @@ def memory(rounds: int) -> None:
         print_row(name, f"{size / 2**20:.0f}", milliseconds(time))
 
 
-PARTS = {"ensembles": ensembles, "depth": depth, "memory": memory}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
-    options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    print(describe_machine())
-    for name in options.only:
-        PARTS[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(
+        "scale", __doc__, {"ensembles": ensembles, "depth": depth, "memory": memory}, rounds=7
+    )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet.checkpoint.format import EXTRA, CheckpointError, damaged, from_metadata, to_metadata
+from pytreenet.core.arrays import is_readable
 from pytreenet.core.meshes import automatic
 
 SUFFIX = ".orbax"
@@ -68,6 +69,12 @@ def _sum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
 def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
     if path.is_file():
         raise NotADirectoryError(f"{path} is a file, and {SUFFIX} names a folder. Move it away.")
+    for step in path.glob("[0-9]*") if path.is_dir() else ():
+        if step.name.isdigit() and not (step / "manifest").is_dir():
+            raise FileExistsError(
+                f"{path} holds checkpoints that ptn.save did not write, which it would delete. "
+                "Name another folder."
+            )
     args, entries, stored = _orbax().args, {}, {}
     for index, (name, array) in enumerate(arrays.items()):
         entry: dict[str, Any] = {"shape": list(array.shape)}
@@ -76,8 +83,9 @@ def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) ->
         entry |= {"dtype": array.dtype.name, "stored": list(array.shape), "sum": _checksum(array)}
         entries[name] = entry
         if array.size:  # Orbax refuses an empty array. By number, because it parses names.
-            local = isinstance(array, jax.Array) and array.is_fully_addressable
-            stored[str(index)] = np.asarray(array) if local and jax.process_count() > 1 else array
+            # Among processes it also refuses a local array, and some replicated scalars.
+            whole = jax.process_count() > 1 and is_readable(array)
+            stored[str(index)] = np.asarray(array) if whole else array
     items = {"manifest": args.JsonSave(to_metadata({**manifest, "arrays": entries}))}
     items |= {"arrays": args.PyTreeSave(stored)} if stored else {}
     with _manager(path, max_to_keep=1) as manager:

@@ -31,6 +31,8 @@ class CheckpointError(ValueError):
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or Path, not {type(path).__name__}.")
+    if "://" in os.fspath(path):
+        raise ValueError(f"{path} is a URL, and only paths are supported. Mount the storage.")
     return Path(path).expanduser()
 
 

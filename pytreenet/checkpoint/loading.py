@@ -1,7 +1,6 @@
 """`load`."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from pytreenet.core.fields import Undrawn
 from pytreenet.core.initialising import rebuild
 from pytreenet.core.module import Module
 from pytreenet.core.reading import read
+from pytreenet.core.stacking import widen
 from pytreenet.core.unrolling import Roller, scanned_parts
 from pytreenet.core.writing import assign
 
@@ -80,10 +80,9 @@ def restore(
         if only is None:
             walking.require_built(model)
 
-        everything, roller = state.entries_of(model), Roller(model, shapes)
         if strict and only is None and manifest.get("class") == type(like).__name__:
-            _widen_to_stack(everything, roller.spread(everything), shapes)
-            roller = Roller(model, shapes)
+            _widen_to_stack(model, shapes)
+        everything, roller = state.entries_of(model), Roller(model, shapes)
         saved = {*saved_arrays(model), *(shapes if within else ())}
         real = {n: e for n, e in everything.items() if n in saved or roller.reaches(n, saved)}
         entries = roller.spread(real)
@@ -169,32 +168,19 @@ def _open_empty_buffers(model: Module, shapes: Shapes) -> None:
                 assign(draft_of(node), key, blank)
 
 
-def _widen_to_stack(real: dict[str, Entry], entries: dict[str, Entry], shapes: Shapes) -> None:
-    """Let one undrawn model stand for an ensemble, if all the file's arrays share leading axes."""
+def _widen_to_stack(model: Module, shapes: Shapes) -> None:
+    """Let one undrawn model stand for a stack, if all the file's arrays share leading axes."""
+    real = state.entries_of(model)
     if not any(isinstance(e.value, Undrawn) and e.slot.role.persistent for e in real.values()):
         return
+    entries = Roller(model, shapes).spread(real)
     axes = {
         shape[: max(len(shape) - entries[name].value.ndim, 0)]
         for name, shape in shapes.items()
         if name in entries
     }
-    if len(axes) == 1 and (leading := axes.pop()):
-        for entry in set(real.values()):
-            value = entry.value
-            if isinstance(value, Undrawn):
-                repeat = _Repeat(value.init, len(leading))
-                entry.value = dataclasses.replace(value, shape=leading + value.shape, init=repeat)
-            else:
-                entry.value = jnp.broadcast_to(value, leading + value.shape)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Repeat:
-    init: Any
-    axes: int
-
-    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return jnp.broadcast_to(self.init(key, shape[self.axes :], dtype), shape)
+    for size in reversed(axes.pop() if len(axes) == 1 else ()):
+        widen(model, size)
 
 
 def _as_leaf(name: str, array: Any, entry: Entry, cast: bool, ours: bool) -> Any:

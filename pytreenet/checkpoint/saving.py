@@ -15,7 +15,7 @@ import numpy as np
 from pytreenet.checkpoint import folders
 from pytreenet.checkpoint.format import EXTRA, FLOAT8, PathLike, as_path, encode, to_metadata
 from pytreenet.core import unrolling, walking
-from pytreenet.core.arrays import describe, is_traced
+from pytreenet.core.arrays import describe, is_readable, is_traced
 from pytreenet.core.drafts import settings_of
 from pytreenet.core.errors import dotted
 from pytreenet.core.fields import Role
@@ -116,9 +116,9 @@ def _shown(name: str, role: Role, value: Any, in_shards: bool) -> Any:
         )
     if in_shards:
         return value
-    if not getattr(value, "is_fully_addressable", True):
+    if not is_readable(value):
         raise ValueError(
-            f"{name} lies on the devices of several processes, and a file has one writer. "
+            f"{name} is split among several processes, and a file has one writer. "
             f"Have every process save to one path that ends in {folders.SUFFIX}."
         )
     if role.export is not None:

@@ -276,3 +276,23 @@ def fields_of(node: Node) -> list[tuple[Hashable, Slot, Any]]:
 
 def keys_of(node: Node) -> Any:
     return (node._draft.entries if node._draft else node._state[1].slots).keys()
+
+
+def first_leaf(node: Node, path: Path = ()) -> tuple[Path, Any, int] | None:
+    """Its path and value, and how many axes it has gained since it became part of `node`."""
+    if node._draft:
+        fields: Any = ((key, e.slot, e.value) for key, e in node._draft.entries.items())
+    else:
+        values, layout = node._state
+        fields = ((key, layout.slots[key], values[at]) for key, at in layout.positions.items())
+    for key, slot, value in fields:
+        if slot.kind is Kind.LEAF and hasattr(value, "ndim"):
+            return (*path, key), value, max(value.ndim - slot.rank.axes, 0)
+        if isinstance(value, Node) and (found := first_leaf(value, (*path, key))):
+            return *found[:2], max(found[2] - slot.rank.axes, 0)
+    return None
+
+
+def stack_axes(node: Node) -> int:
+    found = first_leaf(node)
+    return found[2] if found else 0

@@ -44,6 +44,11 @@ def warn_if_discarded(method: str, result: str = "model", receiver: str = "model
         )
 
 
+def is_discarded() -> bool:
+    """Whether the caller of the function that calls this one throws its result away."""
+    return _pops_result(sys._getframe(1).f_back)
+
+
 def _pops_result(frame: FrameType | None) -> bool:
     """Whether the frame is in a call whose next instruction is POP_TOP. False when unsure."""
     if frame is None or sys.implementation.name != "cpython" or frame.f_lasti < 0:

@@ -1,5 +1,6 @@
 """`init`: build the lazy layers from shapes, then draw every missing array from its path."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -156,7 +157,10 @@ class _Builder:
         args, kwargs = _accepted(module.build, inputs)
         draft.settings = draft.settings._replace(unbuilt=None, example=Example.of((args, kwargs)))
         owner, draft.scope.owner = draft.scope.owner, module
-        with jax.ensure_compile_time_eval():  # the constants that build makes must be real arrays
+        # The constants that build makes must be real arrays. A stack's build runs its child on
+        # shapes, where that would allocate the zeros that stand in for every parameter.
+        stacks = hasattr(type(module), "_stack")
+        with contextlib.nullcontext() if stacks else jax.ensure_compile_time_eval():
             module.build(*args, **kwargs)
             for _, node in nodes(module):
                 node._settle(final=True)

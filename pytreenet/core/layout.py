@@ -31,6 +31,8 @@ class Kind(enum.Enum):
 class Rank:
     """How many axes a leaf was given with: one more makes its module a stack.
 
+    For a child, how many axes of a stack it had already.
+
     All ranks are equal, because shapes are no part of a pytree's structure.
     """
 

@@ -1,5 +1,6 @@
 """Letting one piece of code run on meshes with Explicit axes and with Auto ones."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -48,10 +49,18 @@ def put(array: Any, placement: Any) -> Any:
 
 def gathered(array: Any, axes: int | None = None) -> Any:
     """`array`, whole on every device along its first `axes` axes, or along all."""
-    if array is None:
-        return None
+    if not isinstance(array, jax.Array):
+        return array
     spec = tuple(jax.typeof(array).sharding.spec)
     return _as(array, array, [None if axes is None or i < axes else s for i, s in enumerate(spec)])
+
+
+def divisible(array: Any, parts: int) -> Any:
+    """`array`, ready to have its last axis cut into `parts`: gathered along it if need be."""
+    sharding = jax.typeof(array).sharding
+    if parts % math.prod(sharding.mesh.shape[a] for a in jax.tree.leaves(sharding.spec[-1])) == 0:
+        return array
+    return _as(array, array, (*tuple(sharding.spec)[:-1], None))
 
 
 def sharded_like(array: Any, other: Any) -> Any:

@@ -22,7 +22,7 @@ from pytreenet.core import (
 from pytreenet.core.arrays import describe
 from pytreenet.core.drafts import Mode, draft_of, keys_of, settings_of, snapshot
 from pytreenet.core.editing import mutator
-from pytreenet.core.errors import dotted, warn_if_discarded
+from pytreenet.core.errors import dotted, is_discarded, warn_if_discarded
 from pytreenet.core.fields import Buffer, Declared, field
 from pytreenet.core.initialising import initialise
 from pytreenet.core.layout import Node, register
@@ -101,11 +101,16 @@ class Module(Node, metaclass=classes.ModuleMeta):
         return randomness.next_key(self)
 
     def record(self, name: str, value: T) -> T:
-        """Return `value`. Under `ptn.inspect` it is also a blob, named by this module's path."""
+        """Return `value`. Under `ptn.inspect` it is also a blob, named by this module's path.
+
+        Go on with the result: the blob's gradient and its patch pass through that.
+        """
         if not isinstance(name, str) or not name or "#" in name:
             raise ValueError(f"record takes a name with no #, then a value, not {describe(name)}.")
         observer = observer_of(self._draft)
-        return observer.record(draft_of(self), name, value) if observer else value
+        return (
+            observer.record(draft_of(self), name, value, not is_discarded()) if observer else value
+        )
 
     @mutator("self")
     def init(self, key: Any, /, *example_inputs: Any, **example_kwargs: Any) -> Self:

@@ -19,8 +19,8 @@ class Observer(Protocol):
     def call(self, draft: Draft, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The layer's output, which `run(args, kwargs)` computes, hooks and all."""
 
-    def record(self, draft: Draft, name: str, value: Any) -> Any:
-        """What `Module.record` returns."""
+    def record(self, draft: Draft, name: str, value: Any, used: bool) -> Any:
+        """What `Module.record` returns, to a caller that may drop it."""
 
     def enters(self, draft: Draft) -> bool:
         """Whether it needs the calls beneath this layer, so that a scan must be unrolled."""

@@ -1,5 +1,6 @@
 """Carrying any Python value through a JAX transform."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,8 @@ from pytreenet.core.static import Static
 class Parcel:
     """A value as a pytree whose leaves are just its arrays.
 
-    Unlike JAX's own flattening, this keeps strings and numbers as they are, and dicts in order.
+    Unlike JAX's own flattening, this keeps strings and numbers as they are and dicts in order,
+    and it opens plain dataclasses.
     """
 
     __slots__ = ("arrays", "plan")
@@ -51,7 +53,11 @@ def pack(value: Any, *, unique: bool = False, drafts: bool = False) -> Parcel:
             return tuple(item), tuple(map(plan, item.values()))
         live = isinstance(item, Node) and item._draft is not None and not drafts
         if live or jax.tree_util.all_leaves([item]):
-            return Static(item)
+            if live or isinstance(item, type) or not dataclasses.is_dataclass(item):
+                return Static(item)
+            fields = {f.name: getattr(item, f.name, None) for f in dataclasses.fields(item)}
+            fields |= getattr(item, "__dict__", {})
+            return (type(item), (plan(fields),)) if pack(fields).arrays else Static(item)
         children, treedef = jax.tree.flatten(item, lambda child: child is not item)
         return treedef, tuple(map(plan, children))
 
@@ -64,4 +70,9 @@ def _build(plan: Any, arrays: tuple[Any, ...]) -> Any:
     if isinstance(plan, Static):
         return plan.value
     shell, items = plan[0], [_build(child, arrays) for child in plan[1]]
+    if isinstance(shell, type):  # a dataclass that JAX does not know
+        instance: Any = object.__new__(shell)
+        for name, value in items[0].items():
+            object.__setattr__(instance, name, value)
+        return instance
     return dict(zip(shell, items, strict=True)) if type(shell) is tuple else shell.unflatten(items)

@@ -8,12 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet.core.arrays import describe
-from pytreenet.core.drafts import Draft, draft_of, fields_of, settings_of, snapshot
+from pytreenet.core.drafts import (
+    Draft,
+    fields_of,
+    first_leaf,
+    settings_of,
+    snapshot,
+    stack_axes,
+)
 from pytreenet.core.errors import Path, dotted
 from pytreenet.core.fields import Initializer, Undrawn
-from pytreenet.core.layout import Kind, Node, Settings, Slot
+from pytreenet.core.layout import Kind, Node, Settings
 from pytreenet.core.walking import leaves, nodes, places, require_initialised, ties
-from pytreenet.core.writing import CONTAINERS
 
 N = TypeVar("N", bound=Node)
 
@@ -57,13 +63,7 @@ def unstack(stacked: N) -> list[N]:
 
 
 def size_of_stack(root: Node) -> int:
-    found = [
-        _extra_axes(slot, value)
-        for _, node in nodes(root)
-        for _, slot, value in fields_of(node)
-        if slot.kind is Kind.LEAF
-    ]
-    if not found or not all(found):
+    if not stack_axes(root):
         raise ValueError(
             f"This {type(root).__name__} is not a stack: its arrays have no extra first axis. "
             "Make one with ptn.stack(models), or take an nn.Ensemble's .members."
@@ -83,19 +83,12 @@ def require_size(root: Node, size: int, name: Path) -> None:
 
 
 def refuse_stack(draft: Draft) -> None:
-    """Raise if the module's own arrays have an axis more than they were given with."""
-    for key, entry in draft.entries.items():
-        if entry.slot.kind is Kind.LEAF and _extra_axes(entry.slot, entry.value):
-            raise ValueError(
-                f"{draft.name(key)} is {describe(entry.value)}, so this is a stack of "
-                f"{entry.value.shape[0]} models. Call it under jax.vmap, or put it in nn.Ensemble."
-            )
-        if type(entry.value) in CONTAINERS.values():
-            refuse_stack(draft_of(entry.value))
-
-
-def _extra_axes(slot: Slot, value: Any) -> int:
-    return max(getattr(value, "ndim", 0) - slot.rank.axes, 0)
+    """Raise if the module's arrays have an axis more than they were given with."""
+    if (found := first_leaf(draft.node)) and found[2]:
+        raise ValueError(
+            f"{draft.name(*found[0])} is {describe(found[1])}, so this is a stack of "
+            f"{found[1].shape[0]} models. Call it under jax.vmap, or put it in nn.Ensemble."
+        )
 
 
 def widen(root: Node, size: int) -> None:

@@ -14,6 +14,7 @@ from pytreenet.core.drafts import Entry, snapshot
 from pytreenet.core.errors import Path, dotted
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node
+from pytreenet.core.meshes import gathered
 from pytreenet.core.walking import children, nodes, own_leaves
 
 
@@ -34,8 +35,10 @@ class Part(NamedTuple):
     at: tuple[tuple[int, int], ...]  # each scan's axis, and the position along it
 
     def of(self, array: Any) -> Any:
-        at = dict(self.at)
-        return array[tuple(at.get(a, slice(None)) for a in range(max(at) + 1))] if at else array
+        if not (at := dict(self.at)):
+            return array
+        axes = max(at) + 1
+        return gathered(array, axes)[tuple(at.get(axis, slice(None)) for axis in range(axes))]
 
 
 def parts(root: Node, unnamed: Any = ()) -> Iterator[Part]:

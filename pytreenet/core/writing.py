@@ -12,7 +12,17 @@ from jax.extend.core import get_opaque_trace_state
 
 from pytreenet.core.arrays import describe, is_array, to_jax
 from pytreenet.core.classes import declared_role, wants_array
-from pytreenet.core.drafts import MAX_DEPTH, Draft, Entry, Mode, blank, draft_of, link, thaw
+from pytreenet.core.drafts import (
+    MAX_DEPTH,
+    Draft,
+    Entry,
+    Mode,
+    blank,
+    draft_of,
+    link,
+    stack_axes,
+    thaw,
+)
 from pytreenet.core.fields import Declared, Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Rank, Settings, Slot
 from pytreenet.core.reading import Packed, is_atom, watch
@@ -139,7 +149,8 @@ def _classify(draft: Draft, key: Hashable, value: Any, old: Entry | None) -> Ent
                 f"{name} is a module, not an array. Freeze it with requires_grad_(False)."
             )
         _refuse_cycle(draft, name, value)
-        return Entry(Slot(Kind.CHILD, role), thaw(value, draft.scope, (*draft.path, key)))
+        child = thaw(value, draft.scope, (*draft.path, key))
+        return Entry(Slot(Kind.CHILD, role, rank=Rank(stack_axes(child))), child)
     if is_dynamic(value):
         return _leaf(role, value if isinstance(value, Undrawn) else to_jax(value, name), old)
 

@@ -1,5 +1,6 @@
 """Running a program under a `Recorder`: once for the shapes, and once for values and gradients."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -42,47 +43,66 @@ class Findings(NamedTuple):
 
 
 def gather(
-    model: Any, program: Program, patch: Mapping[str, Any], only: Globs, differentiate: bool
+    model: Any,
+    program: Program,
+    patch: Mapping[str, Any],
+    only: Globs,
+    differentiate: bool,
+    lean: bool = False,
 ) -> Findings:
     if not isinstance(patch, Mapping):
         raise TypeError(f"patch must be a dict of values by blob name, not {describe(patch)}.")
+    globs: Any = [*only] if isinstance(only, Iterable) and not isinstance(only, str) else [only]
+    if only is not None and not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"only takes a name, a glob or a list of them, not {only!r}.")
     walking.require_initialised(model)
-    globs = [only] if isinstance(only, str) else None if only is None else list(only)
-    if globs is None and not differentiate:
-        outcome = observed(model, program, recorder := Recorder(patch, None))
-        _require_matches(recorder.names, patch, globs)
-        return Findings(model, outcome, recorder.found, recorder.names, {}, {}, {})
-
-    shapes, names = _survey(model, program, patch, globs)
-    _require_matches(names, patch, globs)
-    needed = [*(each.name for each in shapes), *patch]
+    globs, shapes, needed = None if only is None else globs, list[Found](), None
+    if differentiate or only is not None:
+        shapes, names = _survey(model, program, patch, globs)
+        _require_matches(names, patch, globs)
+        needed = [*(each.name for each in shapes), *patch]
+    recorder = functools.partial(Recorder, patch, globs, needed)
     if not differentiate:
-        outcome = observed(model, program, recorder := Recorder(patch, globs, needed))
-        return Findings(model, outcome, recorder.found, recorder.names, {}, {}, {})
+        outcome = observed(model, program, plain := recorder())
+        _require_matches(plain.names, patch, globs)
+        return Findings(model, outcome, plain.found, plain.names, {}, {}, {})
+    try:
+        return _with_gradients(model, program, functools.partial(recorder, lean=lean), shapes)
+    except (ValueError, NotImplementedError):
+        # Work on the data alone, such as a callback, may have no derivative; a step needs none.
+        if lean:
+            raise
+    return _with_gradients(model, program, functools.partial(recorder, lean=True), shapes)
 
+
+def _with_gradients(
+    model: Any, program: Program, recording: Callable[[Taps], Recorder], shapes: list[Found]
+) -> Findings:
     def loss_of(parameters: dict[str, jax.Array], taps: Taps) -> tuple[Any, Parcel]:
-        recorder = Recorder(patch, globs, needed, taps)
-        outcome = observed(model.with_arrays(parameters), program, recorder)
+        outcome = observed(model.with_arrays(parameters), program, recorder := recording(taps))
         return outcome.loss, pack((outcome, recorder.found, recorder.names), unique=True)
 
     taps = Taps(
         {each.name: [*map(_zeros, pack(each.data).arrays)] for each in shapes},
         {each.name: _zeros(each.axes) for each in shapes if each.call},
     )
-    (grads, taps), seen = jax.grad(loss_of, (0, 1), has_aux=True)(
-        model.trainable_parameters(), taps
-    )
+    differentiated = jax.grad(loss_of, (0, 1), has_aux=True)
+    (grads, taps), seen = differentiated(model.trainable_parameters(), taps)
     outcome, found, names = seen.unpack()
     diffs = {
-        each.name: pack(each.data).map(lambda _, d: d, taps.blobs[each.name]) for each in found
+        f.name: pack(f.data).map(lambda _, d, on: d if on else None, taps.blobs[f.name], f.tapped)
+        for f in found
+        if any(f.tapped)
     }
-    kept = {name: diff for name, diff in diffs.items() if pack(diff).arrays}
-    return Findings(model, outcome, found, names, kept, taps.inputs, grads)
+    return Findings(model, outcome, found, names, diffs, taps.inputs, grads)
 
 
 def _zeros(like: Any) -> Any:
     """Negative zeros, because adding one changes no number at all."""
-    return jnp.full_like(like, -0.0) if is_inexact(like) else None
+    if not is_inexact(like):
+        return None
+    weak = getattr(like, "weak_type", False) and not jnp.issubdtype(like.dtype, jnp.complexfloating)
+    return jnp.full(like.shape, -0.0) if weak else jnp.full_like(like, -0.0)
 
 
 def _survey(

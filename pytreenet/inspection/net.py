@@ -1,6 +1,7 @@
 """`inspect`, and the net that it gives."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,7 +33,9 @@ class Request(NamedTuple):
             args, kwargs = pack((self.args, self.kwargs)).unpack()  # with lists of its own
             output = model(*args, **kwargs)
             terms = {} if loss is None else _terms(loss(output))
-            return Outcome(output, sum(terms.values()) if terms else None, terms)
+            return Outcome(
+                output, functools.reduce(operator.add, terms.values()) if terms else None, terms
+            )
 
         return run
 
@@ -121,7 +124,7 @@ class Inspection:
 
     @property
     def losses(self) -> dict[str, Any]:
-        """The terms by name."""
+        """The terms by name. From a trainer: the loss, and its objective's metrics."""
         return dict(self._findings.outcome.losses)
 
     @functools.cached_property
@@ -148,8 +151,8 @@ class Inspection:
     ) -> Any:
         """Run again from the layer `start` to the layer `end`, both included.
 
-        `inputs` replace those of `start`, or with no `start` the model's. Gives the output of
-        `end`; with no `end`, the losses by name, or if there is no loss the model's output.
+        `inputs` replace the first of those of `start`, or with no `start` the model's. Gives the
+        output of `end`; with no `end`, the losses by name, or with no loss the model's output.
         """
         findings, request = self._contents
         last = None if end is None else self.layers[end]._found
@@ -171,18 +174,28 @@ class Inspection:
         """The name of the first layer with a NaN or an infinity in its output, or None.
 
         If all outputs are finite, it is the layer in whose backward pass the first one arises.
-        "loss" stands for the loss function, and the model's class name for the code between layers.
+        "loss" stands for the loss function, and the model's class name for the model's own code.
         """
         found = nonfinite.origin(self)
+        if found and not found.sure and len(self._findings.found) < len(self._findings.names):
+            raise ValueError(
+                f"A value is not finite in or before {found}, but only= left out the blobs that "
+                "would tell where. Inspect without only=."
+            )
         return None if found is None else found.name
 
     def plot_gradients(self) -> "Figure":
         """A matplotlib figure of the size of each blob's and each layer's gradient, by depth."""
         return plots.gradients(self.blobs, self.params)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inspection, (self._parcel,)
+
     def _table(self) -> tables.Table:
-        terms = ({} if self.loss is None else {"loss": self.loss}) | self.losses
-        footer = ", ".join(f"{name} {tables.number(value)}" for name, value in terms.items())
+        terms = [*self.losses.items()]
+        if terms and not any(value is self.loss for _, value in terms):
+            terms.insert(0, ("total", self.loss))
+        footer = ", ".join(f"{name} {tables.number(value)}" for name, value in terms)
         return tables.of_blobs([*self.blobs.values()], footer)
 
     def __repr__(self) -> str:

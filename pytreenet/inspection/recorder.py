@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import describe, is_array, is_inexact, to_jax
+from pytreenet.core.arrays import describe, is_array, is_inexact, is_traced, to_jax
 from pytreenet.core.calling import entered, forward_of
 from pytreenet.core.crossing import Strays, strays_of
 from pytreenet.core.drafts import Draft, Mode, draft_of
@@ -54,6 +54,8 @@ class Found(NamedTuple):
     data: Any
     axes: jax.Array  # a scalar, whose shape so becomes that of every `vmap` that it leaves
     call: Call | None
+    began: int  # its place in the list of all names
+    tapped: tuple[bool, ...]  # which of its arrays have a gradient
 
     @property
     def is_root(self) -> bool:
@@ -85,7 +87,10 @@ def observed(model: Any, program: Callable[[Any], Any], observer: Any) -> Any:
 
 
 class Recorder:
-    """`needed` has the names to reach, if they are known; a scan with none of them stays one."""
+    """`needed` has the names to reach, if they are known; a scan with none of them stays one.
+
+    If `lean`, values that no parameter has touched are not tapped, as far as that can be seen.
+    """
 
     def __init__(
         self,
@@ -93,8 +98,9 @@ class Recorder:
         only: list[str] | None,
         needed: Iterable[str] | None = None,
         taps: Taps | None = None,
+        lean: bool = False,
     ) -> None:
-        self.patch, self.only, self.taps = patch, only, taps
+        self.patch, self.only, self.taps, self.lean = patch, only, taps, lean
         self.above = None if needed is None else {*(p for name in needed for p in _parents(name))}
         self.found: list[Any] = []
         self.names: list[str] = []
@@ -104,8 +110,14 @@ class Recorder:
     def enters(self, draft: Draft) -> bool:
         return self.above is None or name_of(draft.path) in self.above
 
-    def record(self, draft: Draft, name: str, value: Any) -> Any:
-        return self._blob(self._name(name_of((*draft.path, name))), value, draft.path, None)
+    def record(self, draft: Draft, name: str, value: Any, used: bool = True) -> Any:
+        name = self._name(name_of((*draft.path, name)))
+        if name in self.patch and not used:
+            raise ValueError(
+                f"{name} cannot be patched, because the model drops what record returns. "
+                "Write value = self.record(name, value)."
+            )
+        return self._blob(name, value, draft.path, None, used)
 
     def call(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
         member = bool(draft.path) and isinstance(draft.path[-1], Turn)
@@ -128,7 +140,8 @@ class Recorder:
         before = _copied((draft.node, args, kwargs))
         strays = strays_of(draft.node)
         if self.taps is not None:
-            args, kwargs = _probed(args, kwargs, _own(self.taps.inputs[name], draft.path))
+            probe = _own(self.taps.inputs[name], draft.path)
+            args, kwargs = _probed(args, kwargs, probe, self._taps)
         output = run(args, kwargs)
         pure = scope.writes == writes and (not stream or len(stream.log) == draws)
         pure &= not any(isinstance(arg, list | dict) for arg in (*args, *kwargs.values()))
@@ -148,26 +161,36 @@ class Recorder:
 
     def _inputs(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         def blob(name: str, value: Any) -> Any:
-            value = to_jax(value, name) if is_array(value) else value
+            if is_array(value) and not isinstance(value, jax.Array):
+                value = to_jax(value, name)
+            name += "@input" * (name in children)  # a layer keeps its path for its name
             return self.record(draft, name, value) if pack(value).arrays else value
 
-        names = _argument_names(draft.node, len(args))
+        model = draft.node
+        while isinstance(model, Ensemble) and type(model).forward is Ensemble.forward:
+            model = model.members
+        names, children = argument_names(model, len(args)), dict(model.named_children())
         return tuple(map(blob, names, args)), {k: blob(k, v) for k, v in kwargs.items()}
 
-    def _blob(self, name: str, value: Any, path: Path, call: Call | None) -> Any:
+    def _taps(self, array: Any) -> bool:
+        return is_inexact(array) and (is_traced(array) or not self.lean)
+
+    def _blob(self, name: str, value: Any, path: Path, call: Call | None, used: bool = True) -> Any:
         if name in self.patch:
             value = _patched(name, value, self.patch[name], path)
         if not self._wants(name):
             return value
-        parcel, zeros = pack(value), self.taps.blobs[name] if self.taps else []
-        if any(zero is not None for zero in zeros):
-            if len(zeros) != len(parcel.arrays):
+        parcel = pack(value)
+        tapped = tuple(used and self._taps(array) for array in parcel.arrays)
+        if self.taps and any(tapped):
+            if len(zeros := self.taps.blobs[name]) != len(tapped):
                 raise TypeError(
                     f"{name} holds a part of the model, which cannot take a gradient of its own. "
                     "Leave it out with only=."
                 )
-            value = parcel.map(lambda x, z: x if z is None else x + _own(z, path), zeros)
-        self.found.append(Found(name, _copied(value), jnp.zeros(()), call))
+            value = parcel.map(lambda x, z, on: x + _own(z, path) if on else x, zeros, tapped)
+        began = call.span.start if call else len(self.names) - 1
+        self.found.append(Found(name, _copied(value), jnp.zeros(()), call, began, tapped))
         return value
 
 
@@ -193,14 +216,16 @@ def _keys(stream: Stream, draws: int) -> Keys:
     return Keys(stream.key, stream.path, {n: stream.counts[n] - k for n, k in drawn.items()})
 
 
-def _probed(args: Args, kwargs: Kwargs, probe: jax.Array) -> tuple[Args, Kwargs]:
+def _probed(
+    args: Args, kwargs: Kwargs, probe: jax.Array, wanted: Callable[[Any], bool]
+) -> tuple[Args, Kwargs]:
     """Lists and dicts are left alone, since a layer may fill them. One array stays one array."""
     done: dict[int, Any] = {}
 
     def add(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(add, value))
-        if not (isinstance(value, jax.Array) and is_inexact(value)) or value.weak_type:
+        if not (isinstance(value, jax.Array) and wanted(value)) or value.weak_type:
             return value
         if id(value) not in done:
             wide = jnp.promote_types(value.dtype, probe.dtype)
@@ -210,9 +235,7 @@ def _probed(args: Args, kwargs: Kwargs, probe: jax.Array) -> tuple[Args, Kwargs]
     return add(args), {name: add(value) for name, value in kwargs.items()}
 
 
-def _argument_names(model: Any, count: int) -> list[str]:
-    while isinstance(model, Ensemble) and type(model).forward is Ensemble.forward:
-        model = model.members
+def argument_names(model: Any, count: int) -> list[str]:
     parameters = inspect.signature(forward_of(model)).parameters.values()
     named = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][:count]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
@@ -235,6 +258,8 @@ def _patched(name: str, value: Any, patch: Any, path: Path) -> Any:
         return jnp.broadcast_to(given, old.shape).astype(old.dtype)
 
     new = patch(value) if callable(patch) else patch
+    if new is None and value is not None:
+        raise TypeError(f"patch[{name!r}] gives None. Give, or return, the blob's new value.")
     if is_array(value):
         return fit(value, new)
     try:

@@ -14,14 +14,23 @@ from pytreenet.core.parcels import Parcel, pack
 from pytreenet.core.precision import compute_dtype
 from pytreenet.core.randomness import Stream
 from pytreenet.inspection.findings import Findings, Outcome, Program
-from pytreenet.inspection.recorder import Args, Call, Found, Kwargs, Recorder, base_of, observed
+from pytreenet.inspection.recorder import (
+    Args,
+    Call,
+    Found,
+    Kwargs,
+    Recorder,
+    argument_names,
+    base_of,
+    observed,
+)
 
 
 def alone(found: Found, args: Args, kwargs: Kwargs) -> Any:
     """The layer's output from the state and the keys that it had, for each member if it has any."""
     assert found.call
     call, leading = found.call, found.axes.shape
-    args = tuple(to_jax(arg, "The input") if is_array(arg) else arg for arg in args)
+    args, kwargs = _replaced(call.module, (call.args, call.kwargs), args, kwargs)
     if leading:
         olds = [*call.args, *[None] * len(args)]
         args = tuple(_for_members(new, old, leading) for new, old in zip(args, olds, strict=False))
@@ -32,8 +41,20 @@ def alone(found: Found, args: Args, kwargs: Kwargs) -> Any:
 
     for _ in leading:
         run = jax.vmap(run)
-    call = call._replace(args=args or call.args, kwargs=call.kwargs | kwargs)
+    call = call._replace(args=args, kwargs=kwargs)
     return run(pack((call, found.axes), unique=True)).unpack()
+
+
+def _replaced(
+    module: Any, old: tuple[Args, Kwargs], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """The recorded arguments, with these in their places. A mask that is not given again stays."""
+    foreign = [is_array(arg) and not isinstance(arg, jax.Array) for arg in args]
+    new = [to_jax(arg, "The input") if no else arg for arg, no in zip(args, foreign, strict=True)]
+    names = argument_names(module, max(len(new), len(old[0])))
+    kept = [kwargs.get(name, arg) for name, arg in zip(names, old[0], strict=False)][len(new) :]
+    named = {k: v for k, v in old[1].items() if k not in names}
+    return (*new, *kept), named | {k: v for k, v in kwargs.items() if k not in names[len(new) :]}
 
 
 def _for_members(new: Any, old: Any, leading: tuple[int, ...]) -> Any:
@@ -108,8 +129,9 @@ class _Replayer(Recorder):
             data, within = self.earlier[name]
             self.counts.update(map(base_of, within))
             return pack(data).unpack()
-        given = self.args if name == self.start and self.args else args
-        output = super().visit(name, draft, run, given, kwargs)
+        if name == self.start:
+            args, kwargs = _replaced(draft.node, (args, kwargs), self.args, {})
+        output = super().visit(name, draft, run, args, kwargs)
         if name == self.end:
             raise Reached(output)
         return output

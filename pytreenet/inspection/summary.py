@@ -19,6 +19,7 @@ from pytreenet.core.crossing import Crossing
 from pytreenet.core.drafts import Draft, Mode, Scope, thaw
 from pytreenet.core.errors import dotted
 from pytreenet.core.fields import Undrawn
+from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
 from pytreenet.core.observing import Run
 from pytreenet.core.parcels import Parcel, pack
@@ -125,7 +126,7 @@ class _Watcher:
     def enters(self, draft: Draft) -> bool:
         return not isinstance(draft.node, Scan)
 
-    def record(self, draft: Draft, name: str, value: Any) -> Any:
+    def record(self, draft: Draft, name: str, value: Any, used: bool) -> Any:
         return value
 
     def call(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
@@ -155,7 +156,7 @@ class _Watcher:
         output = run(args, kwargs)
         with jax.named_scope(f"ptn_sample_{scan.n}"):
             crossing = Crossing(scan.block)
-            first = [array[0] for array in crossing.arrays]
+            first = [gathered(array, 1)[0] for array in crossing.arrays]
             crossing.run(first, (*draft.path, "*"), lambda block: block(*again, **more), self)
         return output
 

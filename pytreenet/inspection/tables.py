@@ -11,7 +11,7 @@ import numpy as np
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.parcels import pack
 
-_MOST_ROWS = 40
+_MOST_ROWS = 60
 
 # Where a viewer strips the style sheet, a notebook's own sets every cell to the right.
 _LEFT = ' style="text-align:left"'

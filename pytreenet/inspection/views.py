@@ -63,6 +63,8 @@ class Named(Mapping[Any, V]):
             if key not in self._items:
                 raise KeyError(f"There is no {self._what} {key!r}.{nearest(key, self._items)}")
             return self._items[key]
+        if isinstance(key, slice):
+            return Named(self._what, dict([*self._items.items()][key]))  # type: ignore[return-value]
         if not -len(self) <= operator.index(key) < len(self):
             raise IndexError(f"Index {key} is out of range for {len(self)} {self._what}s.")
         return [*self._items.values()][key]  # type: ignore[no-any-return]
@@ -114,7 +116,10 @@ class Layer:
         self.module, self.inputs, self.kwargs = found.call[:3]
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        """Run the layer alone, with the same random draws, on its own inputs or on these."""
+        """Run the layer alone, with the same random draws, on its own inputs or on these.
+
+        Inputs that you leave out stay as they were. Patches do not apply.
+        """
         return rerunning.alone(self._found, inputs, kwargs)
 
     def plot(self, index: plots.Index = 0, *, diff: bool = False) -> "Figure":

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pytreenet import nn
 from pytreenet.checkpoint.reading import read_arrays
+from pytreenet.core.arrays import is_inexact
 from pytreenet.models._hub import Files, Source
 
 M = TypeVar("M", bound=nn.Module)
@@ -96,6 +97,9 @@ def load(
         raise ValueError(f"{failure}: its config has a bad value. {error}") from error
 
     arrays = read_arrays(files.weights())
+    for name, array in arrays.items():
+        if name.endswith("weight") and not is_inexact(array):
+            raise ValueError(f"{failure}: {name} is {array.dtype}. Use unquantised weights.")
     try:
         return model.load_state_dict(convert(arrays)).eval()
     except ValueError as error:

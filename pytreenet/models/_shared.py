@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet import nn
+from pytreenet.core.meshes import divisible
 from pytreenet.nn import functional as F
 from pytreenet.nn._inputs import as_array, count
 
@@ -31,7 +32,8 @@ class MultiHead(nn.Module):
 
     def split(self, x: jax.Array) -> jax.Array:
         """From `(..., time, width)` to `(..., heads, time, width / heads)`."""
-        heads = x.reshape(*x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads)
+        shape = *x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads
+        heads: jax.Array = divisible(x, self.num_heads).reshape(shape)
         return heads.swapaxes(-2, -3)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any = None) -> jax.Array:

@@ -98,7 +98,7 @@ class GPT2(nn.Module):
         require_heads(n_embd, n_head, "n_embd", "n_head")
         attn_pdrop = number(attn_pdrop, "attn_pdrop", 0, 1)
         out_scale = 1 / math.sqrt(2 * count(n_layer, "n_layer"))
-        self.vocab_size = count(vocab_size, "vocab_size")
+        vocab_size = count(vocab_size, "vocab_size")
         self.n_positions = count(n_positions, "n_positions")
         self.eos_token_id = _generation.end_token(eos_token_id, vocab_size)
 
@@ -116,6 +116,10 @@ class GPT2(nn.Module):
         self.mask_cache: Cache | None = None
         if tie_word_embeddings:
             self.tie("lm_head.weight", "wte.weight")
+
+    @property
+    def vocab_size(self) -> int:
+        return self.wte.num_embeddings
 
     def forward(self, input_ids: Any, attention_mask: Any = None) -> Any:
         """`attention_mask` is 0 at padding, which no token sees and which takes no position."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import truncated_normal, zeros
 
 from pytreenet import nn
+from pytreenet.core.meshes import sharded_like
 from pytreenet.models import _pretrained
 from pytreenet.models._hub import Source
 from pytreenet.models._shared import MultiHead, as_images, require_heads
@@ -115,8 +116,9 @@ class ViT(nn.Module):
             )
         patches = jax.lax.collapse(self.patch_embed(x), x.ndim - 2).swapaxes(-1, -2)
         first = jnp.broadcast_to(self.cls_token[0], patches[..., :1, :].shape)
-        x = jnp.concatenate([first, patches], axis=-2)
-        x = self.blocks(self.drop(x + jnp.broadcast_to(self.pos_embed[0], x.shape)))
+        x = jnp.concatenate([sharded_like(first, patches), patches], axis=-2)
+        positions = sharded_like(jnp.broadcast_to(self.pos_embed[0], x.shape), x)
+        x = self.blocks(self.drop(x + positions))
         return self.head(self.norm(x[..., 0, :]))
 
     @classmethod

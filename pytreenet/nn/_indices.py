@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from pytreenet.core.arrays import is_traced
 
@@ -29,23 +31,37 @@ class Limit(NamedTuple):
             )
 
 
-_deferred = contextvars.ContextVar[list[tuple[Any, Limit]] | None]("deferred", default=None)
+@dataclasses.dataclass
+class Notes:
+    """What the layers and losses of one traced call have to tell its caller."""
+
+    trace: Any
+    checks: list[tuple[Any, Limit]] = dataclasses.field(default_factory=list)
+    counts: list[Any] = dataclasses.field(default_factory=list)
+
+
+_notes = contextvars.ContextVar[Notes | None]("notes", default=None)
 
 
 def check(values: Any, limit: Limit) -> None:
     """Raise if `values` can be seen and break `limit`. If traced, the caller must give NaN."""
     if not is_traced(values):
         limit.enforce(values)
-    elif (deferred := _deferred.get()) is not None:
-        deferred.append((values, limit))
+    elif notes := _notes.get():
+        notes.checks.append((values, limit))
+
+
+def averaging(kept: Any) -> None:
+    """Note which labels a mean is over, so that several batches' means can be combined."""
+    if (notes := _notes.get()) and notes.trace == get_opaque_trace_state():
+        notes.counts.append(kept.sum(dtype=np.int32))
 
 
 @contextlib.contextmanager
-def deferring() -> Iterator[list[tuple[Any, Limit]]]:
+def noting() -> Iterator[Notes]:
     """Collect the checks that tracing put off, for a caller that holds the real values."""
-    deferred: list[tuple[Any, Limit]] = []
-    token = _deferred.set(deferred)
+    token = _notes.set(notes := Notes(get_opaque_trace_state()))
     try:
-        yield deferred
+        yield notes
     finally:
-        _deferred.reset(token)
+        _notes.reset(token)

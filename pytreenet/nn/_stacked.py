@@ -1,17 +1,19 @@
 """What `Ensemble` and `Scan` share: one child that is a stack of models."""
 
-import operator
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from pytreenet.core import initialising, stacking, walking
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.containers import ModuleList
-from pytreenet.core.drafts import draft_of, snapshot
+from pytreenet.core.drafts import draft_of, stack_axes
 from pytreenet.core.fields import Undrawn
+from pytreenet.core.layout import Rank
+from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
 from pytreenet.nn._inputs import count
 
@@ -34,6 +36,8 @@ class Stacked(Module, init=False):
                 f"{name} takes a module and n, or a list of them, not {describe(given)}."
             )
         elif n is not None:
+            if stack_axes(given):
+                raise ValueError(f"This {type(given).__name__} is a stack already. Leave n out.")
             self.n = count(n, "n")
         else:
             try:
@@ -46,13 +50,19 @@ class Stacked(Module, init=False):
         draft_of(self).settings = draft_of(self).settings._replace(unbuilt=None)
         if n is not None:
             self._warn_of_copies()
-            stacking.widen(self._stack, n)
+            self._widen()
         self._stacked()
 
     def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         initialising.build(self._stack, (args, kwargs))
-        stacking.widen(self._stack, self.n)
+        with jax.ensure_compile_time_eval():
+            self._widen()
         self._stacked()
+
+    def _widen(self) -> None:
+        stacking.widen(self._stack, self.n)
+        entry = draft_of(self).entries[self._child]
+        entry.slot = entry.slot._replace(rank=Rank(1))
 
     def _stacked(self) -> None:
         """Called once the child has its first axis."""
@@ -82,8 +92,8 @@ class Stacked(Module, init=False):
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(self.n))
 
-    def __getitem__(self, index: int | slice) -> Any:
-        """One plain model, or for a slice a shorter stack."""
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of one plain model, or for a slice or a list of indices a shorter stack."""
         if is_traced(index):
             raise TypeError(
                 f"{type(self).__name__} needs a Python index. "
@@ -91,11 +101,11 @@ class Stacked(Module, init=False):
             )
         walking.require_initialised(self)
         stacking.require_size(self._stack, self.n, (self._child,))
-        if isinstance(index, slice):
-            if not range(self.n)[index]:
-                raise IndexError(f"The slice takes none of the {self.n} models.")
-            part = jax.tree.map(lambda array: array[index], snapshot(self))
-            return part.replace(n=len(range(self.n)[index]))
-        if not -self.n <= operator.index(index) < self.n:
+        try:
+            rows = np.arange(self.n)[index if isinstance(index, slice) else np.asarray(index)]
+        except IndexError:
+            rows = np.arange(0)
+        if not rows.size or rows.ndim > 1:
             raise IndexError(f"Index {index} is out of range for {self.n} models.")
-        return jax.tree.map(lambda array: array[index], self._stack)
+        taken = jax.tree.map(lambda array: gathered(array, 1)[rows], self._stack)
+        return self.replace(**{self._child: taken}, n=len(rows)) if rows.ndim else taken

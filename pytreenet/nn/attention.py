@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pytreenet.core.arrays import describe
+from pytreenet.core.meshes import divisible
 from pytreenet.core.module import Module
 from pytreenet.nn._arguments import flag, number
 from pytreenet.nn._distributions import normal, xavier_uniform
@@ -275,7 +276,7 @@ class MultiheadAttention(Module):
 
     def _split_heads(self, x: jax.Array) -> jax.Array:
         """From the layout of the inputs to `(batch, heads, time, head_dim)`."""
-        heads = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
+        heads = divisible(x, self.num_heads).reshape(*x.shape[:-1], self.num_heads, self.head_dim)
         return jnp.moveaxis(heads, self._time_axis(x.ndim), -2)
 
     def _extended(self, x: jax.Array, learned: jax.Array | None) -> jax.Array:

@@ -43,7 +43,7 @@ def Remat(block: M, *, policy: Callable[..., bool] | None = None) -> M:
 class Scan(Rolled, Stacked):
     """`n` blocks in a row under `lax.scan`, so that compile time does not grow with `n`.
 
-    Give one block that `init` has not yet drawn and `n`, or a list of blocks, or a stack. Each
+    Give one block that `init` has not yet drawn and `n`, or a list of drawn ones, or a stack. Each
     block's output is the next one's first input, and any other inputs go to every block. It equals
     `nn.Sequential` of the blocks, down to its dropout masks and the names in its `state_dict`.
     `scan[i]` is a plain block, and `block` the stack.

@@ -22,10 +22,10 @@ Axes = int | None | Sequence[int | None]
 class Ensemble(Stacked):
     """`n` models under `jax.vmap`, each with its own weights, statistics and random draws.
 
-    Give one model that `init` has not yet drawn and `n`, or a list of models, or a stack. Outputs
-    gain a first axis of `n`. `in_axes` is as for `jax.vmap`: None shares the positional inputs, an
-    int is the axis that has one for each member, and a tuple says so input by input. Keyword inputs
-    are shared. `ensemble[i]` is a plain model, and `members` the stack.
+    Give one model that `init` has not yet drawn and `n`, or a list of drawn ones, or a stack.
+    Outputs gain a first axis of `n`. `in_axes` is as for `jax.vmap`: None shares the positional
+    inputs, an int is the axis that has one for each member, and a tuple says so input by input.
+    Keyword inputs are shared. `ensemble[i]` is a plain model, and `members` the stack.
 
     >>> ensemble = nn.Ensemble(nn.Linear(3, 2), 5).init(0)
     >>> ensemble(jnp.ones((4, 3))).shape, ensemble[0].weight.shape
@@ -69,21 +69,23 @@ class Ensemble(Stacked):
         found[known:] = seen.unpack()
         return result.unpack()
 
-    def _axes(self, inputs: int) -> tuple[int | None, ...]:
-        """A tuple may have one more entry than the inputs, or for a trainer's batch one fewer."""
+    def _axes(self, inputs: int, batch: bool = False) -> tuple[int | None, ...]:
+        """A tuple may end with an entry for the target. Without one, a batch's target is shared."""
+        if not inputs and self.in_axes is not None:
+            raise ValueError("in_axes is for positional inputs, and there are none. Pass them so.")
         if not isinstance(self.in_axes, Sequence):
             return (self.in_axes,) * inputs
-        if abs(len(self.in_axes) - inputs) > 1:
+        if not inputs - batch <= len(self.in_axes) <= inputs + 1:
             raise ValueError(
                 f"in_axes is {self.in_axes}, for {inputs} positional inputs. Give each one entry."
             )
         return (*self.in_axes, None)[:inputs]
 
     def _split(
-        self, args: tuple[Any, ...]
+        self, args: tuple[Any, ...], batch: bool = False
     ) -> tuple[list[Any], Callable[[list[Any]], tuple[Any, ...]]]:
         """The arrays that have a row for each member, and how to make inputs from one's rows."""
-        axes = self._axes(len(args))
+        axes = self._axes(len(args), batch)
         parcels = {
             index: pack(to_jax(arg, "The input") if is_array(arg) else arg)
             for index, (arg, axis) in enumerate(zip(args, axes, strict=True))

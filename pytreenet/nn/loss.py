@@ -146,6 +146,7 @@ def _of_labels(
     losses *= jnp.where(kept & bad, jnp.nan, 1.0)
     if reduction != "mean":
         return _reduce(losses, reduction)
+    _indices.averaging(kept)
     counted = kept if weight is None else _by_class(chosen, weight, axis)
     return jnp.sum(losses) / jnp.sum(counted, dtype=losses.dtype)
 

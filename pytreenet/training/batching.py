@@ -100,6 +100,20 @@ def as_source(data: Any, batch_size: int | None, name: str, passes: int = 1) -> 
     return Loader(data, name)
 
 
+def as_batch(given: Batch) -> Batch:
+    """One step's arguments, ready for `jit`. Scalars and pytrees stay as they are."""
+
+    def is_rows(item: Any) -> bool:
+        return isinstance(item, range) or (isinstance(item, list) and _is_row(item))
+
+    def convert(item: Any) -> Any:
+        foreign = (is_array(item) or hasattr(item, "toarray")) and not isinstance(item, jax.Array)
+        return to_numpy(item, "The batch") if foreign or is_rows(item) else item
+
+    _require_one_order(given, "batch")
+    return jax.tree.map(convert, given, is_leaf=is_rows)  # type: ignore[no-any-return]
+
+
 def holds_arrays(data: Any) -> bool:
     rows = isinstance(data, list) and len(data) > 0 and _is_row(data[0])
     return rows or isinstance(data, tuple | Mapping) or is_array(data)

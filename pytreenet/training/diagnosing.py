@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet.inspection.nonfinite import origin
-from pytreenet.training import members
+from pytreenet.training import inspecting, members
 from pytreenet.training.batching import Batch
 from pytreenet.training.history import NonFiniteError
 
@@ -21,7 +21,8 @@ def failure(trainer: Any, batch: Batch, loss: Any, spoiled: Any) -> NonFiniteErr
     cause += f"is {value}" if bad_loss.any() else f"is {value:.4g}, but the update is not finite,"
     layer, place = _first_layer(trainer, batch)
     clean = all(bool(jnp.isfinite(leaf).all()) for leaf in jax.tree.leaves(batch))
-    fix = "Try a lower learning rate." if clean else "Its batch is not finite: clean the data."
+    fix = "Try a lower learning rate." if step > 1 else "No update came before, so mend that part."
+    fix = fix if clean else "Its batch is not finite: clean the data."
     error = NonFiniteError(
         f"{cause} at step {step}. {place}{fix} The last good trainer is this error's .trainer: "
         "look inside with error.trainer.inspect(*error.batch)."
@@ -32,7 +33,7 @@ def failure(trainer: Any, batch: Batch, loss: Any, spoiled: Any) -> NonFiniteErr
 
 def _first_layer(trainer: Any, batch: Batch) -> tuple[str | None, str]:
     try:
-        found = origin(trainer.inspect(*batch))
+        found = origin(inspecting.next_step(trainer, batch, {}, None, lean=True))
     except Exception as error:  # such as too little memory for every blob; the run must be kept
         return None, f"Inspecting that step failed ({type(error).__name__}). "
     return (None, "") if found is None else (found.name, f"It starts in {found}. ")

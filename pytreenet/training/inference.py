@@ -1,15 +1,16 @@
 """Evaluating and predicting over a whole data set, a batch at a time."""
 
 import inspect
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.arrays import describe
+from pytreenet.core.arrays import describe, is_inexact
 from pytreenet.core.calling import forward_of
-from pytreenet.training.batching import Batch, Loader, Source, size_of
+from pytreenet.training.batching import Arrays, Batch, Loader, Source, size_of
 from pytreenet.training.members import is_ensemble
 from pytreenet.training.metrics import Means, Metrics
 from pytreenet.training.steps import placed
@@ -23,7 +24,11 @@ def evaluate(trainer: Any, source: Source, metrics: Metrics) -> dict[str, Any]:
     means = Means()
     for report in jax.device_get(reports):
         means.add(report.values, report.weight)
-    return means.result()
+    result = means.result()
+    seen = source.columns if isinstance(source, Arrays) and np.isnan(result["loss"]).any() else ()
+    if any(is_inexact(x) and np.isnan(x).any() for x in jax.tree.leaves(seen)):
+        warnings.warn("The loss is NaN, and the data holds NaN. Clean the data.", stacklevel=3)
+    return result
 
 
 def predict(trainer: Any, source: Source) -> Any:
@@ -33,7 +38,7 @@ def predict(trainer: Any, source: Source) -> Any:
         batch = _inputs(model, whole) if isinstance(source, Loader) else whole
         output, limits = trainer._compiled.predict(trainer, placed(trainer, batch), index)
         limits.enforce(batch)
-        own_rows = several and trainer.model._axes(len(batch))[0] == 0
+        own_rows = several and trainer.model._axes(len(batch), True)[0] == 0
         size = jax.tree.leaves(batch)[0].shape[1] if own_rows else size_of(batch)
         for leaf in jax.tree.leaves(output):
             if leaf.shape[axis : axis + 1] != (size,):

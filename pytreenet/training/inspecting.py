@@ -6,9 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pytreenet.core.arrays import detach, is_array
 from pytreenet.core.drafts import draft_of
+from pytreenet.core.meshes import row
 from pytreenet.core.parcels import pack
 from pytreenet.core.randomness import serving
+from pytreenet.core.state import entries_of
 from pytreenet.inspection.findings import Globs, Outcome, gather
 from pytreenet.inspection.net import Inspection, as_net
 from pytreenet.training import accumulating, members, steps
@@ -16,12 +19,17 @@ from pytreenet.training.batching import Batch
 from pytreenet.training.measuring import measure
 
 
-def next_step(trainer: Any, batch: Batch, patch: Mapping[str, Any], only: Globs) -> Inspection:
+def next_step(
+    trainer: Any, batch: Batch, patch: Mapping[str, Any], only: Globs, lean: bool = False
+) -> Inspection:
     def run(trainer: Any, batch: Batch) -> Inspection:
-        def one(model: Any, batch: Batch, rng: jax.Array) -> Inspection:
-            return _inspect(trainer, model, batch, steps.step_key(trainer, rng), patch, only)
+        size = trainer.model.n if members.is_ensemble(trainer.model) else 0
 
-        return members.for_each(trainer, trainer.model, batch, one)  # type: ignore[no-any-return]
+        def one(model: Any, batch: Batch, rng: jax.Array, position: Any = None) -> Inspection:
+            own = {k: _for_member(v, size, position) for k, v in patch.items()} if size else patch
+            return _inspect(trainer, model, batch, steps.step_key(trainer, rng), own, only, lean)
+
+        return members.for_each(trainer, trainer.model, batch, one, jnp.arange(size))  # type: ignore[no-any-return]
 
     if trainer._plan is None:
         return run(trainer, batch)
@@ -29,8 +37,21 @@ def next_step(trainer: Any, batch: Batch, patch: Mapping[str, Any], only: Globs)
     return compiled(trainer, steps.placed(trainer, batch))  # type: ignore[no-any-return]
 
 
+def _for_member(patch: Any, size: int, position: jax.Array) -> Any:
+    """An array shaped like the whole ensemble's blob gives each member its row."""
+    if not is_array(patch):
+        return patch
+    return lambda blob: row(patch, position) if patch.shape == (size, *jnp.shape(blob)) else patch
+
+
 def _inspect(
-    trainer: Any, model: Any, batch: Batch, key: jax.Array, patch: Mapping[str, Any], only: Globs
+    trainer: Any,
+    model: Any,
+    batch: Batch,
+    key: jax.Array,
+    patch: Mapping[str, Any],
+    only: Globs,
+    lean: bool,
 ) -> Inspection:
     pieces = [(batch, key)]
     if trainer.accumulate > 1:
@@ -45,12 +66,14 @@ def _inspect(
         for piece, piece_key in pieces:
             with serving(draft_of(draft), piece_key):
                 reports.append(measure(trainer, draft, piece, ()))
+            for entry in entries_of(draft).values():  # each microbatch has its own gradient
+                entry.value = detach(entry.value) if entry.slot.role.buffer else entry.value
         values = reports[0].values
         if len(reports) > 1:
             values = accumulating.combined(jax.tree.map(lambda *x: jnp.stack(x), *reports)).values
         return Outcome(None, values["loss"], values)
 
-    findings = gather(model, program, patch, only, differentiate=True)
+    findings = gather(model, program, patch, only, differentiate=True, lean=lean)
     outputs = [found.data for found in findings.found if found.is_root]
     output = outputs[0] if outputs else None
     if len(pieces) == len(outputs) > 1:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet.core.arrays import describe, is_readable
+from pytreenet.core.module import Module
 from pytreenet.nn import _indices
 from pytreenet.training.batching import Batch, size_of
 from pytreenet.training.metrics import Metrics
@@ -38,24 +39,16 @@ class Limits:
             if is_readable(leaf):
                 limit.enforce(leaf)
 
-    def weight(self, batch: Batch) -> jax.Array:
-        """What the batch counts for in a mean: its labels that are not ignored, or its length."""
-        leaves = jax.tree.leaves(batch)
-        for position, limit in self.found:
-            if limit.ignored is not None and position == len(leaves) - 1:
-                return jnp.sum(leaves[position].astype(int) != limit.ignored, dtype=jnp.int32)
-        return jnp.asarray(size_of(batch), jnp.int32)
-
 
 class Report(NamedTuple):
     values: Values  # the loss and the metrics
-    weight: jax.Array
+    weight: jax.Array  # in a mean over batches: the labels that are not ignored, or the length
     limits: Limits
 
 
 def measure(trainer: Any, model: Any, batch: Batch, metrics: Metrics) -> Report:
     """Run the trainer's loss or objective on a draft of the model."""
-    with _indices.deferring() as deferred:
+    with _indices.noting() as notes:
         if trainer.objective is not None:
             result = trainer.objective(model, *batch)
             paired = isinstance(result, tuple) and len(result) == 2
@@ -74,12 +67,15 @@ def measure(trainer: Any, model: Any, batch: Batch, metrics: Metrics) -> Report:
             output = model(*batch[:-1])
             _require_a_target_each(batch, output)
             loss = trainer.loss(output, batch[-1])
+            _refuse_broadcast(trainer.loss, output, batch[-1])
+        counts = notes.counts[:]  # the loss's, and not a metric's
+        if trainer.objective is None:
             reported = {name: metric.value(output, batch[-1]) for name, metric in metrics}
     if getattr(loss, "shape", None) != ():
         raise ValueError(f"The loss must be a scalar array, not {describe(loss)}. Return its mean.")
     values = {name: jnp.mean(jnp.asarray(v, jnp.float32)) for name, v in reported.items()}
-    limits = Limits.of(deferred, batch)
-    return Report({"loss": loss, **values}, limits.weight(batch), limits)
+    weight = counts[0] if counts else jnp.asarray(size_of(batch), jnp.int32)
+    return Report({"loss": loss, **values}, weight, Limits.of(notes.checks, batch))
 
 
 def _require_a_target_each(batch: Batch, output: Any) -> None:
@@ -91,3 +87,25 @@ def _require_a_target_each(batch: Batch, output: Any) -> None:
             f"The arrays of a batch differ in length: {len(inputs)} inputs and {len(target)} "
             "targets. Give each one row an example."
         )
+
+
+def _refuse_broadcast(loss: Any, output: Any, target: Any) -> None:
+    """`(n, 1)` against `(n,)` makes `(n, n)` in a user's own loss, and a plausible wrong number."""
+    shapes = {getattr(each, "shape", ()) for each in (output, target)}
+    n = max((shape[0] for shape in shapes if shape), default=0)
+    if n < 2 or shapes != {(n,), (n, 1)} or isinstance(loss, Module):
+        return
+
+    def is_square(*pair: Any) -> bool:
+        try:
+            equations = jax.make_jaxpr(loss)(*pair).eqns
+        except (TypeError, ValueError, IndexError):  # it wants the shapes that it was given
+            return True
+        return any(getattr(v.aval, "shape", ()) == (n, n) for e in equations for v in e.outvars)
+
+    with _indices.noting():  # a pairwise loss is square for two flat arrays as well
+        if is_square(output, target) and not is_square(output.ravel(), target.ravel()):
+            raise ValueError(
+                f"The loss compares every output with every target, because their shapes are "
+                f"{output.shape} and {target.shape}. Give the target the output's shape."
+            )

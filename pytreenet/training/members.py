@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from pytreenet.core.calling import forward_of
 from pytreenet.core.drafts import settings_of
 from pytreenet.core.meshes import mapped_alike
 from pytreenet.core.stacking import require_size
@@ -14,13 +15,13 @@ from pytreenet.training.batching import Batch
 
 def is_ensemble(model: Any) -> bool:
     """A subclass with a `forward` of its own joins its members, and so is one model."""
-    return isinstance(model, Ensemble) and type(model).forward is Ensemble.forward
+    return isinstance(model, Ensemble) and forward_of(model).__func__ is Ensemble.forward
 
 
 def for_each(
-    trainer: Any, model: Any, batch: Batch, function: Callable[[Any, Batch, jax.Array], Any]
+    trainer: Any, model: Any, batch: Batch, function: Callable[..., Any], *more: jax.Array
 ) -> Any:
-    """`function(model, batch, rng)`, which for an ensemble is mapped over the members."""
+    """`function(model, batch, rng)`. For an ensemble it is mapped over the members, and `more`."""
     if trainer.steps.ndim:
         raise ValueError("This is a stack of trainers. Step it with jax.vmap(ptn.Trainer.step).")
     if not is_ensemble(model):
@@ -30,10 +31,12 @@ def for_each(
             "Trainer runs each member alone, and would skip the hooks on the Ensemble itself. "
             'Register them with at="members".'
         )
+    if settings_of(model).remat:
+        raise ValueError("Trainer runs each member alone. Use nn.Ensemble(nn.Remat(model), n).")
     require_size(model.members, model.n, ("members",))
-    rows, merge = model._split(batch)
-    arguments = mapped_alike(model.members, rows, jax.random.split(trainer.rng, model.n))
-    return jax.vmap(lambda member, row, rng: function(member, merge(row), rng))(*arguments)
+    rows, merge = model._split(batch, batch=True)
+    arguments = mapped_alike(model.members, rows, jax.random.split(trainer.rng, model.n), *more)
+    return jax.vmap(lambda member, row, *rest: function(member, merge(row), *rest))(*arguments)
 
 
 def named(flags: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pytreenet.core import initialising, meshes, state, walking
+from pytreenet.core import initialising, meshes, state, unrolling, walking
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.drafts import Entry, Mode, Scope, thaw
 from pytreenet.core.errors import dotted, warn_if_discarded
@@ -100,21 +100,29 @@ class Plan:
     def by_entry(self, model: Module, must_match: bool = False) -> dict[Entry, PartitionSpec]:
         """The spec of each array of a draft."""
         entries, specs = state.entries_of(model), dict[Entry, PartitionSpec]()
+        scanned = {part.stored: dict(part.at) for part in unrolling.scanned_parts(model)}
         for glob, rule in self.rules:
             try:
-                names = walking.select(entries, glob, within=True, argument="rule")
+                names = {glob} if glob in entries else walking.select(entries, glob, True, "rule")
             except ValueError:
                 if must_match:
                     raise
                 continue
-            for name in sorted(names):
-                if entries[name] not in specs:
-                    specs[entries[name]] = self._spec(name, entries[name].value.shape, glob, rule)
+            free = sorted(name for name in names if entries[name] not in specs)
+            if must_match and not free and glob != "*":
+                raise ValueError(f"Earlier rules take all that {glob!r} matches. Put it first.")
+            for name in free:
+                shape = entries[name].value.shape
+                spec = self._spec(name, shape, scanned.get(name, ()), glob, rule)
+                specs.setdefault(entries[name], spec)
         return {entry: specs.get(entry, WHOLE) for entry in entries.values()}
 
-    def _spec(self, name: str, shape: Shape, glob: str, rule: PartitionSpec | str) -> PartitionSpec:
+    def _spec(
+        self, name: str, shape: Shape, scanned: Any, glob: str, rule: PartitionSpec | str
+    ) -> PartitionSpec:
         if isinstance(rule, str):
             fitting = [axis for axis, size in enumerate(shape) if size % self.ways(rule) == 0]
+            fitting = [axis for axis in fitting if axis not in scanned]  # a scan needs it whole
             longest = max(fitting, key=shape.__getitem__, default=None)
             return WHOLE if longest is None else PartitionSpec(*[None] * longest, rule)
         if not self.divides(rule, shape):
@@ -173,6 +181,16 @@ class Plan:
 
     def run(self, function: Callable[..., Any], specs: Callable[[Any], Any], *args: Any) -> Any:
         return meshes.automatic(self.mesh, function, specs, *args)
+
+
+def rules_of(model: Any, mesh: Any) -> dict[str, PartitionSpec]:
+    """Rules that leave in place the arrays that are split over `mesh` already."""
+    found = walking.leaves(model) if isinstance(model, Module) else ()
+    shardings = {dotted(at): getattr(x, "sharding", None) for at, _, x in found if not is_traced(x)}
+    on_mesh = {
+        n: s for n, s in shardings.items() if isinstance(s, NamedSharding) and s.mesh == mesh
+    }
+    return {name: sharding.spec for name, sharding in on_mesh.items() if any(sharding.spec)}
 
 
 def whole(tree: Any) -> Any:

@@ -64,9 +64,9 @@ def _evaluate(metrics: Metrics, trainer: Any, batch: Batch, index: int) -> Repor
 def _predict(trainer: Any, batch: Batch, index: int) -> Any:
     def run(model: Any, batch: Batch, rng: jax.Array) -> tuple[Any, Limits]:
         key = _inference_key(rng, index)
-        with _indices.deferring() as deferred, entered(model, Mode.STEP, key) as draft:
+        with _indices.noting() as notes, entered(model, Mode.STEP, key) as draft:
             output = draft(*batch)
-        return output, Limits.of(deferred, batch)
+        return output, Limits.of(notes.checks, batch)
 
     return members.for_each(trainer, trainer.model.eval(), batch, run)
 

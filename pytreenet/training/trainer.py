@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pytreenet.checkpoint.format import PathLike, as_path
 from pytreenet.core import meshes
-from pytreenet.core.arrays import is_array, is_traced, to_numpy
+from pytreenet.core.arrays import is_array, is_traced
 from pytreenet.core.errors import warn_if_discarded
 from pytreenet.core.fields import Buffer
 from pytreenet.core.module import Module
@@ -21,12 +21,12 @@ from pytreenet.inspection.findings import Globs
 from pytreenet.inspection.net import Inspection
 from pytreenet.nn._inputs import count
 from pytreenet.training import fitting, inference, inspecting, steps
-from pytreenet.training.batching import Arrays, Source, as_source, holds_arrays
+from pytreenet.training.batching import Arrays, Source, as_batch, as_source, holds_arrays
 from pytreenet.training.history import History
 from pytreenet.training.members import is_ensemble
 from pytreenet.training.metrics import Metrics, MetricsArgument, as_metrics
 from pytreenet.training.optimizer import Optimizer
-from pytreenet.training.sharding import Plan, Rules, shard
+from pytreenet.training.sharding import Plan, Rules, rules_of, shard
 
 
 class Trainer(Module):
@@ -39,7 +39,8 @@ class Trainer(Module):
     Each member of an `nn.Ensemble` trains as if alone. `accumulate` cuts each batch into that many
     microbatches, for one update in less memory. With a `mesh`, batches are split as
     `batch_sharding` says, by default over the axis "data" or else the first, and the model and
-    the optimizer's state lie as the rules in `sharding` say: see `ptn.shard`.
+    the optimizer's state lie as the rules in `sharding` say (see `ptn.shard`), or with no rules as
+    the model does already.
 
     >>> xs = jnp.linspace(-1, 1, 64)[:, None]
     >>> trainer = ptn.Trainer(nn.Linear(1, 1).init(0), optax.sgd(0.5), loss=F.mse_loss)
@@ -67,7 +68,8 @@ class Trainer(Module):
             raise TypeError("Trainer needs loss=fn(output, target) or objective=fn(model, *batch).")
         plan = None
         if mesh is not None:
-            plan = Plan.of(mesh, sharding, batch_sharding)
+            rules = rules_of(model, mesh) if sharding is None else sharding
+            plan = Plan.of(mesh, rules, batch_sharding)
             model, optimizer = _on_mesh(plan, model, tx)
         elif sharding is not None or batch_sharding is not None:
             raise TypeError("sharding= and batch_sharding= name a mesh's axes. Pass mesh= too.")
@@ -92,7 +94,7 @@ class Trainer(Module):
 
     def step(self, *batch: Any) -> tuple[Self, jax.Array]:
         """One compiled update. Gives the next trainer, and the loss from before the update."""
-        batch = jax.tree.map(_for_jit, batch)
+        batch = as_batch(batch)
         trainer, report = self._compiled.update(self, steps.placed(self, batch), ())
         report.limits.enforce(batch)
         warn_if_discarded("step", "trainer, loss", "trainer")
@@ -106,7 +108,7 @@ class Trainer(Module):
         `losses` has the loss and an objective's metrics. A microbatch after the first is a further
         call of each layer, and an ensemble's values have a first axis of members.
         """
-        batch = jax.tree.map(_for_jit, batch)
+        batch = as_batch(batch)
         return inspecting.next_step(self, batch, {} if patch is None else patch, only)
 
     def fit(
@@ -189,7 +191,7 @@ class Trainer(Module):
         source = as_source(data, batch_size, name, passes)
         if not isinstance(source, Arrays):
             return source
-        if is_ensemble(self.model) and 0 in self.model._axes(len(source.columns)):
+        if is_ensemble(self.model) and 0 in self.model._axes(len(source.columns), True):
             raise ValueError(
                 f"{name} is cut into batches along axis 0, which in_axes gives to the members. "
                 "Shape it (examples, members, ...) and use in_axes=1."
@@ -240,8 +242,3 @@ def _function(function: Any, name: str) -> Any:
         )
     # Wrapped because it may close over arrays, such as class weights.
     return function if isinstance(function, Module | None) else Static(function)
-
-
-def _for_jit(leaf: Any) -> Any:
-    foreign = is_array(leaf) and not isinstance(leaf, jax.Array)
-    return to_numpy(leaf, "The batch") if foreign else leaf

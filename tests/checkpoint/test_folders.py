@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +17,12 @@ class Odd(ptn.Module):
         self.fc = nn.Linear(2, 2).load_state_dict({"weight": [[n, 2], [3, 4]], "bias": [5, n]})
         self.key, self.flag = ptn.Buffer(jax.random.key(n)), jnp.array(n > 1)
         self.named = {"a/b.c": jnp.full(3, n, jnp.bfloat16), "empty": jnp.zeros((0, 2))}
+
+
+@pytest.fixture(autouse=True)
+def collected():
+    yield
+    gc.collect()
 
 
 @pytest.fixture
@@ -79,3 +86,13 @@ def test_without_orbax_the_error_has_the_install_command(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with pytest.raises(ImportError, match="pip install orbax-checkpoint"):
         ptn.save(path, Odd(1))
+
+
+def test_another_programs_checkpoints_and_a_url_are_left_alone(path, monkeypatch):
+    (path / "100" / "state").mkdir(parents=True)
+    with pytest.raises(FileExistsError, match="would delete"):
+        ptn.save(path, Odd(1))
+    monkeypatch.chdir(path)
+    with pytest.raises(ValueError, match="URL"):
+        ptn.save("scheme://bucket/run.orbax", Odd(1))
+    assert [each.name for each in path.iterdir()] == ["100"]

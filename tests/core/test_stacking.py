@@ -103,3 +103,20 @@ def test_a_field_that_was_given_more_axes_is_no_stack():
     wide = Scale(1.0).replace(factor=jnp.arange(3.0))
     assert wide(2.0).tolist() == Scale(0.0).grow(jnp.arange(3.0))(2.0).tolist() == [0, 2, 4]
     assert jax.tree.structure(wide) == jax.tree.structure(Scale(1.0))
+
+
+def test_a_parent_that_reads_its_childs_arrays_is_caught_and_one_that_holds_a_stack_is_not():
+    class Reader(ptn.Module):
+        child: Scale
+
+        def forward(self, x):
+            return self.child.factor * x
+
+    with pytest.raises(ValueError, match=r"Reader\.child\.factor .* stack of 3"):
+        ptn.stack([Reader(Scale(1.0))] * 3)(jnp.ones(3))
+    experts = Reader(jax.vmap(Scale)(jnp.arange(3.0)))
+    assert experts(2.0).tolist() == [0, 2, 4]
+    with pytest.raises(ValueError, match="stack of 2"):
+        ptn.stack([experts] * 2)(2.0)
+    with pytest.raises(ValueError, match=r"\.members"):
+        ptn.unstack(nn.Ensemble(nn.Linear(2, 2), 2).init(0))

@@ -1,3 +1,6 @@
+import dataclasses
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -294,4 +297,73 @@ def test_a_net_prints_as_a_short_table_with_names_escaped_in_html():
     for shown in (net, net.blobs, net.layers, net.blobs[1]):
         assert "&lt;b&gt;" in shown._repr_html_() and "<b>" not in shown._repr_html_()
     deep = ptn.inspect(nn.Sequential(*[nn.ReLU()] * 100), X)
-    assert len(repr(deep).splitlines()) == 42 and len(repr(deep.blobs).splitlines()) == 102
+    assert len(repr(deep).splitlines()) == 62 and len(repr(deep.blobs).splitlines()) == 102
+
+
+class Masked(ptn.Module):
+    def forward(self, x, mask=1.0):
+        return x * mask
+
+
+class Holder(ptn.Module):
+    x: ptn.Module
+
+    def forward(self, x, mask=1.0):
+        self.record("unused", x)
+        return self.x(x, mask)
+
+
+def test_new_inputs_replace_the_first_ones_and_a_mask_stays():
+    net = ptn.inspect(Holder(Masked()), jnp.array(2.0), jnp.array(5.0))
+    assert list(net.blobs) == ["x@input", "mask", "unused", "x"] and list(net.blobs[2:]) == [
+        "unused",
+        "x",
+    ]
+    assert net.forward(3.0) == net.forward(3.0, start="x") == net.layers["x"].forward(3.0) == 15
+    assert net.layers["x"].forward(mask=7.0) == 14
+
+
+def test_a_record_whose_result_is_dropped_has_no_gradient_and_takes_no_patch():
+    net = ptn.inspect(Holder(Masked()), jnp.array(2.0), loss=lambda y: y)
+    assert net.blobs["unused"].data == 2 and net.blobs["unused"].diff is None
+    with pytest.raises(ValueError, match="drops what record returns"):
+        ptn.inspect(Holder(Masked()), 2.0, patch={"unused": 0.0})
+
+
+def test_a_weak_scalar_stays_weak():
+    class Scaled(ptn.Module):
+        inner: nn.Identity
+
+        def forward(self, x, t):
+            return x * self.inner(t)
+
+    net = ptn.inspect(
+        Scaled(nn.Identity()), jnp.ones(2, "bfloat16"), jnp.asarray(0.5), loss=jnp.sum
+    )
+    assert net.output.dtype == jnp.bfloat16 and net.blobs["inner"].diff == 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    value: jax.Array
+    label: str
+
+
+def test_a_plain_dataclass_is_a_blob_like_any_other():
+    model = nn.Sequential(nn.Sequential(lambda x: Result(2 * x, "a")), lambda r: 3 * r.value)
+    blob = ptn.inspect(model, jnp.array(1.0), loss=lambda y: y).blobs["0"]
+    assert (blob.data, blob.diff) == (Result(2, "a"), Result(3, "a"))
+
+
+def test_work_on_the_data_that_has_no_derivative_is_passed_over():
+    def on_host(x):
+        return jax.pure_callback(np.abs, jax.ShapeDtypeStruct((), "float32"), x)
+
+    model = nn.Sequential(nn.Sequential(on_host), Gain(3.0))
+    net = ptn.inspect(model, jnp.array(-2.0), loss=lambda y: y)
+    assert net.blobs["0"].diff is None and net.blobs["1"].diff == 1 and net.params["1"][0].diff == 2
+
+
+def test_a_net_pickles():
+    net = ptn.inspect(nn.Sequential(*blocks()), X, loss=total, rng=0)
+    close(pickle.loads(pickle.dumps(net)).blobs, net.blobs)

@@ -105,3 +105,62 @@ def test_an_objectives_metrics_and_its_own_calls_are_shown():
     net = trainer.inspect(X)
     assert list(net.blobs) == ["0", "1"] and list(net.losses) == ["loss", "size"]
     assert net.output is None and net.forward(start="1") == net.losses
+
+
+def test_a_parents_own_backward_pass_is_named_when_its_inputs_are_ids():
+    inner = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 2), lambda h: jnp.sqrt(h - h), nn.Tanh())
+    assert first(nn.Sequential(inner).init(0), jnp.arange(3)) == "0"
+
+
+def test_a_mask_of_minus_infinity_does_not_hide_the_real_cause():
+    mask = nn.Sequential(lambda x: x.at[:, 0].set(-jnp.inf))
+    model = nn.Sequential(mask, nn.Softmax(1), nn.Linear(2, 2)).init(0)
+    assert first(model.with_arrays({"2.bias": jnp.full(2, jnp.nan)})) == "2"
+    assert first(model.append(Root())) == "3"
+    assert first(model) == first(model.set_submodule("1", nn.Identity())) == "0"
+
+
+def test_fit_does_not_blame_a_gradient_that_no_step_computes():
+    class Two(ptn.Module):
+        def __init__(self):
+            self.fc, self.bad, self.features = nn.Linear(2, 2), Root(), Root()
+
+        def forward(self, x):
+            return self.bad(self.fc(x)) + self.features(x)
+
+    with pytest.raises(ptn.NonFiniteError, match="backward pass of bad"):
+        _ = trainer_of(Two(), loss=F.mse_loss).fit((X, X))
+
+
+def test_with_only_a_layer_is_named_just_if_that_is_certain():
+    model = nn.Sequential(nn.Tanh(), nn.Linear(2, 2), nn.Tanh()).init(0)
+    model = model.with_arrays({"1.bias": jnp.full(2, jnp.nan)})
+    assert ptn.inspect(model, X, only="1").first_nonfinite() == "1"
+    for only in "02":
+        with pytest.raises(ValueError, match="without only="):
+            ptn.inspect(model, X, only=only).first_nonfinite()
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 1, -100], [0, 1, -100, -100]])
+def test_microbatches_are_shown_with_their_weights_and_no_gradient_between_them(labels):
+    class Remembers(ptn.Module):
+        def __init__(self):
+            self.fc, self.last = nn.Linear(2, 2), ptn.Buffer(jnp.zeros((1, 2)))
+
+        def forward(self, x):
+            output = self.fc(x) + self.last
+            self.last = output.mean(0, keepdims=True)
+            return output
+
+    trainer = trainer_of(Remembers(), loss=F.cross_entropy, accumulate=2)
+    batch = jnp.concatenate([X, X[:1]]), np.array(labels)
+    net, (after, loss) = trainer.inspect(*batch), trainer.step(*batch)
+    np.testing.assert_allclose(net.loss, loss, atol=1e-6)
+    moved = trainer.model.fc.bias - after.model.fc.bias
+    np.testing.assert_allclose(net.params["fc"]["bias"].diff, moved, atol=1e-6)
+
+
+def test_a_trainers_ensemble_takes_a_patch_shaped_like_its_blob():
+    trainer = trainer_of(nn.Ensemble(nn.Sequential(nn.Linear(2, 2)), 2), loss=F.mse_loss)
+    losses = trainer.inspect(X, X, patch={"0": jnp.stack([X, X + 2])}).loss
+    np.testing.assert_allclose(losses, [0, 4], atol=1e-6)

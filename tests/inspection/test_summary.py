@@ -53,6 +53,13 @@ def test_a_lazy_model_too_large_for_any_memory_has_a_summary():
     assert "72 TB" in repr(summary) and "uninitialised" in repr(model)
 
 
+@pytest.mark.parametrize("stack", [nn.Scan, nn.Ensemble])
+def test_so_has_a_lazy_stack(stack):
+    wide = 3_000_000
+    summary = ptn.summary(stack(nn.Sequential(nn.Dense(wide)), 5), shape(2, wide))
+    assert summary.parameters == 5 * (wide * wide + wide)
+
+
 def test_the_table_reads_as_expected():
     inner = nn.Sequential(nn.Linear(30, 50), nn.ReLU())
     model = nn.Sequential({"body": inner, "head": nn.Linear(50, 2)}).init(0)

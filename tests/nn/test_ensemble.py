@@ -87,6 +87,14 @@ def test_inputs_are_shared_or_one_for_each_member(in_axes, x, shift, wanted):
     assert output["z"].tolist() == wanted
 
 
+def test_in_axes_that_miss_an_input_are_refused():
+    ensemble, row = nn.Ensemble([Affine(2.0), Affine(3.0)], in_axes=(0,)), jnp.ones(2)
+    with pytest.raises(ValueError, match="one entry"):
+        ensemble(row, row)
+    with pytest.raises(ValueError, match="positional"):
+        ensemble(x=row, shift=row)
+
+
 def test_lazy_members_build_from_one_members_input():
     ensemble = nn.Ensemble(nn.Dense(2), 4, in_axes=-1).init(0, jnp.ones((6, 3, 4)))
     assert ensemble.members.weight.shape == (4, 2, 3)
@@ -100,6 +108,7 @@ def test_an_ensemble_is_a_sequence_of_plain_models():
         assert len(ensemble) == 4 and ptn.tree_equal(list(ensemble), models)
         assert ptn.tree_equal(ensemble[-1], models[3])
         assert ptn.tree_equal(ensemble[1:3], nn.Ensemble(models[1:3]))
+    assert ptn.tree_equal(ensemble[np.array([2, 0])], nn.Ensemble([models[2], models[0]]))
     with pytest.raises(IndexError, match="4 models"):
         ensemble[4]
 
@@ -143,6 +152,7 @@ def test_a_member_that_is_replaced_by_one_layer_is_refused():
         ((nn.Linear(1, 1),), ValueError, "needs a number"),
         ((nn.Linear(1, 1), 0), ValueError, "at least 1"),
         (([Affine(1.0)], 2), ValueError, "n=2"),
+        ((ptn.stack([Affine(1.0)] * 2), 2), ValueError, "stack already"),
         ((nn.Linear, 2), TypeError, "takes a module"),
     ],
 )

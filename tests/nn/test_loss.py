@@ -95,9 +95,9 @@ def test_a_label_out_of_range_raises_when_visible_and_gives_nan_when_traced(labe
 
 def test_a_traced_check_is_deferred_with_the_array_that_the_caller_passed():
     def run(labels):
-        with _indices.deferring() as deferred:
+        with _indices.noting() as notes:
             F.cross_entropy(LOGITS, labels, ignore_index=7)
-        [(values, limit)] = deferred
+        [(values, limit)] = notes.checks
         assert values is labels and limit == ("label", 4, 7)
 
     jax.eval_shape(run, LABELS.astype("u1"))

@@ -56,3 +56,17 @@ def test_bad_counts_and_uneven_batches_are_refused():
         trainer(model, 0)
     with pytest.raises(ValueError, match=r"lengths \[5, 11\]"):
         _ = trainer(model, 2).step(X, Y[:5])
+
+
+def test_labels_count_right_after_they_are_shifted_and_reshaped():
+    def next_token(output, labels):
+        return F.cross_entropy(output[:, :-1].reshape(-1, 7), labels[:, 1:].reshape(-1))
+
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)).init(0)
+    ids = np.arange(24).reshape(4, 6) % 7
+    labels = np.where(np.arange(6) < np.array([[6], [4], [2], [1]]), ids, -100)
+    whole, parts = (
+        ptn.Trainer(model, optax.sgd(1.0), loss=next_token, accumulate=k) for k in (1, 4)
+    )
+    close(*((after.model, loss) for after, loss in (t.step(ids, labels) for t in (whole, parts))))
+    close(whole.evaluate((ids, labels), batch_size=1)["loss"], next_token(model(ids), labels))

@@ -130,7 +130,7 @@ def test_labels_that_cannot_be_used_get_their_cause_named(form):
             use(FRAME, ys)
 
 
-@pytest.mark.parametrize("use", ["fit", "loader", "validation", "evaluate"])
+@pytest.mark.parametrize("use", ["fit", "loader", "validation", "evaluate", "step"])
 def test_rows_that_pandas_would_pair_otherwise_are_refused(use):
     with pytest.raises(ValueError, match=r"\[0\] and .*\[1\] have one index in different orders"):
         USES[use](FRAME, LABELS.sort_index())
@@ -207,7 +207,8 @@ def test_a_nan_stops_fit_and_elsewhere_spoils_just_what_depends_on_it(dtype):
     with pytest.raises(ptn.NonFiniteError, match="batch is not finite"):
         _ = CLASSIFIER.fit((xs, LABELS))
     close(CLASSIFIER.predict(xs), np.where(SECOND[:, None], np.nan, LOGITS))
-    scores = CLASSIFIER.evaluate((xs, LABELS), batch_size=3, metrics="accuracy")
+    with pytest.warns(UserWarning, match="data holds NaN"):
+        scores = CLASSIFIER.evaluate((xs, LABELS), batch_size=3, metrics="accuracy")
     assert np.isnan([scores["loss"], scores["accuracy"]]).all()
 
 
@@ -216,3 +217,20 @@ def test_accuracy_never_counts_a_nan_as_an_answer():
     for output, target in [(logits, jnp.eye(2)), (nan, jnp.arange(2)), (jnp.eye(2), nan)]:
         assert np.isnan(jax.jit(accuracy)(output, target))
     assert jax.jit(accuracy)(logits, jnp.array([-100, 1])) == 1
+
+
+def test_labels_in_a_list_are_checked_by_step():
+    with pytest.raises(ValueError, match="label 9 is out of range"):
+        _ = CLASSIFIER.step(XS[:2], [0, 9])
+
+
+def test_a_users_loss_that_compares_every_output_with_every_target_is_refused():
+    model, ys = nn.Linear(XS.shape[1], 1).init(0), np.float32(YS)
+
+    def step(loss):
+        return ptn.Trainer(model, optax.sgd(0.1), loss=loss).step(XS, ys)[1]
+
+    with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match="every output"):
+        step(lambda output, y: ((output - y) ** 2).mean())
+    right = step(lambda output, y: ((output[:, 0] - y) ** 2).mean())
+    assert right == pytest.approx(float(((model(XS)[:, 0] - ys) ** 2).mean()))

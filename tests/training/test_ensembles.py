@@ -106,7 +106,7 @@ def test_labels_out_of_range_and_hooks_that_would_be_skipped_are_refused():
 
 def test_a_subclass_that_joins_its_members_trains_as_one_model():
     class Mean(nn.Ensemble):
-        def forward(self, x):
+        def call(self, x):
             return super().forward(x).mean(0)
 
     model = Mean(nn.Linear(3, 2), 4).init(0)

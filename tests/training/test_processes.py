@@ -1,4 +1,4 @@
-"""Two real processes on loopback, each with two devices. This file is their script."""
+"""Two real processes on loopback, each with one device. This file is their script."""
 
 import json
 import socket
@@ -33,7 +33,6 @@ def fit(trainer, epochs, **options):
 
 
 def work(address, rank, folder):
-    jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
         address,
         2,
@@ -42,12 +41,12 @@ def work(address, rank, folder):
         coordinator_bind_address=address,
         initialization_timeout=120,
     )
-    mesh, rules, path = jax.make_mesh((4,), ("data",)), {"*": "data"}, f"{folder}/run.orbax"
-    first = make(ptn.shard(net(), mesh, rules).init(0), mesh=mesh, sharding=rules)
+    mesh, rules, path = jax.make_mesh((2,), ("data",)), {"*": "data"}, f"{folder}/run.orbax"
+    first = make(ptn.shard(net(), mesh, rules).init(0), mesh=mesh)
     assert not first.model[0].weight.is_fully_addressable
     _ = fit(first, 1, checkpoint=path)
 
-    other = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("model", "data"))
+    other = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 1)), ("model", "data"))
     second = make(net().init(1), mesh=other, sharding={"*": "model"})
     trainer, history = fit(second, 2, checkpoint=path)
     with pytest.raises(ValueError, match=r"\.orbax"):

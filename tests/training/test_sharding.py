@@ -147,6 +147,7 @@ def test_a_trainer_is_restored_onto_another_mesh_or_none(tmp_path, suffix):
         ({"sharding": {"5.wieght": P()}}, ValueError, "Did you mean '5.weight'"),
         ({"sharding": {"6": P("model")}}, ValueError, r"6\.bias has shape \(3,\)"),
         ({"sharding": {"5": P(None, "model")}}, ValueError, r"5\.bias has shape \(8,\)"),
+        ({"sharding": {"*": P(), "5": P("model")}}, ValueError, "Put it first"),
         ({"sharding": {"*": "tensor"}}, ValueError, "axis 'tensor'"),
         ({"sharding": P("model")}, TypeError, "dict by name"),
         ({"batch_sharding": P("rows")}, ValueError, "axis 'rows'"),
@@ -164,3 +165,39 @@ def test_a_batch_size_that_never_divides_and_unbuilt_layers_are_refused():
         _ = make(net().init(0, X), mesh=grid("auto")).fit((X, Y), batch_size=7)
     with pytest.raises(ValueError, match=r"inputs=\(x,\)"):
         _ = ptn.shard(net(), grid("auto"))
+
+
+def test_a_sharded_model_stays_as_it_lies_and_its_blocks_and_members_can_be_taken_out(tmp_path):
+    mesh = grid("explicit", (4, 1))
+    for stack in (nn.Scan, nn.Ensemble):
+        plain = stack(nn.Linear(4, 4), 8)
+        model = make(ptn.shard(plain, mesh, {"*": P("data")}).init(0), mesh=mesh).model
+        assert piece(jax.tree.leaves(model)[0]) == (2, 4, 4)
+        close((model[5], model[:2]), (plain.init(0)[5], plain.init(0)[:2]))
+        ptn.save(tmp_path / "model", model)
+        close(ptn.load(tmp_path / "model", plain), plain.init(0))
+    scan = ptn.shard(nn.Scan(nn.Linear(4, 4), 8), mesh, {"*": "data"}).init(0)
+    assert piece(scan.block.weight) == (8, 1, 4)
+
+
+@pytest.mark.parametrize("rules", [None, {"*": "data"}])
+@pytest.mark.parametrize("rows", [P(), P("data")])
+def test_attention_with_fewer_heads_than_devices_types_its_work(rules, rows):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    gpt = ptn.models.GPT2(12, n_positions=32, n_embd=8, n_layer=1, n_head=2)
+    with jax.set_mesh(mesh := grid("explicit", (4, 1))):
+        for model, x in [
+            (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), np.ones((4, 3, 8), "f")),
+            (
+                ptn.models.ViT(4, 2, num_classes=4, intermediate_size=8, **sizes),
+                np.ones((4, 3, 4, 4), "f"),
+            ),
+            (gpt, np.ones((4, 3), int)),
+        ]:
+            shapes, x = (
+                ptn.shard(jax.eval_shape(model.init, 0), mesh, rules),
+                jax.device_put(x, rows),
+            )
+            jax.eval_shape(jax.grad(lambda m, x: m(x, rng=0).sum()), shapes, x)
+            assert len(jax.eval_shape(lambda m, x: m.eval()(x), shapes, x)) == 4
+        assert jax.eval_shape(lambda m: m.generate([[1, 2]], 3), shapes).shape == (1, 3)
