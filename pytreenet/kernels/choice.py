@@ -196,6 +196,9 @@ def _patches_wins(role: str, p: Problem) -> bool:
     large = g.groups == 1 and g.taps * p.inputs * p.outputs >= 200_000
     if role == "forward" and large and patches.few_windows(g, p.batch, p.outputs):
         return True
+    image = g.out if role == "input_grad" else g.size
+    if large and role != "weight_grad" and g.rank == 2 and 1 < max(image) < min(g.span):
+        return True  # XLA's own is up to 15 times slower on an image smaller than the kernel
     strided = max(g.stride) > 1
     if strided and g.rank == 1 and g.groups == 1:
         return False
