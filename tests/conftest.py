@@ -1,6 +1,33 @@
-"""Every test runs on four CPU devices, where an implicit rank promotion is an error."""
+"""Every test runs on four CPU devices, where an implicit rank promotion is an error.
+
+Most tests compile a program that runs for microseconds, so the rest is about compiling quickly.
+"""
+
+import gc
+import os
 
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+AS_FOR_USERS = {"parity", "pretrained", "notebooks"}
+OPTIMISED = {*AS_FOR_USERS, "kernels", "examples", "test_demo.py"}  # the subject, or long to run
+
+
+def pytest_configure(config):
+    """JAX 0.10 still has XLA's older loop emitters, which compile in half the time."""
+    as_for_users = any(part in arg for part in AS_FOR_USERS for arg in config.args)
+    if jax.__version__.startswith("0.10.") and not as_for_users:
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(request):
+    part = request.path.relative_to(request.config.rootpath / "tests").parts[0]
+    jax.config.update("jax_disable_most_optimizations", part not in OPTIMISED)
+    yield
+    gc.collect()
+    gc.freeze()  # or every later collection would walk all of JAX's caches
