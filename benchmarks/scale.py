@@ -74,7 +74,8 @@ def depth(rounds: int) -> None:
         for n, taken in times.items():
             taken.append(measure(nn.Scan(BLOCK, n)))
     for n, taken in times.items():
-        print_row(n, f"{statistics.median(taken):.1f}", f"{measure(unrolled(n)):.1f}")
+        plain = f"{measure(unrolled(n)):.1f}" if n <= 16 else "-"
+        print_row(n, f"{statistics.median(taken):.1f}", plain)
 
 
 def memory(rounds: int) -> None:

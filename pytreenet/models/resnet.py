@@ -78,7 +78,7 @@ class ResNet(nn.Module):
     `depth` is 18, 34, 50, 101 or 152. Convolutions start He normal, by their fan-out.
 
     >>> ptn.models.ResNet(50, num_classes=10).fc
-    Linear(in_features=2048, out_features=10, bias=True)
+    Linear(in_features=2048, out_features=10, bias=True) [uninitialised]
     """
 
     def __init__(self, depth: int, num_classes: int = 1000, in_channels: int = 3) -> None:
