@@ -8,7 +8,7 @@ from jax import Array
 
 from pytreenet.kernels.algorithms import folded, patches, taps, winograd, xla
 from pytreenet.kernels.algorithms.split import Map, by_examples, by_members
-from pytreenet.kernels.choice import Problem, Settings, choose
+from pytreenet.kernels.choice import Algorithm, Problem, Settings, choose
 from pytreenet.kernels.geometry import Geometry, Ints
 
 OPERANDS = {"forward": "xw", "input_grad": "yw", "weight_grad": "xy"}
@@ -29,6 +29,16 @@ def result_shape(role: str, a: Ints, b: Ints, g: Geometry) -> Ints:
     if role == "input_grad":
         return (a[0], *g.size, b[-2] * g.groups)
     return (*g.kernel, a[-1] // g.groups, b[-1])
+
+
+def _examples_at_once(role: str, name: Algorithm, p: Problem) -> int:
+    most = max(1, _SCRATCH // p.scratch(name))
+    # The two gradients hold their tiles at the same time, and under a wide kernel those are several
+    # times the image. Half a batch at a time takes no longer.
+    wide = name == "winograd" and winograd.growth(p.geometry, p.batch) > 3
+    if role == "weight_grad" and wide and 4 * p.batch > most:
+        return min(most, math.ceil(p.batch / 2))
+    return most
 
 
 def execute(
@@ -59,7 +69,7 @@ def execute(
     loops = platform == "cpu" and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
     scratch = problem.scratch(name)
     if loops and scratch:
-        run = by_examples(run, role, max(1, _SCRATCH // scratch))
+        run = by_examples(run, role, _examples_at_once(role, name, problem))
     # vmap turns XLA's convolution into a grouped one, which on a CPU is slower than a loop.
     count = max(math.prod(v.shape[: -g.rank - 2]) for v in (a, b)) if members and loops else 1
     together = not loops or (name != "xla" and count * problem.batch * scratch <= _SCRATCH)

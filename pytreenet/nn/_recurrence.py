@@ -103,14 +103,24 @@ def _product(h: jax.Array, matrix: jax.Array) -> jax.Array:
     return lax.dot_general(h.astype(matrix.dtype), matrix, contract, preferred_element_type=wide)
 
 
+def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive in (lax.logistic_p, lax.tanh_p)
+
+
+# Keep the activations for the backward pass, and not their slopes too: half as much for each step.
+@functools.partial(jax.checkpoint, prevent_cse=False, policy=_is_costly)
+def _lstm(gates: jax.Array, c: jax.Array) -> State:
+    write, forget, candidate, read = jnp.split(gates, 4, -1)
+    c = jax.nn.sigmoid(forget) * c + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(read) * jnp.tanh(c), c
+
+
 def _cell(mode: str, matrix: jax.Array, inputs: _Inputs) -> State:
     drive, bypass, weight_hr, state = inputs
     gates = drive + _product(state[0], matrix)
     new: State
     if mode == "LSTM":
-        write, forget, candidate, read = jnp.split(gates, 4, -1)
-        c = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(candidate)
-        h = jax.nn.sigmoid(read) * jnp.tanh(c)
+        h, c = _lstm(gates, state[1])
         new = h if weight_hr is None else _product(h, weight_hr.T), c
     elif bypass is not None:
         (h_reset, h_keep, h_new), (x_reset, x_keep, x_new) = (

@@ -34,6 +34,23 @@ def test_each_family_of_shapes_gets_its_algorithm():
     assert set(chosen(dilation=(2, 2))) == {"xla"}
 
 
+def test_a_large_weight_gets_patches_on_an_image_smaller_than_its_kernel():
+    same = {"w": (192, 192, 3, 3), "padding": ((3, 3), (3, 3)), "dilation": (3, 3)}
+    assert chosen(x=(16, 192, 4, 4), **same)[:2] == ("patches", "patches")
+    assert "patches" not in chosen(x=(16, 192, 16, 16), **same)[:2]
+
+
+def test_a_wide_kernels_weight_gradient_is_right_on_a_batch_that_does_not_halve():
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((33, 24, n, n), "f") for n in (24, 20))
+    w, valid = jnp.zeros((24, 24, 5, 5)), ((0, 0), (0, 0))
+    ours = jax.jit(jax.grad(lambda w: (conv(x, w, padding=valid) * y).sum()))
+    assert chosen(x.shape, w.shape, padding=valid).weight_grad == "winograd"
+    assert "stablehlo.while" in ours.lower(w).as_text()
+    wanted = jax.grad(lambda w: (jax.lax.conv(x, w, (1, 1), valid) * y).sum())(w)
+    np.testing.assert_allclose(ours(w), wanted, atol=1e-4 * abs(wanted).max())
+
+
 def test_float64_and_the_highest_precision_get_direct_arithmetic():
     with kernels.use_conv_algorithm("winograd"):
         assert "winograd" not in chosen(dtype="float64")

@@ -55,6 +55,12 @@ def work(g: Geometry, batch: int, m: Ints) -> int:
     return math.prod(_points(g, m)) * (batch * math.prod(_counts(g, m)) + 48)
 
 
+def growth(g: Geometry, batch: int) -> float:
+    """How many points a transformed tile has for each of its outputs."""
+    m = tile(g, batch)
+    return math.prod(_points(g, m)) / math.prod(m)
+
+
 def _points(g: Geometry, m: Ints) -> Ints:
     return tuple(n + k - 1 for n, k in zip(m, g.kernel, strict=True))
 
