@@ -123,7 +123,10 @@ def filters(layer: Any, members: int, index: Index, diff: bool) -> "Figure":
         return _image(weight[:_MOST_TILES], some)
     if inputs == 3 and len(kernel) == 2 and np.isfinite(weight).all():
         colours = np.moveaxis(weight[:_MOST_TILES], 1, -1)
-        return _image(0.5 + colours / (2 * np.abs(colours).max() or 1), some)
+        # Each on its own scale: trained filters differ so in size that most would be plain grey.
+        peaks = np.abs(colours).max((1, 2, 3), keepdims=True)
+        scaled = 0.5 + colours / (2 * np.where(peaks > 0, peaks, 1))
+        return _image(scaled, f"{some}\neach scaled to its largest weight")
     planes = weight.reshape(outputs, -1, *kernel[-2:])
     if planes.shape[1] == 1:
         return _image(planes[:_MOST_TILES, 0], some)

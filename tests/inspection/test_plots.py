@@ -49,7 +49,7 @@ def test_feature_maps_are_tiles_in_reading_order(net):
 
 def test_filters_show_in_colour_as_a_grid_or_as_a_matrix(net):
     first, second, last = (np.asarray(net.layers[n].weight) for n in (ODD, "conv", "fc"))
-    colours = 0.5 + first[1].transpose(1, 2, 0) / (2 * np.abs(first).max())
+    colours = 0.5 + first[1].transpose(1, 2, 0) / (2 * np.abs(first[1]).max())
     np.testing.assert_allclose(pixels(net.layers[ODD].plot())[:3, 4:], colours, atol=1e-6)
     np.testing.assert_array_equal(pixels(net.layers["conv"].plot())[3:5, 8:11], second[1, 2])
     np.testing.assert_array_equal(pixels(net.layers["fc"].plot()), last)
