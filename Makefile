@@ -8,7 +8,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python -m pytreenet.demo $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,parity pretrained notebooks) $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(addprefix --ignore tests/,parity pretrained notebooks) $(ARGS)
 
 parity: $(VENV)/.has-test $(VENV)/.has-torch
 	$(BIN)/python -m pytest -q -n auto tests/parity $(ARGS)

@@ -26,8 +26,16 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation(request):
-    part = request.path.relative_to(request.config.rootpath / "tests").parts[0]
-    jax.config.update("jax_disable_most_optimizations", part not in OPTIMISED)
+    quick = request.path.relative_to(request.config.rootpath / "tests").parts[0] not in OPTIMISED
+    jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # so a subprocess rounds alike
     yield
     gc.collect()
     gc.freeze()  # or every later collection would walk all of JAX's caches
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """Compiled programs would add up to gigabytes, and to Linux's limit on memory mappings."""
+    if nextitem and nextitem.path.parent != item.path.parent:
+        jax.clear_caches()
+        gc.unfreeze()

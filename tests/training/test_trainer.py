@@ -23,6 +23,14 @@ def classifier(rng=0):
     return ptn.Trainer(model.init(0), optax.adam(0.05), loss=F.cross_entropy, rng=rng)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell's background job ignores it."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
 def batches(size=8, xs=XS, ys=YS):
     return [(xs[i : i + size], ys[i : i + size]) for i in range(0, len(xs), size)]
 
