@@ -147,15 +147,16 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, Node) and not isinstance(value, Packed)
 
 
-def _part(line: _Line, start: str | None, marks: list[str]) -> Any:
+def _part(line: _Line, start: str | None, marks: list[str], parent_trains: bool = True) -> Any:
     if line.value is _GAP:
         return _comment(line.name)
     access = None if start is None else start + line.access
     if line.source is not None:
         head, marks, rows = parts.text(f"tied to {line.source}"), [], []
     elif isinstance(line.value, Node):
-        head, marks = _title(line.value), [*_module_marks(line), *marks]
-        rows = [_part(each, start, []) for each in line.below]
+        trains, mode_marks = rendering.mode_of(line.value, parent_trains)
+        head, marks = _title(line.value), [*_module_marks(line), *mode_marks, *marks]
+        rows = [_part(each, start, [], trains) for each in line.below]
     else:
         head = parts.text(rendering.value_text(line.value))
         marks, rows = _array_marks(line), _picture(line.value, line.numbers)
@@ -210,11 +211,10 @@ def _clipped(text: str) -> str:
 
 
 def _root_marks(model: Node) -> list[str]:
-    marks = ["eval mode"] * (not settings_of(model).training)
     try:
-        return [*marks, f"a stack of {stacking.size_of_stack(model)}"]
+        return [f"a stack of {stacking.size_of_stack(model)}"]
     except (ValueError, AttributeError):  # no stack, or leaves that are no arrays
-        return marks
+        return []
 
 
 def _module_marks(line: _Line) -> list[str]:

@@ -15,16 +15,24 @@ from pytreenet.core.layout import Kind, Node
 from pytreenet.core.reading import Packed
 
 
-def render(node: Any, top: bool = True) -> str:
+def render(node: Any, parent_trains: bool = True) -> str:
     name, extra = class_name(node), extra_of(node)
-    rows = [(key, _child(value)) for key, _, value in fields_of(node) if is_row(node, value)]
+    trains, mode_marks = mode_of(node, parent_trains)
+    rows = [(k, _child(value, trains)) for k, _, value in fields_of(node) if is_row(node, value)]
     lines = [*extra.splitlines(), *_collapse(rows)]
     if rows or len(lines) > 1:
         text = f"{name}(\n{textwrap.indent(chr(10).join(lines), '  ')}\n)"
     else:
         text = f"{name}({extra})"
-    marks = _marks(node) + ["eval mode"] * (top and not settings_of(node).training)
+    marks = _marks(node) + mode_marks
     return text + (f" [{', '.join(marks)}]" if marks else "")
+
+
+def mode_of(node: Any, parent_trains: bool) -> tuple[bool, list[str]]:
+    """Whether the node is in training mode, and a mark if its parent is in the other."""
+    if isinstance(node, Packed) or settings_of(node).training == parent_trains:
+        return parent_trains, []
+    return not parent_trains, ["eval mode" if parent_trains else "training mode"]
 
 
 def class_name(node: Any) -> str:
@@ -66,10 +74,10 @@ def is_row(node: Any, value: Any) -> bool:
     return isinstance(value, Node) or (node._lists_functions and callable(value))
 
 
-def _child(value: Any) -> str:
+def _child(value: Any, parent_trains: bool) -> str:
     if not isinstance(value, Node):
         return value_text(value)
-    return own_repr(value) or render(value, top=False)
+    return own_repr(value) or render(value, parent_trains)
 
 
 def _collapse(rows: list[tuple[Any, str]]) -> list[str]:

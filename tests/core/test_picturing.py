@@ -63,6 +63,12 @@ def test_the_tree_has_shapes_counts_and_marks(net):
         assert part in text
 
 
+def test_the_tree_marks_a_part_in_another_mode_than_its_parent(net):
+    text = lines(net.eval().replace(bn=net.bn))
+    assert "# 6 parameters, frozen, training mode" in text
+    assert text.count(" mode") == 2
+
+
 def test_a_small_array_is_pictured_whole_and_a_large_one_by_its_corner():
     layer = nn.Linear(5, 3, bias=False).init(0)
     np.testing.assert_array_equal(pictures(layer)[0], layer.weight.ravel())

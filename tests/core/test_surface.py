@@ -255,3 +255,18 @@ def test_repr_reads_like_pytorchs():
     )
     assert "[uninitialised]" in repr(Net()) and "ids=buffer int32[2](0, 1)" in repr(Net())
     assert {"head", "scale", "eval"} <= set(dir(Net()))
+
+
+def test_repr_marks_a_part_in_another_mode_than_its_parent():
+    model = nn.Sequential(nn.Dropout(), nn.ReLU()).eval().set_submodule("0", nn.Dropout(0.1))
+    assert repr(model).splitlines()[1:] == [
+        "  (0): Dropout(p=0.1) [training mode]",
+        "  (1): ReLU()",
+        ") [eval mode]",
+    ]
+    model = nn.Sequential(nn.Dropout(0.1).eval(), nn.ReLU())
+    assert repr(model).splitlines()[1:] == [
+        "  (0): Dropout(p=0.1) [eval mode]",
+        "  (1): ReLU()",
+        ")",
+    ]
