@@ -98,7 +98,7 @@ def main(argv=None):
     print(f"Saved {options.out}, {options.out.stat().st_size / 1e6:.1f} MB")
 
     # All that another program needs: the published weights and that file.
-    restored = ptn.load(options.out, with_adapters(base), only=ADAPTERS)
+    restored = ptn.load(options.out, with_adapters(base), only=ADAPTERS).eval()
     before, after = (answers(each, tokenizer, held_out) for each in (base, restored))
     for (question, _), old, new in zip(held_out[:3], before, after, strict=False):
         print(f"{question} {old!r} before, {new!r} after")
