@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ def is_lazy(root: Node) -> bool:
 def rebuild(root: Node, examples: Mapping[Any, str]) -> None:
     """Build lazy layers from the examples, by dotted path, that a saved model was built from."""
     builder = _Builder(root)
-    with shape_pass(builder.reach):
+    with builder.shape_pass():
         while ready := [draft for draft in _unbuilt(root) if dotted(draft.path) in examples]:
             for draft in ready:
                 if draft.settings.unbuilt:  # a parent's build may have called it
@@ -116,6 +116,16 @@ class _Builder:
                 mark = dataclasses.replace(mark, site=object())
                 draft.settings, self.sites[mark.site] = draft.settings._replace(unbuilt=mark), draft
 
+    @contextlib.contextmanager
+    def shape_pass(self) -> Iterator[None]:
+        """JAX's caches keep the context's value, so it must let go of the model afterwards."""
+        held = [self]
+        try:
+            with shape_pass(lambda *call: held[0].reach(*call)):
+                yield
+        finally:
+            held.clear()
+
     def run(self, inputs: Inputs) -> None:
         model: Any = snapshot(self.root)
         if not any(inputs) and not _accepts_nothing(model):
@@ -123,7 +133,7 @@ class _Builder:
                 f"{_unbuilt(self.root)[0].name()} is lazy and takes its sizes from its input. "
                 "Use model.init(key, example_input)."
             )
-        with shape_pass(self.reach):
+        with self.shape_pass():
             _on_shapes(lambda given: model(*given[0], **given[1]), inputs)
             while twins := [d for d in _unbuilt(self.root) if _origin(d) in self.examples]:
                 for twin in twins:  # a copy that forward never calls, such as a target network
