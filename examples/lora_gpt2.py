@@ -82,7 +82,7 @@ def answers(model, tokenizer, pairs):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=16)
     parser.add_argument("--out", type=Path, default="adapters.safetensors")
     options = parser.parse_args(argv)
     train, held_out = irises()
@@ -90,7 +90,8 @@ def main(argv=None):
 
     model = with_adapters(base).init(0).train()
     print(f"Training {sum(p.size for p in model.trainable_parameters().values()):,} parameters")
-    trainer = ptn.Trainer(model, optax.adam(1e-3), loss=next_token_loss)
+    rate = optax.cosine_decay_schedule(1e-3, options.epochs * len(train) // 8)
+    trainer = ptn.Trainer(model, optax.adam(rate), loss=next_token_loss)
     trainer, _ = trainer.fit(
         encode(train, tokenizer, base.eos_token_id), epochs=options.epochs, batch_size=8
     )
