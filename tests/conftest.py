@@ -24,6 +24,11 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
 
 
+def pytest_collection_finish():
+    """What a test file compiles on import is optimised, and would round unlike a subprocess."""
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation(request):
     quick = request.path.relative_to(request.config.rootpath / "tests").parts[0] not in OPTIMISED

@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Protocol, TypeVar, overload
 
-import jax
-
 from pytreenet.core import hooks
 from pytreenet.core.arrays import describe
 from pytreenet.core.classes import refuse_rng
@@ -17,6 +15,7 @@ from pytreenet.core.errors import uninitialised, warn_if_discarded
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node
 from pytreenet.core.observing import observer_beneath, observer_of
+from pytreenet.core.ordering import jit_in_order
 from pytreenet.core.precision import compute_dtype
 from pytreenet.core.randomness import as_key, serving
 from pytreenet.core.stacking import refuse_stack
@@ -173,7 +172,7 @@ def stateful(method: Any = None, /, *, jit: bool = False) -> Any:
 class _Body:
     def __init__(self, method: Callable[..., Any], jit: bool) -> None:
         self.method, self.name = method, getattr(method, "__name__", "method")
-        self.start = jax.jit(self.advance) if jit else self.advance
+        self.start = jit_in_order(self.advance) if jit else self.advance
 
     def advance(self, module: Any, rng: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if module._draft and not is_running(module):  # called from `__init__` or `build`

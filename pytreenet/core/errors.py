@@ -28,6 +28,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" It has: {', '.join(names[:8])}{', ...' if len(names) > 8 else '.'}"
 
 
+def not_stateful(name: str, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} writes {what} outside a stateful call. "
+        "Use model, y = model.step(x), or model.eval() for inference. A module that forward "
+        "constructs is outside the step too: make it a field."
+    )
+
+
 def uninitialised(name: str, lazy: bool = False) -> RuntimeError:
     cause, inputs = ("built", ", example_input") if lazy else ("drawn", "")
     return RuntimeError(f"{name} has not been {cause} yet. Use model = model.init(key{inputs}).")

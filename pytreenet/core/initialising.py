@@ -18,6 +18,7 @@ from pytreenet.core.errors import Path, dotted
 from pytreenet.core.examples import Example
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node, Unbuilt
+from pytreenet.core.ordering import ordered, plain
 from pytreenet.core.randomness import as_key, derive
 from pytreenet.core.walking import children, leaves, nodes, places
 from pytreenet.core.writing import carry_ties
@@ -87,11 +88,11 @@ def _as_shape(value: Any) -> Any:
 def _on_shapes(function: Callable[[Inputs], object], inputs: Inputs) -> None:
     """Trace `function`, with the arrays among its inputs as tracers and the rest as they are."""
     treedef: Any
-    flat, treedef = jax.tree.flatten(jax.tree.map(_as_shape, inputs))
+    flat, treedef = jax.tree.flatten(jax.tree.map(_as_shape, ordered(inputs)))
     shapes = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
     def run(traced: dict[int, Any]) -> None:
-        function(treedef.unflatten(traced.get(i, leaf) for i, leaf in enumerate(flat)))
+        function(plain(treedef.unflatten(traced.get(i, leaf) for i, leaf in enumerate(flat))))
 
     jax.eval_shape(run, shapes)
 
@@ -154,7 +155,8 @@ class _Builder:
                 "its parameters. Create it in __init__ or build."
             )
         if real.settings.unbuilt:
-            self.examples.setdefault(_origin(real), jax.tree.map(_as_shape, (args, kwargs)))
+            shapes = jax.tree.map(_as_shape, ordered((args, kwargs)))
+            self.examples.setdefault(_origin(real), shapes)
             self.build(real, (args, kwargs))
         built = draft_of(thaw(real.node, running.scope, running.path))
         carry_ties(running, built, aliases=True)
@@ -218,6 +220,11 @@ def _accepts_nothing(model: Any) -> bool:
 def _accepted(build: Callable[..., None], inputs: Inputs) -> Inputs:
     """The inputs that `build` has arguments for: it need not repeat all of `forward`'s."""
     parameters = inspect.signature(build).parameters
+    if next(iter(parameters), None) == "input_shape":
+        raise TypeError(
+            f"{build.__qualname__} takes input_shape, as in Keras, but it is given the input "
+            "itself. Write build(self, x), and read x.shape."
+        )
     kinds = [parameter.kind for parameter in parameters.values()]
     args, kwargs = inputs
     if inspect.Parameter.VAR_POSITIONAL not in kinds:

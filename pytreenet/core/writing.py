@@ -23,6 +23,7 @@ from pytreenet.core.drafts import (
     stack_axes,
     thaw,
 )
+from pytreenet.core.errors import not_stateful
 from pytreenet.core.fields import Declared, Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Rank, Settings, Slot
 from pytreenet.core.reading import Packed, is_atom, watch
@@ -43,10 +44,7 @@ def writable(node: Node, key: Hashable) -> Draft:
             "Use model = model.replace(...), or do it in a @ptn.stateful method."
         )
     if draft.scope.mode is Mode.CALL:
-        raise RuntimeError(
-            f"{draft.name()} writes {key!r} outside a stateful call. "
-            "Use model, y = model.step(x), or model.eval() for inference."
-        )
+        raise not_stateful(draft.name(), repr(key))
     if draft.scope.mode is Mode.STEP and draft.scope.trace != get_opaque_trace_state():
         raise RuntimeError(
             f"{draft.name()} writes {key!r} inside an inner JAX transform, where the write would "

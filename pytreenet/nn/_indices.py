@@ -1,4 +1,8 @@
-"""Range checks for class labels and embedding ids, which JAX would clamp or wrap without a word."""
+"""What layers and losses tell the `Trainer` that traces them.
+
+They check class labels and embedding ids, which JAX would clamp or wrap without a word, and say how
+a loss was reduced, so that the losses of several batches can be combined.
+"""
 
 import contextlib
 import contextvars
@@ -31,13 +35,26 @@ class Limit(NamedTuple):
             )
 
 
+class Mean(NamedTuple):
+    """`result` is a sum over `count` labels, divided by `weight`."""
+
+    result: Any
+    weight: Any
+    count: Any
+
+
 @dataclasses.dataclass
 class Notes:
     """What the layers and losses of one traced call have to tell its caller."""
 
     trace: Any
     checks: list[tuple[Any, Limit]] = dataclasses.field(default_factory=list)
-    counts: list[Any] = dataclasses.field(default_factory=list)
+    means: list[Mean] = dataclasses.field(default_factory=list)
+    sums: list[Any] = dataclasses.field(default_factory=list)
+    binary_logits: bool = False  # whether a loss took an output for such
+
+    def mean_of(self, value: Any) -> Mean | None:
+        return next((mean for mean in self.means if mean.result is value), None)
 
 
 _notes = contextvars.ContextVar[Notes | None]("notes", default=None)
@@ -51,10 +68,17 @@ def check(values: Any, limit: Limit) -> None:
         notes.checks.append((values, limit))
 
 
-def averaging(kept: Any) -> None:
-    """Note which labels a mean is over, so that several batches' means can be combined."""
-    if (notes := _notes.get()) and notes.trace == get_opaque_trace_state():
-        notes.counts.append(kept.sum(dtype=np.int32))
+def current() -> Notes:
+    """The notes of the caller that listens, or else ones that nobody reads."""
+    return _notes.get() or Notes(None)
+
+
+def averaged(total: Any, weight: Any, kept: Any) -> Any:
+    """`total / weight`, noted as a mean over the labels that are `kept`."""
+    result, notes = total / weight, current()
+    if notes.trace == get_opaque_trace_state():
+        notes.means.append(Mean(result, weight, kept.sum(dtype=np.int32)))
+    return result
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from jax.nn.initializers import ones, zeros
 
 from pytreenet import kernels
 from pytreenet.core.drafts import Mode, shape_pass
+from pytreenet.core.errors import not_stateful
 from pytreenet.core.fields import Buffer
 from pytreenet.core.meshes import sharded_like
 from pytreenet.core.module import Module
@@ -170,10 +171,7 @@ class _RunningNorm(Module):
             if not len(x):
                 raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
             if self._draft and self._draft.scope.mode is Mode.CALL:
-                raise RuntimeError(
-                    f"{self._draft.name()} writes its running statistics outside a stateful call. "
-                    "Use model, y = model.step(x), or model.eval() for inference."
-                )
+                raise not_stateful(self._draft.name(), "its running statistics")
             rate = self._rate()
             mean, var = (
                 ((1 - rate) * was.astype(now.dtype) + rate * now).astype(was.dtype)

@@ -42,6 +42,11 @@ def cross_entropy(
         return _of_labels(log_probs, axis, target, weight, ignore_index, reduction, label_smoothing)
     if ignore_index >= 0:
         raise ValueError("ignore_index needs integer labels. Set those probabilities to zero.")
+    if logits.shape[axis] == 1 < logits.size:
+        raise ValueError(
+            f"An input of shape {logits.shape} has one class, so its cross-entropy is always 0. "
+            "For one logit an example, use binary_cross_entropy_with_logits."
+        )
     wanted = widened(given) * (1 - label_smoothing) + label_smoothing / logits.shape[axis]
     wanted = _by_class(wanted, weight, axis)
     # A masked class that has no probability adds nothing, where 0 * -inf would be NaN.
@@ -71,6 +76,7 @@ def binary_cross_entropy_with_logits(
 ) -> jax.Array:
     """`-weight * (pos_weight * y * log(sigmoid(x)) + (1 - y) * log(sigmoid(-x)))`."""
     x, y = _pair(input, target)
+    _indices.current().binary_logits = True
     positive = _scaled(y, pos_weight, "pos_weight") * jax.nn.log_sigmoid(x)
     losses = -(positive + (1 - y) * jax.nn.log_sigmoid(-x))
     return _reduce(_scaled(losses, weight, "weight"), reduction)
@@ -146,9 +152,9 @@ def _of_labels(
     losses *= jnp.where(kept & bad, jnp.nan, 1.0)
     if reduction != "mean":
         return _reduce(losses, reduction)
-    _indices.averaging(kept)
     counted = kept if weight is None else _by_class(chosen, weight, axis)
-    return jnp.sum(losses) / jnp.sum(counted, dtype=losses.dtype)
+    mean: jax.Array = _indices.averaged(losses.sum(), jnp.sum(counted, dtype=losses.dtype), kept)
+    return mean
 
 
 def _labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> jax.Array:
@@ -220,7 +226,10 @@ def _reduce(losses: jax.Array, reduction: str) -> jax.Array:
     _check_reduction(reduction)
     if reduction == "none":
         return losses
-    return jnp.mean(losses) if reduction == "mean" else jnp.sum(losses)
+    if reduction == "mean":
+        return jnp.mean(losses)
+    _indices.current().sums.append(total := jnp.sum(losses))
+    return total
 
 
 def _check_reduction(reduction: str) -> None:

@@ -44,7 +44,7 @@ def accumulated(
 
     def body(carry: tuple[Any, Any], each: tuple[Batch, jax.Array]) -> tuple[Any, Report]:
         grads, model, report = differentiate(carry[1], each[0], jax.random.fold_in(key, each[1]))
-        total = jax.tree.map(lambda t, g: t + _weighted(g, report.weight), carry[0], grads)
+        total = jax.tree.map(lambda t, g: t + _weighted(g, report.weights["loss"]), carry[0], grads)
         return (total, model), report
 
     parameters = model.trainable_parameters()
@@ -57,18 +57,17 @@ def accumulated(
         carry, report = jax.lax.scan(body, carry, (cut, first + jnp.arange(count)))
         reports.append(report)
     report = combined(jax.tree.map(lambda *each: jnp.concatenate(each), *reports))
-    grads = {
-        n: (carry[0][n] / jnp.maximum(report.weight, 1)).astype(p.dtype)
-        for n, p in parameters.items()
-    }
+    weight = jnp.where(report.weights["loss"] > 0, report.weights["loss"], 1)
+    grads = {name: (carry[0][name] / weight).astype(p.dtype) for name, p in parameters.items()}
     return grads, carry[1], report
 
 
 def combined(reports: Report) -> Report:
     """One report from a stack of them."""
-    weights, total = reports.weight, reports.weight.sum()
-    values = {name: _weighted(v, weights).sum() / total for name, v in reports.values.items()}
-    return Report(values, total, reports.limits)
+    weights = reports.weights
+    totals = {name: weight.sum() for name, weight in weights.items()}
+    values = {n: _weighted(v, weights[n]).sum() / totals[n] for n, v in reports.values.items()}
+    return Report(values, totals, reports.limits)
 
 
 def _cut(count: int, plan: Plan | None, array: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pytreenet.core.arrays import describe, is_array, to_numpy
+from pytreenet.core.ordering import Ordered, ordered
 from pytreenet.nn._inputs import count
 
 Batch = tuple[Any, ...]
@@ -111,7 +112,7 @@ def as_batch(given: Batch) -> Batch:
         return to_numpy(item, "The batch") if foreign or is_rows(item) else item
 
     _require_one_order(given, "batch")
-    return jax.tree.map(convert, given, is_leaf=is_rows)  # type: ignore[no-any-return]
+    return jax.tree.map(convert, ordered(given), is_leaf=is_rows)  # type: ignore[no-any-return]
 
 
 def holds_arrays(data: Any) -> bool:
@@ -140,13 +141,13 @@ def _convert(data: Any, name: str, copy: bool) -> Any:
     if data is None or (copy and isinstance(data, jax.Array)):
         return data
     if isinstance(data, Mapping):
-        return {key: _convert(item, f"{name}[{key!r}]", copy) for key, item in data.items()}
+        return Ordered({k: _convert(item, f"{name}[{k!r}]", copy) for k, item in data.items()})
     collated = copy and isinstance(data, list) and all(getattr(x, "ndim", 0) for x in data)
     if isinstance(data, tuple) or collated:
         items = [_convert(item, f"{name}[{i}]", copy) for i, item in enumerate(data)]
         return data._make(items) if hasattr(data, "_make") else tuple(items)
     if not isinstance(data, list) and not jax.tree_util.all_leaves([data]):
-        return jax.tree.map(lambda leaf: _convert(leaf, name, copy), data)
+        return jax.tree.map(lambda leaf: _convert(leaf, name, copy), ordered(data))
     array = to_numpy(data, name)
     return np.array(array) if copy else array
 

@@ -6,14 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pytreenet.core.ordering import plain
 from pytreenet.inspection.nonfinite import origin
 from pytreenet.training import inspecting, members
 from pytreenet.training.batching import Batch
 from pytreenet.training.history import NonFiniteError
+from pytreenet.training.measuring import Report
+from pytreenet.training.metrics import on_host
 
 
-def failure(trainer: Any, batch: Batch, loss: Any, spoiled: Any) -> NonFiniteError:
-    """`loss` and `spoiled`, which tells of the update, have one value for each member."""
+def failure(trainer: Any, batch: Batch, report: Report, spoiled: Any) -> NonFiniteError:
+    """`report` and `spoiled`, which tells of the update, have one value for each member."""
+    loss = on_host(report.values["loss"])
     step, bad_loss = int(trainer.steps) + 1, ~np.isfinite(loss)
     bad = bad_loss if bad_loss.any() else spoiled
     value = np.ravel(loss)[np.argmax(bad)]
@@ -22,12 +26,14 @@ def failure(trainer: Any, batch: Batch, loss: Any, spoiled: Any) -> NonFiniteErr
     layer, place = _first_layer(trainer, batch)
     clean = all(bool(jnp.isfinite(leaf).all()) for leaf in jax.tree.leaves(batch))
     fix = "Try a lower learning rate." if step > 1 else "No update came before, so mend that part."
+    if not np.all(report.weights["loss"]):
+        fix = "Every label of its batch is ignored: drop such examples."
     fix = fix if clean else "Its batch is not finite: clean the data."
     error = NonFiniteError(
         f"{cause} at step {step}. {place}{fix} The last good trainer is this error's .trainer: "
         "look inside with error.trainer.inspect(*error.batch)."
     )
-    error.step, error.batch, error.layer = step, batch, layer
+    error.step, error.batch, error.layer = step, plain(batch), layer
     return error
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pytreenet.core.arrays import describe, is_inexact
 from pytreenet.core.calling import forward_of
+from pytreenet.core.ordering import plain
 from pytreenet.training.batching import Arrays, Batch, Loader, Source, size_of
 from pytreenet.training.members import is_ensemble
 from pytreenet.training.metrics import Means, Metrics
@@ -23,7 +24,7 @@ def evaluate(trainer: Any, source: Source, metrics: Metrics) -> dict[str, Any]:
         reports[-1].limits.enforce(batch)
     means = Means()
     for report in jax.device_get(reports):
-        means.add(report.values, report.weight)
+        means.add(report.values, report.weights)
     result = means.result()
     seen = source.columns if isinstance(source, Arrays) and np.isnan(result["loss"]).any() else ()
     if any(is_inexact(x) and np.isnan(x).any() for x in jax.tree.leaves(seen)):
@@ -48,7 +49,7 @@ def predict(trainer: Any, source: Source) -> Any:
                 )
         outputs.append(output)
     # Joined on the host: XLA would compile a concatenation for each number of batches.
-    return jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, axis)), *outputs)
+    return plain(jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, axis)), *outputs))
 
 
 def _inputs(model: Any, batch: Batch) -> Batch:

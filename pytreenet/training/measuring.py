@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet.core.arrays import describe, is_readable
-from pytreenet.core.module import Module
+from pytreenet.core.ordering import plain
 from pytreenet.nn import _indices
 from pytreenet.training.batching import Batch, size_of
 from pytreenet.training.metrics import Metrics
@@ -42,15 +42,16 @@ class Limits:
 
 class Report(NamedTuple):
     values: Values  # the loss and the metrics
-    weight: jax.Array  # in a mean over batches: the labels that are not ignored, or the length
+    weights: Values  # how much each counts in a mean over batches
     limits: Limits
 
 
 def measure(trainer: Any, model: Any, batch: Batch, metrics: Metrics) -> Report:
     """Run the trainer's loss or objective on a draft of the model."""
+    given = plain(batch)
     with _indices.noting() as notes:
         if trainer.objective is not None:
-            result = trainer.objective(model, *batch)
+            result = trainer.objective(model, *given)
             paired = isinstance(result, tuple) and len(result) == 2
             loss, reported = result if paired else (result, {})
             if not isinstance(reported, Mapping) or "loss" in reported:
@@ -64,18 +65,39 @@ def measure(trainer: Any, model: Any, batch: Batch, metrics: Metrics) -> Report:
                 f"{describe(batch)}. Pass (xs, ys); for any other shape, use objective=."
             )
         else:
-            output = model(*batch[:-1])
+            output, target = model(*given[:-1]), given[-1]
             _require_a_target_each(batch, output)
-            loss = trainer.loss(output, batch[-1])
-            _refuse_broadcast(trainer.loss, output, batch[-1])
-        counts = notes.counts[:]  # the loss's, and not a metric's
-        if trainer.objective is None:
-            reported = {name: metric.value(output, batch[-1]) for name, metric in metrics}
+            loss = trainer.loss(output, target)
+            _refuse_broadcast(trainer.loss, "The loss", output, target)
+            reported = {name: _metric(name, each.value, output, target) for name, each in metrics}
     if getattr(loss, "shape", None) != ():
         raise ValueError(f"The loss must be a scalar array, not {describe(loss)}. Return its mean.")
+    if trainer.accumulate > 1 and any(loss is total for total in notes.sums):
+        raise ValueError('accumulate averages the microbatches\' losses. Use reduction="mean".')
     values = {name: jnp.mean(jnp.asarray(v, jnp.float32)) for name, v in reported.items()}
-    weight = counts[0] if counts else jnp.asarray(size_of(batch), jnp.int32)
-    return Report({"loss": loss, **values}, weight, Limits.of(notes.checks, batch))
+    weights = _weights(notes, {"loss": loss, **reported}, size_of(batch))
+    return Report({"loss": loss, **values}, weights, Limits.of(notes.checks, batch))
+
+
+def _weights(notes: _indices.Notes, values: Mapping[str, Any], size: int) -> Values:
+    """A mean over labels counts by its own divisor, which makes the mean over batches exact.
+
+    A loss of several terms counts by the batch's size: one term's divisor would drop the others
+    wherever that term's labels are ignored. Other metrics count by the loss's labels.
+    """
+    means = {name: notes.mean_of(value) for name, value in values.items()}
+    usual = means["loss"].count if means["loss"] else size
+    return {n: jnp.asarray(m.weight if m else usual, jnp.float32) for n, m in means.items()}
+
+
+def _metric(name: str, metric: Any, output: Any, target: Any) -> Any:
+    try:
+        value = metric(output, target)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        error.add_note(f"The metric {name!r} runs under jit. Write it with jax.numpy.")
+        raise
+    _refuse_broadcast(metric, f"The metric {name!r}", output, target)
+    return value
 
 
 def _require_a_target_each(batch: Batch, output: Any) -> None:
@@ -89,16 +111,16 @@ def _require_a_target_each(batch: Batch, output: Any) -> None:
         )
 
 
-def _refuse_broadcast(loss: Any, output: Any, target: Any) -> None:
+def _refuse_broadcast(loss: Any, what: str, output: Any, target: Any) -> None:
     """`(n, 1)` against `(n,)` makes `(n, n)` in a user's own loss, and a plausible wrong number."""
     shapes = {getattr(each, "shape", ()) for each in (output, target)}
     n = max((shape[0] for shape in shapes if shape), default=0)
-    if n < 2 or shapes != {(n,), (n, 1)} or isinstance(loss, Module):
+    if n < 2 or shapes != {(n,), (n, 1)}:
         return
 
     def is_square(*pair: Any) -> bool:
         try:
-            equations = jax.make_jaxpr(loss)(*pair).eqns
+            equations = jax.make_jaxpr(lambda *args: loss(*args))(*pair).eqns
         except (TypeError, ValueError, IndexError):  # it wants the shapes that it was given
             return True
         return any(getattr(v.aval, "shape", ()) == (n, n) for e in equations for v in e.outvars)
@@ -106,6 +128,6 @@ def _refuse_broadcast(loss: Any, output: Any, target: Any) -> None:
     with _indices.noting():  # a pairwise loss is square for two flat arrays as well
         if is_square(output, target) and not is_square(output.ravel(), target.ravel()):
             raise ValueError(
-                f"The loss compares every output with every target, because their shapes are "
+                f"{what} compares every output with every target, because their shapes are "
                 f"{output.shape} and {target.shape}. Give the target the output's shape."
             )

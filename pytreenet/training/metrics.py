@@ -10,6 +10,7 @@ import numpy as np
 
 from pytreenet.core.errors import nearest
 from pytreenet.core.static import Static
+from pytreenet.nn import _indices
 
 Metric = str | Callable[[Any, Any], Any]
 MetricsArgument = Metric | Iterable[Metric] | Mapping[str, Metric] | None
@@ -19,11 +20,18 @@ Metrics = tuple[tuple[str, Static], ...]  # hashable, so that it can be a static
 def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
     """The share of right answers, from logits with classes on axis 1, or one binary logit.
 
-    Negative labels, such as cross-entropy's `ignore_index`, do not count. A target shaped like
+    Negative labels and cross-entropy's `ignore_index` do not count. A target shaped like
     the logits must be one-hot or probabilities; with several labels a row, the result is NaN.
     It is NaN too if a logit or a target that counts is.
     """
+    notes = _indices.current()
     if output.shape == target.shape and (output.ndim == 1 or output.shape[1] == 1):
+        if notes.trace is not None and not notes.binary_logits:
+            raise ValueError(
+                "accuracy cannot tell whether the one output is a logit or a probability, since "
+                "the loss is not F.binary_cross_entropy_with_logits. Give the threshold yourself: "
+                'metrics={"accuracy": lambda output, target: (output > 0.5) == target}.'
+            )
         missing = jnp.isnan(output) | jnp.isnan(target)
         return jnp.mean(jnp.where(missing, jnp.nan, (output > 0) == (target > 0.5)))
     if output.shape == target.shape:
@@ -34,9 +42,13 @@ def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
             f"accuracy cannot compare an output of shape {output.shape} with a target of shape "
             f"{target.shape}. Pass your own function as metrics={{name: fn}}."
         )
-    missing = (jnp.isnan(output).any(1) & (target >= 0)) | jnp.isnan(target)
-    right = jnp.where(missing, jnp.nan, output.argmax(1) == target)
-    return jnp.sum(right) / jnp.maximum(jnp.sum(target >= 0), 1)
+    kept = ~(target < 0)
+    for ignored in {limit.ignored for _, limit in notes.checks if limit.what == "label"}:
+        kept &= target.astype(jnp.int32) != ignored
+    missing = jnp.isnan(output).any(1) | jnp.isnan(target)
+    right = jnp.where(kept, jnp.where(missing, jnp.nan, output.argmax(1) == target), 0)
+    mean: jax.Array = _indices.averaged(right.sum(), kept.sum(), kept)
+    return mean
 
 
 _BY_NAME = {"accuracy": accuracy}
@@ -67,19 +79,26 @@ def on_host(value: Any) -> Any:
 
 @dataclasses.dataclass
 class Means:
-    """Per-example means of per-batch means."""
+    """Weighted means of per-batch means."""
 
     sums: dict[str, Any] = dataclasses.field(default_factory=lambda: {"loss": 0.0})
-    examples: Any = 0
+    examples: Any = 0  # the sum of the loss's weights
+    weights: dict[str, Any] = dataclasses.field(default_factory=dict)  # and of each metric's
 
-    def add(self, values: Mapping[str, Any], weight: Any) -> None:
-        weight = on_host(weight)
+    def add(self, values: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
         for name, value in values.items():
+            weight = on_host(weights[name])
             # A batch whose labels are all ignored has NaN for its own means.
             share = np.where(weight, on_host(value), 0.0) * weight
             self.sums[name] = on_host(np.add(self.sums.get(name, 0), share))
-        self.examples = on_host(np.add(self.examples, weight))
+            if name == "loss":
+                self.examples = on_host(np.add(self.examples, weight))
+            else:
+                self.weights[name] = on_host(np.add(self.weights.get(name, 0), weight))
 
     def result(self) -> dict[str, Any]:
-        examples = np.where(self.examples, self.examples, np.nan)
-        return {name: on_host(np.divide(total, examples)) for name, total in self.sums.items()}
+        weights = {"loss": self.examples, **self.weights}
+        return {
+            name: on_host(np.divide(total, np.where(weights[name], weights[name], np.nan)))
+            for name, total in self.sums.items()
+        }

@@ -38,7 +38,7 @@ class Place:
 
     def record(self, report: Report) -> None:
         self.done, self.latest = self.done + 1, report.values
-        self.means.add(report.values, report.weight)
+        self.means.add(report.values, report.weights)
         self.history.step_losses.append(on_host(report.values["loss"]))
 
     def next_epoch(self, stopped: int) -> None:
@@ -114,9 +114,14 @@ def start(
         place.data = _checksum(source.columns) if isinstance(source, Arrays) else 0
         place.hyperparams = _hyperparams(trainer)
     if path is not None and exists(path):
-        asked = place.hyperparams
+        asked, ahead = place.hyperparams, int(trainer.steps)
         trainer, place = _load(path, trainer, place)
         place.stopped *= epochs <= place.stopped
+        if ahead > trainer.steps:
+            raise CheckpointError(
+                f"{path} holds step {trainer.steps}, and resuming from it would undo this "
+                f"trainer's {ahead} steps. Name another file to go on from here."
+            )
         if caveat := _caveat(trainer, place, asked, epochs):
             warnings.warn(f"{path} {caveat}", stacklevel=4)
         if isinstance(source, Loader) and place.epoch < epochs and not place.stopped:

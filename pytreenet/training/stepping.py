@@ -126,7 +126,7 @@ class Stepper:
             report, spoiled = jax.device_get((report, _spoiled(self.good, after)))
             loss = on_host(report.values["loss"])
             if spoiled.any() or not np.isfinite(loss).all():
-                raise failure(self.good, batch, loss, spoiled)
+                raise failure(self.good, batch, report, spoiled)
             with _uninterrupted():
                 self.good = after
                 self.record(report)

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from pytreenet.core.calling import entered
 from pytreenet.core.drafts import Mode
+from pytreenet.core.ordering import ordered, plain
 from pytreenet.nn import _indices
 from pytreenet.training import accumulating, members, sharding
 from pytreenet.training.batching import Batch
@@ -49,7 +51,10 @@ def _update(metrics: Metrics, trainer: Any, batch: Batch) -> tuple[Any, Report]:
     if members.is_ensemble(trainer.model):
         grads = {f"members.{name}": grad for name, grad in grads.items()}
         model = trainer.model.replace(members=model)
-    optimizer, model = trainer.optimizer.step(model, grads)
+    # Such rules as reduce_on_plateau need the loss, and the rest of their kind ignore it.
+    takes_more = isinstance(trainer.optimizer.tx, optax.GradientTransformationExtraArgs)
+    extra = {"value": report.values["loss"]} if takes_more else {}
+    optimizer, model = trainer.optimizer.step(model, grads, **extra)
     return trainer.replace(model=model, optimizer=optimizer, steps=trainer.steps + 1), report
 
 
@@ -65,8 +70,8 @@ def _predict(trainer: Any, batch: Batch, index: int) -> Any:
     def run(model: Any, batch: Batch, rng: jax.Array) -> tuple[Any, Limits]:
         key = _inference_key(rng, index)
         with _indices.noting() as notes, entered(model, Mode.STEP, key) as draft:
-            output = draft(*batch)
-        return output, Limits.of(notes.checks, batch)
+            output = draft(*plain(batch))
+        return ordered(output), Limits.of(notes.checks, batch)
 
     return members.for_each(trainer, trainer.model.eval(), batch, run)
 

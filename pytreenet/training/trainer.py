@@ -189,6 +189,12 @@ class Trainer(Module):
 
     def _source(self, data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
         source = as_source(data, batch_size, name, passes)
+        listed = isinstance(data, list) and data and all(map(is_array, data))
+        if listed and self.loss is not None:
+            raise ValueError(
+                f"{name} is a list, which is taken for batches, and these have no target. "
+                "Pass (xs, ys), as a tuple."
+            )
         if not isinstance(source, Arrays):
             return source
         if is_ensemble(self.model) and 0 in self.model._axes(len(source.columns), True):

@@ -234,3 +234,15 @@ def test_a_jitted_init_tells_copies_from_strangers():
 def test_children_made_in_build_take_the_layers_modes():
     model = Grows().eval().autocast(jnp.bfloat16).init(0, X)
     assert ptn.tree_equal(model, Grows().init(0, X).eval().autocast(jnp.bfloat16))
+
+
+def test_a_build_written_for_keras_is_told_what_it_gets():
+    class Keras(ptn.Module):
+        def build(self, input_shape):
+            self.width = len(input_shape)
+
+        def call(self, x):
+            return x
+
+    with pytest.raises(TypeError, match=r"Keras.build takes input_shape.*x\.shape"):
+        _ = Keras().init(0, jnp.ones((3, 2)))

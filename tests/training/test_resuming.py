@@ -154,6 +154,13 @@ def test_a_stopped_run_goes_on_with_more_epochs_and_its_history_stays_aligned(pa
     assert history["norm"] == [1] and np.isnan(history["val_loss"]).tolist() == [True, False, False]
 
 
+def test_a_file_that_is_behind_the_trainer_does_not_replace_it(path):
+    trainer, _ = fresh().fit((XS, YS), checkpoint=path)
+    trainer, _ = trainer.fit((XS, YS), epochs=2)
+    with pytest.raises(ptn.CheckpointError, match=f"undo this trainer's {trainer.steps} steps"):
+        _ = trainer.fit((XS, YS), epochs=5, checkpoint=path)
+
+
 def test_loaders_that_share_a_generator_resume_to_the_same_bits(path):
     def fit(**options):
         loader = Shuffling(0)
