@@ -64,8 +64,8 @@ def check(values: Any, limit: Limit) -> None:
     """Raise if `values` can be seen and break `limit`. If traced, the caller must give NaN."""
     if not is_traced(values):
         limit.enforce(values)
-    elif notes := _notes.get():
-        notes.checks.append((values, limit))
+    else:
+        current().checks.append((values, limit))
 
 
 def current() -> Notes:

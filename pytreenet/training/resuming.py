@@ -114,13 +114,13 @@ def start(
         place.data = _checksum(source.columns) if isinstance(source, Arrays) else 0
         place.hyperparams = _hyperparams(trainer)
     if path is not None and exists(path):
-        asked, ahead = place.hyperparams, int(trainer.steps)
+        asked, taken = place.hyperparams, int(trainer.steps)
         trainer, place = _load(path, trainer, place)
         place.stopped *= epochs <= place.stopped
-        if ahead > trainer.steps:
+        if taken > trainer.steps:
             raise CheckpointError(
                 f"{path} holds step {trainer.steps}, and resuming from it would undo this "
-                f"trainer's {ahead} steps. Name another file to go on from here."
+                f"trainer's {taken} steps. Name another file to go on from here."
             )
         if caveat := _caveat(trainer, place, asked, epochs):
             warnings.warn(f"{path} {caveat}", stacklevel=4)
