@@ -1,4 +1,4 @@
-"""Short runs of the examples and of the manual's blocks that need the Hub."""
+"""Short runs of the examples and of the manual's blocks that need the Hub, or a minute."""
 
 import re
 import runpy
@@ -38,11 +38,17 @@ def test_lora_learns_the_form_of_an_answer_and_saves_the_adapters_alone(tmp_path
     assert ptn.tree_equal(rest, published)
 
 
-def test_the_manuals_blocks_run():
-    blocks = re.findall(
-        r"^```py\n(.*?)^```", (ROOT / "docs/pretrained.md").read_text(), re.M | re.S
-    )
+def after_blocks_of(page):
     scope = {}
-    for block in blocks:
+    for block in re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S):
         exec(block, scope)
-    assert scope["tokens"].shape == (2, 20)
+    return scope
+
+
+def test_the_manuals_blocks_run():
+    assert after_blocks_of("pretrained.md")["tokens"].shape == (2, 20)
+
+
+def test_the_manuals_full_size_faster_rcnn_runs():
+    losses = after_blocks_of("faster_rcnn.md")["losses"]
+    assert len(losses) == 4 and np.isfinite(list(losses.values())).all()
