@@ -1,5 +1,6 @@
 """Checkpoints as Orbax folders, to which each process writes its own shards."""
 
+import asyncio
 import contextlib
 import functools
 import importlib
@@ -31,11 +32,49 @@ def _orbax() -> Any:
         ) from None
 
 
-def _manager(path: Path, **options: Any) -> Any:
+def _manager(path: Path, handlers: Any = None, **options: Any) -> Any:
     """Each save is a numbered step, and the one before goes only when the new one is whole."""
     orbax = _orbax()
     settings = orbax.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
-    return contextlib.closing(orbax.CheckpointManager(path.resolve(), options=settings))
+    manager = orbax.CheckpointManager(path.resolve(), options=settings, item_handlers=handlers)
+    return contextlib.closing(manager)
+
+
+class _FinishesReads:
+    """A mixin for Orbax's array handlers: a failed read raises only when the others have ended.
+
+    Orbax reads many arrays at once, and closes its event loop at the first failure. TensorStore
+    would later report the other reads to that loop, and fail with "Event loop is closed".
+    """
+
+    async def deserialize(self, *args: Any, **kwargs: Any) -> Any:
+        earlier_tasks = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*args, **kwargs)  # type: ignore[misc]
+        except Exception:
+            while reads := asyncio.all_tasks() - earlier_tasks:
+                await asyncio.gather(*reads, return_exceptions=True)
+            raise
+
+
+def _reading_handlers() -> dict[str, Any]:
+    """Orbax's handler for each item of a checkpoint. Its global handlers are left as they are."""
+    orbax = _orbax()
+    stock = orbax.type_handlers
+
+    class NumpyHandler(_FinishesReads, stock.NumpyHandler):  # type: ignore[misc, name-defined]
+        pass
+
+    class ArrayHandler(_FinishesReads, stock.ArrayHandler):  # type: ignore[misc, name-defined]
+        pass
+
+    registry = stock.create_type_handler_registry(
+        (np.ndarray, NumpyHandler()), (jax.Array, ArrayHandler())
+    )
+    return {
+        "manifest": orbax.JsonCheckpointHandler(),
+        "arrays": orbax.PyTreeCheckpointHandler(type_handler_registry=registry),
+    }
 
 
 def holds_checkpoint(path: Path) -> bool:
@@ -99,7 +138,8 @@ class Folder:
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         if not holds_checkpoint(path):
             raise FileNotFoundError(f"{path} holds no checkpoint. Name one that ptn.save wrote.")
-        self.path, self._manager = path, stack.enter_context(_manager(path, create=False))
+        self.path = path
+        self._manager = stack.enter_context(_manager(path, _reading_handlers(), create=False))
         args = _orbax().args
         with self._blaming():
             metadata = self._restore(manifest=args.JsonRestore())["manifest"]
@@ -129,21 +169,28 @@ class Folder:
     def expect(self, placements: Mapping[str, Any]) -> None:
         """Read these arrays together. Where one has a sharding, a process reads only its shards."""
         orbax = _orbax()
-
-        def how(placement: Any) -> Any:
+        sharded, whole = {}, {}
+        for name, placement in placements.items():
+            if not np.prod(self._entries[name]["stored"]):
+                continue  # An empty array is not stored.
             if isinstance(placement, jax.sharding.NamedSharding):
-                return orbax.ArrayRestoreArgs(sharding=placement)
-            return orbax.RestoreArgs(restore_type=np.ndarray)
+                sharded[name] = orbax.ArrayRestoreArgs(sharding=placement)
+            else:
+                whole[name] = orbax.RestoreArgs(restore_type=np.ndarray)
+        # Each kind has its own handler, which can wait only for the reads that it started.
+        self._fetch(sharded)
+        self._fetch(whole)
 
-        names = [name for name in placements if np.prod(self._entries[name]["stored"])]
-        wanted = {self._numbers[name]: how(placements[name]) for name in names}
-        if wanted:
-            request = orbax.args.PyTreeRestore(
-                dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True
-            )
-            with self._blaming():
-                arrays = self._restore(arrays=request)["arrays"]
-            self._ready |= {name: arrays[self._numbers[name]] for name in names}
+    def _fetch(self, restore_args: Mapping[str, Any]) -> None:
+        if not restore_args:
+            return
+        wanted = {self._numbers[name]: how for name, how in restore_args.items()}
+        request = _orbax().args.PyTreeRestore(
+            dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True
+        )
+        with self._blaming():
+            arrays = self._restore(arrays=request)["arrays"]
+        self._ready |= {name: arrays[self._numbers[name]] for name in restore_args}
 
     def read(self, name: str) -> Any:
         entry = self._entries[name]

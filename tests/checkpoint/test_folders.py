@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import shutil
 import sys
@@ -80,6 +81,47 @@ def test_a_flipped_byte_is_noticed(path, where):
     largest.write_bytes(data.tobytes())
     with pytest.raises(ptn.CheckpointError, match="damaged"):
         _ = ptn.load(path, nn.Linear(40, 30))
+
+
+@pytest.fixture
+def abandoned(monkeypatch):
+    """The tasks that were still pending when their event loop closed."""
+    tasks, close = [], asyncio.BaseEventLoop.close
+
+    def note_and_close(loop):
+        tasks.extend(asyncio.all_tasks(loop))
+        close(loop)
+
+    monkeypatch.setattr(asyncio.BaseEventLoop, "close", note_and_close)
+    return tasks
+
+
+@pytest.mark.parametrize("sharded", [(), ("weight",), ("bias",), ("weight", "bias")])
+def test_a_failed_load_leaves_no_read_pending(path, monkeypatch, abandoned, sharded):
+    """One read fails at once while the others are slow, so that no race decides the result."""
+    import tensorstore
+
+    open_array, started = tensorstore.open, []
+
+    async def fail_first(*args, **kwargs):
+        started.append(args)
+        if len(started) == 1:
+            raise ValueError("The first array is unreadable.")
+        await asyncio.sleep(0.05)
+        return await open_array(*args, **kwargs)
+
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)).init(0)
+    ptn.save(path, model)
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    arrays = {name: a for name, a in model.state_dict().items() if name.endswith(sharded)}
+    model = model.with_arrays(jax.device_put(arrays, sharding))
+
+    monkeypatch.setattr(tensorstore, "open", fail_first)
+    with pytest.raises(ptn.CheckpointError, match=r"damaged.*first array is unreadable"):
+        _ = ptn.load(path, model)
+    assert len(started) > 1
+    assert abandoned == []
 
 
 def test_without_orbax_the_error_has_the_install_command(path, monkeypatch):
