@@ -10,10 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import steps
+from benchmarks.libraries import LIBRARIES, is_installed
 from benchmarks.workloads import WORKLOADS
 
 # glibc hands large blocks back to the system after every step and takes page faults to get them
-# again. These settings stop that, for every library alike. They are read when a process starts.
+# again. With `--keep-heap` these settings stop that, for every library alike. They are read when a
+# process starts.
 KEEP_HEAP = {
     "MALLOC_MMAP_THRESHOLD_": "4000000000",
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
@@ -37,6 +40,14 @@ def parse() -> argparse.Namespace:
         metavar="NAME",
         help=f"steps: some of {', '.join(WORKLOADS)}",
     )
+    parser.add_argument(
+        "--libraries",
+        nargs="+",
+        choices=list(LIBRARIES),
+        metavar="NAME",
+        help=f"steps: some of {', '.join(LIBRARIES)}. The default is all that are installed "
+        "except pytreenet-jax, which is pytreenet without its compiled kernels",
+    )
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
     parser.add_argument(
         "--times-only", action="store_true", help="steps: skip compile time and temporary memory"
@@ -46,12 +57,21 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--algorithms", action="store_true", help="sweep: time every algorithm for every map"
     )
-    parser.add_argument(
-        "--default-allocator", action="store_true", help="leave glibc's allocator as it is"
+    allocator = parser.add_mutually_exclusive_group()
+    allocator.add_argument(
+        "--keep-heap", action="store_true", help="stop glibc from giving memory back between steps"
+    )
+    allocator.add_argument(
+        "--default-allocator", action="store_true", help="leave the allocator as it is (default)"
     )
     args = parser.parse_args()
     if args.rounds < 1 or args.count < 1:
         parser.error("--rounds and --count must be at least 1")
+    if args.libraries is None:
+        usual = [name for name, library in LIBRARIES.items() if library.by_default]
+        args.libraries = [name for name in usual if is_installed(name)]
+    if missing := [name for name in args.libraries if not is_installed(name)]:
+        parser.error(f'{missing[0]} is not installed. Run: pip install --editable ".[bench]"')
     return args
 
 
@@ -69,20 +89,20 @@ def describe_machine() -> str:
 
 def main() -> None:
     args = parse()
-    if not args.default_allocator and not KEEP_HEAP.items() <= os.environ.items():
+    heap_is_kept = KEEP_HEAP.items() <= os.environ.items()
+    if args.keep_heap and not heap_is_kept:
         sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | KEEP_HEAP))
-    print(
-        f"{describe_machine()}; {'default allocator' if args.default_allocator else 'heap kept'}."
-    )
-
-    if not args.default_allocator:
-        np.ones(2**30, np.uint8)  # take the heap's page faults now, and not in someone's turn
-
-    from benchmarks import kernels, steps, sweep
+    print(f"{describe_machine()}; {'heap kept' if heap_is_kept else 'allocator left as it is'}.")
 
     if args.mode == "steps":
-        steps.main(args.only or list(WORKLOADS), args.rounds, args.times_only)
-    elif args.mode == "kernels":
+        steps.main(args.only or list(WORKLOADS), args.libraries, args.rounds, args.times_only)
+        return
+
+    from benchmarks import kernels, sweep  # these import JAX, which the steps leave to workers
+
+    if heap_is_kept:
+        np.ones(2**30, np.uint8)  # take the heap's page faults now, and not in someone's turn
+    if args.mode == "kernels":
         kernels.main(args.rounds)
     else:
         sweep.main(args.count, args.seed, args.rounds, args.algorithms)

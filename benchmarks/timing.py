@@ -14,6 +14,14 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def median_time(call: Callable[[], object], turn: float) -> float:
+    """The median time in seconds of as many calls as fill `turn` seconds."""
+    times = [seconds(call)]
+    while sum(times) < turn:
+        times.append(seconds(call))
+    return statistics.median(times)
+
+
 def interleaved(
     calls: Mapping[Key, Callable[[], object]], rounds: int, turn: float
 ) -> dict[Key, float]:
@@ -26,10 +34,7 @@ def interleaved(
     for _ in range(rounds + 1):
         for key, call in calls.items():
             call()
-            times = [seconds(call)]
-            while sum(times) < turn:
-                times.append(seconds(call))
-            medians[key].append(statistics.median(times))
+            medians[key].append(median_time(call, turn))
     return {key: statistics.median(times[1:]) for key, times in medians.items()}
 
 

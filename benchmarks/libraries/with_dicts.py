@@ -5,13 +5,11 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks import workloads as spec
-from benchmarks.libraries.runner import ADAM, Runner, cross_entropy, jax_runner
+from benchmarks.libraries.jitting import ADAM, cross_entropy, training_runner
+from benchmarks.libraries.runner import Runner
 
 
-def runners(workload: spec.Workload) -> dict[str, Runner]:
-    if not all(isinstance(layer, spec.Linear) or layer == "relu" for layer in workload.layers):
-        return {}
-
+def runner(workload: spec.Workload) -> Runner:
     def step(state, x, y):
         def loss_fn(params):
             h = x
@@ -24,5 +22,9 @@ def runners(workload: spec.Workload) -> dict[str, Runner]:
         updates, moments = ADAM.update(grads, moments)
         return (optax.apply_updates(params, updates), moments), loss
 
-    members = jax.tree.map(lambda w: jnp.asarray(w.T), workload.weights())
-    return {"dicts": jax_runner(workload, step, [(p, ADAM.init(p)) for p in members])}
+    states = []
+    for weights in workload.weights():
+        layers = [spec.within(weights, index) for index in range(len(workload.layers))]
+        params = jax.tree.map(lambda w: jnp.asarray(w.T), layers)
+        states.append((params, ADAM.init(params)))
+    return training_runner(workload, step, states)

@@ -5,11 +5,13 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import workloads as spec
-from benchmarks.libraries.runner import ADAM, Runner, cross_entropy, jax_runner
+from benchmarks.libraries.jitting import ADAM, cross_entropy, inference_runner, training_runner
+from benchmarks.libraries.runner import Runner
 
 _FUNCTIONS = {
     "relu": jax.nn.relu,
-    "pool": eqx.nn.MaxPool2d(2, 2),
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "silu": jax.nn.silu,
     "flatten": jnp.ravel,
     "gap": lambda x: x.mean((1, 2)),
     "mean": lambda x: x.mean(0),
@@ -80,6 +82,38 @@ class LSTM(eqx.Module):
         return jax.lax.scan(advance, (zeros, zeros), x)[1]
 
 
+class MaxPool(eqx.Module):
+    """Equinox's pool has leaves that are not arrays, which an ensemble could not stack."""
+
+    layer: spec.MaxPool = eqx.field(static=True)
+
+    def __call__(self, x, *, key=None):
+        return eqx.nn.MaxPool2d(self.layer.kernel, self.layer.stride, self.layer.padding)(x)
+
+
+class ChannelNorm(eqx.Module):
+    norm: eqx.nn.LayerNorm
+
+    def __call__(self, x, *, key=None):
+        return jax.vmap(jax.vmap(self.norm, 1, 1), 1, 1)(x)
+
+
+class Residual(eqx.nn.StatefulLayer):
+    branch: eqx.nn.Sequential
+    shortcut: eqx.nn.Sequential
+
+    def __call__(self, x, state, *, key=None):
+        y, state = self.branch(x, state)
+        x, state = self.shortcut(x, state)
+        return x + y, state
+
+
+def _chain(layers: tuple[spec.Layer, ...], weights: spec.Weights) -> eqx.nn.Sequential:
+    return eqx.nn.Sequential(
+        [_layer(layer, spec.within(weights, index)) for index, layer in enumerate(layers)]
+    )
+
+
 def _layer(layer: spec.Layer, w: spec.Weights):
     key = jax.random.key(0)
     match layer:
@@ -90,8 +124,25 @@ def _layer(layer: spec.Layer, w: spec.Weights):
                 inputs, outputs, kernel, stride, padding, groups=groups, use_bias=bias, key=key
             )
             return _load(conv, w["weight"], w.get("bias"))
+        case spec.ConvTranspose(inputs, outputs, kernel, stride, padding):
+            conv = eqx.nn.ConvTranspose2d(inputs, outputs, kernel, stride, padding=padding, key=key)
+            # Equinox has the output channels first and does not flip the kernel, unlike PyTorch.
+            return _load(conv, w["weight"].swapaxes(0, 1)[..., ::-1, ::-1], w["bias"])
+        case spec.MaxPool():
+            return MaxPool(layer)
         case spec.BatchNorm(channels):
-            return eqx.nn.BatchNorm(channels, "batch", momentum=0.9, mode="batch")
+            norm = eqx.nn.BatchNorm(channels, "batch", momentum=0.9, mode="batch")
+            statistics = jnp.asarray(w["running_mean"]), jnp.asarray(w["running_var"])
+            return eqx.tree_at(lambda n: n.batch_state_index, norm, eqx.nn.StateIndex(statistics))
+        case spec.GroupNorm(groups, channels):
+            return eqx.nn.GroupNorm(groups, channels)
+        case spec.ChannelNorm(channels):
+            return ChannelNorm(eqx.nn.LayerNorm(channels))
+        case spec.Residual(branch, shortcut):
+            return Residual(
+                _chain(branch, spec.within(w, "branch")),
+                _chain(shortcut, spec.within(w, "shortcut")),
+            )
         case spec.Encoder():
             return Encoder(layer, w, key)
         case spec.LSTM():
@@ -110,12 +161,20 @@ def _step(state, x, y):
     return (eqx.apply_updates(model, updates), statistics, moments), loss
 
 
-def runners(workload: spec.Workload) -> dict[str, Runner]:
-    def build(weights):
-        return eqx.nn.Sequential(list(map(_layer, workload.layers, weights)))
+def _forward(state, x):
+    model, statistics = state
+    return jax.vmap(model, (0, None), (0, None))(x, statistics)[0]
 
-    states = []
-    for weights in workload.weights():
-        model, statistics = eqx.nn.make_with_state(build)(weights)
-        states.append((model, statistics, ADAM.init(eqx.filter(model, eqx.is_inexact_array))))
-    return {"equinox": jax_runner(workload, _step, states, equinox=eqx)}
+
+def runner(workload: spec.Workload) -> Runner:
+    build = eqx.nn.make_with_state(_chain)
+    members = [build(workload.layers, weights) for weights in workload.weights()]
+    if workload.inference:
+        model, statistics = members[0]
+        state = eqx.nn.inference_mode(model), statistics
+        return inference_runner(workload, _forward, state, equinox=eqx)
+    states = [
+        (model, statistics, ADAM.init(eqx.filter(model, eqx.is_inexact_array)))
+        for model, statistics in members
+    ]
+    return training_runner(workload, _step, states, equinox=eqx)

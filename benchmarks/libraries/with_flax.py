@@ -1,16 +1,20 @@
 """Flax NNX: channels last, split into pure dicts under `jax.jit`; and `nnx.jit` for comparison."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from benchmarks import workloads as spec
-from benchmarks.libraries.runner import ADAM, Runner, cross_entropy, jax_runner
+from benchmarks.libraries.jitting import ADAM, cross_entropy, inference_runner, training_runner
+from benchmarks.libraries.runner import Runner
 
 _FUNCTIONS = {
     "relu": nnx.relu,
-    "pool": lambda x: nnx.max_pool(x, (2, 2), (2, 2)),
+    "gelu": lambda x: nnx.gelu(x, approximate=False),
+    "silu": nnx.silu,
     "flatten": lambda x: x.reshape(len(x), -1),
     "gap": lambda x: x.mean((1, 2)),
     "mean": lambda x: x.mean(1),
@@ -63,43 +67,96 @@ class LSTM(nnx.Module):
         ].swapaxes(0, 1)
 
 
-def _model(workload: spec.Workload, weights: list[spec.Weights]) -> nnx.Module:
-    rngs, layers, channels = nnx.Rngs(0), [], 0
-    for index, (layer, w) in enumerate(zip(workload.layers, weights, strict=True)):
-        match layer:
-            case spec.Linear(inputs, outputs):
-                if workload.layers[index - 1] == "flatten":  # the features come channels last
-                    w = w | {
-                        "weight": w["weight"]
-                        .reshape(outputs, channels, -1)
-                        .swapaxes(1, 2)
-                        .reshape(outputs, inputs)
-                    }
-                layers.append(_linear(w, "", rngs))
-            case spec.Conv(inputs, channels, k, stride, padding, groups, bias):
-                conv = nnx.Conv(
-                    inputs,
-                    channels,
-                    (k, k),
-                    stride,
-                    padding=padding,
-                    feature_group_count=groups,
-                    use_bias=bias,
-                    rngs=rngs,
-                )
-                layers.append(_load(conv, w["weight"].transpose(2, 3, 1, 0), w.get("bias")))
-            case spec.BatchNorm(channels):
-                layers.append(nnx.BatchNorm(channels, momentum=0.9, rngs=rngs))
-            case spec.Encoder():
-                layers.append(Encoder(layer, w, rngs))
-            case spec.LSTM():
-                layers.append(LSTM(layer, w, rngs))
-            case _:
-                layers.append(_FUNCTIONS[layer])
-    return nnx.Sequential(*layers)
+class Residual(nnx.Module):
+    def __init__(self, layer: spec.Residual, w: spec.Weights, rngs: nnx.Rngs):
+        self.branch = _chain(layer.branch, spec.within(w, "branch"), rngs)
+        self.shortcut = _chain(layer.shortcut, spec.within(w, "shortcut"), rngs)
+
+    def __call__(self, x):
+        return self.branch(x) + self.shortcut(x)
 
 
-def _split(workload: spec.Workload) -> Runner:
+def _layer(layer: spec.Layer, w: spec.Weights, rngs: nnx.Rngs):
+    match layer:
+        case spec.Linear():
+            return _linear(w, "", rngs)
+        case spec.Conv(inputs, outputs, k, stride, padding, groups, bias):
+            conv = nnx.Conv(
+                inputs,
+                outputs,
+                (k, k),
+                stride,
+                padding=padding,
+                feature_group_count=groups,
+                use_bias=bias,
+                rngs=rngs,
+            )
+            return _load(conv, w["weight"].transpose(2, 3, 1, 0), w.get("bias"))
+        case spec.ConvTranspose(inputs, outputs, k, stride, padding):
+            # Flax pads the dilated input and does not flip the kernel, unlike PyTorch.
+            conv = nnx.ConvTranspose(
+                inputs, outputs, (k, k), (stride, stride), padding=k - 1 - padding, rngs=rngs
+            )
+            return _load(conv, w["weight"].transpose(2, 3, 0, 1)[::-1, ::-1], w["bias"])
+        case spec.MaxPool(k, stride, padding):
+            return functools.partial(
+                nnx.max_pool,
+                window_shape=(k, k),
+                strides=(stride, stride),
+                padding=((padding, padding), (padding, padding)),
+            )
+        case spec.BatchNorm(channels):
+            norm = nnx.BatchNorm(channels, momentum=0.9, rngs=rngs)
+            norm.mean[...] = jnp.asarray(w["running_mean"])
+            norm.var[...] = jnp.asarray(w["running_var"])
+            return norm
+        case spec.GroupNorm(groups, channels):
+            return nnx.GroupNorm(channels, groups, epsilon=1e-5, rngs=rngs)
+        case spec.ChannelNorm(channels):
+            return nnx.LayerNorm(channels, epsilon=1e-5, rngs=rngs)
+        case spec.Encoder():
+            return Encoder(layer, w, rngs)
+        case spec.LSTM():
+            return LSTM(layer, w, rngs)
+        case spec.Residual():
+            return Residual(layer, w, rngs)
+    return _FUNCTIONS[layer]
+
+
+def _chain(layers: tuple[spec.Layer, ...], weights: spec.Weights, rngs: nnx.Rngs):
+    if not layers:
+        return lambda x: x
+    modules, channels = [], 0
+    for index, layer in enumerate(layers):
+        w = spec.within(weights, index)
+        if isinstance(layer, spec.Conv):
+            channels = layer.outputs
+        if isinstance(layer, spec.Linear) and layers[index - 1] == "flatten":
+            # The flattened features come channels last, so the weight's columns are reordered.
+            by_channel = w["weight"].reshape(layer.outputs, channels, -1)
+            w["weight"] = by_channel.swapaxes(1, 2).reshape(layer.outputs, layer.inputs)
+        modules.append(_layer(layer, w, rngs))
+    return nnx.Sequential(*modules)
+
+
+def _model(workload: spec.Workload, weights: spec.Weights) -> nnx.Module:
+    return _chain(workload.layers, weights, nnx.Rngs(0))
+
+
+def _inference(workload: spec.Workload) -> Runner:
+    model = _model(workload, workload.weights()[0])
+    model.eval()
+    graph, state = nnx.split(model)
+
+    def forward(arrays, x):
+        return nnx.merge(graph, arrays)(x)
+
+    return inference_runner(workload, forward, nnx.to_pure_dict(state), channels_last=True)
+
+
+def runner(workload: spec.Workload) -> Runner:
+    if workload.inference:
+        return _inference(workload)
     states = []
     for weights in workload.weights():
         graph, *parts = nnx.split(_model(workload, weights), nnx.Param, ...)
@@ -117,10 +174,10 @@ def _split(workload: spec.Workload) -> Runner:
         updates, moments = ADAM.update(grads, moments)
         return (optax.apply_updates(params, updates), rest, moments), loss
 
-    return jax_runner(workload, step, states, channels_last=True)
+    return training_runner(workload, step, states, channels_last=True)
 
 
-def _nnx_jit(workload: spec.Workload) -> Runner:
+def nnx_jit_runner(workload: spec.Workload) -> Runner:
     model = _model(workload, workload.weights()[0])
     optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
     x, y = map(jnp.asarray, workload.batch())
@@ -132,10 +189,3 @@ def _nnx_jit(workload: spec.Workload) -> Runner:
         return loss
 
     return Runner(lambda: step(model, optimizer, x, y).block_until_ready())
-
-
-def runners(workload: spec.Workload) -> dict[str, Runner]:
-    found = {"flax": _split(workload)}
-    if len(workload.shape) == 2:  # dense networks, where dispatch shows
-        found["nnx.jit"] = _nnx_jit(workload)
-    return found

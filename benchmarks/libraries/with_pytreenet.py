@@ -1,11 +1,15 @@
 """pytreenet: the ordinary layers and `Optimizer` under `jax.jit`."""
 
+from collections.abc import Callable
+
 import jax
+import jax.numpy as jnp
 
 import pytreenet as ptn
 from benchmarks import workloads as spec
-from benchmarks.libraries.runner import ADAM, Runner, jax_runner
-from pytreenet import nn
+from benchmarks.libraries.jitting import ADAM, inference_runner, training_runner
+from benchmarks.libraries.runner import Runner
+from pytreenet import kernels, nn
 from pytreenet.nn import functional as F
 
 
@@ -16,11 +20,26 @@ class Mean(ptn.Module):
         return x.mean(self.axes)
 
 
-class Outputs(ptn.Module):
-    lstm: ptn.Module
+class LSTM(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+class Residual(ptn.Module):
+    branch: ptn.Module
+    shortcut: ptn.Module
 
     def forward(self, x):
-        return self.lstm(x)[0]
+        return self.branch(x) + self.shortcut(x)
+
+
+def _chain(layers: tuple[spec.Layer, ...]) -> ptn.Module:
+    return nn.Sequential(*map(_layer, layers)) if layers else nn.Identity()
 
 
 def _layer(layer: spec.Layer) -> ptn.Module:
@@ -29,16 +48,28 @@ def _layer(layer: spec.Layer) -> ptn.Module:
             return nn.Linear(inputs, outputs)
         case spec.Conv(inputs, outputs, kernel, stride, padding, groups, bias):
             return nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, bias=bias)
+        case spec.ConvTranspose(inputs, outputs, kernel, stride, padding):
+            return nn.ConvTranspose2d(inputs, outputs, kernel, stride, padding)
+        case spec.MaxPool(kernel, stride, padding):
+            return nn.MaxPool2d(kernel, stride, padding)
         case spec.BatchNorm(channels):
             return nn.BatchNorm2d(channels)
+        case spec.GroupNorm(groups, channels):
+            return nn.GroupNorm(groups, channels)
+        case spec.ChannelNorm(channels):
+            return ChannelNorm(channels)
+        case spec.Residual(branch, shortcut):
+            return Residual(_chain(branch), _chain(shortcut))
         case spec.Encoder(width, heads, hidden):
             return nn.TransformerEncoderLayer(width, heads, hidden, dropout=0.0, batch_first=True)
         case spec.LSTM(inputs, hidden):
-            return Outputs(nn.LSTM(inputs, hidden, batch_first=True))
+            return LSTM(inputs, hidden, batch_first=True)
         case "relu":
             return nn.ReLU()
-        case "pool":
-            return nn.MaxPool2d(2)
+        case "gelu":
+            return nn.GELU()
+        case "silu":
+            return nn.SiLU()
         case "flatten":
             return nn.Flatten()
         case "gap":
@@ -59,14 +90,26 @@ def _step(state, x, y):
     return (model, opt), loss
 
 
-def runners(workload: spec.Workload) -> dict[str, Runner]:
-    states = []
-    for weights in workload.weights():
-        arrays = {
-            f"{i}.{'lstm.' * isinstance(layer, spec.LSTM)}{name}": jax.numpy.asarray(value)
-            for i, layer in enumerate(workload.layers)
-            for name, value in weights[i].items()
-        }
-        model = nn.Sequential(*map(_layer, workload.layers)).init(0).with_arrays(arrays)
-        states.append((model, ptn.Optimizer(model, ADAM)))
-    return {"pytreenet": jax_runner(workload, _step, states)}
+def runner(workload: spec.Workload) -> Runner:
+    models = [
+        _chain(workload.layers).init(0).with_arrays(jax.tree.map(jnp.asarray, weights))
+        for weights in workload.weights()
+    ]
+    if workload.inference:
+        return inference_runner(workload, lambda model, x: model(x), models[0].eval())
+    states = [(model, ptn.Optimizer(model, ADAM)) for model in models]
+    return training_runner(workload, _step, states)
+
+
+def jax_backend_runner(workload: spec.Workload) -> Runner:
+    """The same without the compiled kernels, as on a platform that has none."""
+
+    def on_jax_backend(function: Callable) -> Callable:
+        def call():
+            with kernels.use_backend("jax"):
+                return function()
+
+        return call
+
+    plain = runner(workload)
+    return Runner(on_jax_backend(plain.step), on_jax_backend(plain.compile))
