@@ -8,6 +8,8 @@ output position, padding included, and for a transposed one at every input posit
 import math
 from typing import Any
 
+import jax
+
 _KERNELS = "conv_forward", "conv_input_grad", "conv_weight_grad"
 
 _UNKNOWN_REPEATS = {"while": "a while loop", "pallas_call": "a Pallas kernel"}
@@ -19,6 +21,7 @@ class Counter:
     def __init__(self) -> None:
         self.repeats: set[str] = set()
         self._known: dict[int, int] = {}
+        self._traced: list[Any] = []  # kept, so that no other jaxpr gets the id of one in `_known`
 
     def of_equation(self, equation: Any) -> int:
         name, params = equation.primitive.name, equation.params
@@ -28,6 +31,8 @@ class Counter:
             return 2 * _convolution(equation)
         if name in _KERNELS:
             return 2 * _kernel(equation)
+        if name == "compiled_step":
+            return self._of_compiled_step(equation)
         if name == "cond":
             return max(map(self._of_jaxpr, params["branches"]))
         inner = [params["jaxprs"].solve] if name == "custom_linear_solve" else params.values()
@@ -37,6 +42,13 @@ class Counter:
         if name == "shard_map":  # its body has one device's shapes
             return once * math.prod(int(params["mesh"].shape[a]) for a in _manual_axes(params))
         return once * int(params["length"]) if name == "scan" else once
+
+    def _of_compiled_step(self, equation: Any) -> int:
+        """Compiled kernels count as their JAX version does: see `kernels/operation.py`."""
+        arguments = equation.params["tree"].unflatten([each.aval for each in equation.invars])
+        plain = jax.make_jaxpr(equation.params["step"].plain)(*arguments)
+        self._traced.append(plain)
+        return self._of_jaxpr(plain)
 
     def _of_jaxpr(self, jaxpr: Any) -> int:
         if id(jaxpr) not in self._known:

@@ -1,5 +1,6 @@
 """Array in, array out: the operations that the layers compute through."""
 
+from pytreenet.kernels.backends import backend, use_backend
 from pytreenet.kernels.batchnorm import batch_norm, batch_norm_inference
 from pytreenet.kernels.choice import use_conv_algorithm
 from pytreenet.kernels.convolution import conv, conv_algorithms, conv_transpose
@@ -7,6 +8,7 @@ from pytreenet.kernels.linear import dense
 from pytreenet.kernels.pool import max_pool, sum_pool
 
 __all__ = [
+    "backend",
     "batch_norm",
     "batch_norm_inference",
     "conv",
@@ -15,5 +17,6 @@ __all__ = [
     "dense",
     "max_pool",
     "sum_pool",
+    "use_backend",
     "use_conv_algorithm",
 ]

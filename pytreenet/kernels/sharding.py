@@ -1,6 +1,7 @@
 """Let a kernel run under every kind of mesh axis without a sharding rule for each of its steps."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -13,12 +14,9 @@ def batch_parallel(
     """`kernel(x, *others)`, whose result has x's rank and its sharding along `kept` leading axes.
 
     Auto axes need nothing. Explicit ones are handed to the compiler for the length of the call.
-    Under `shard_map`, every operand is made to vary over the same axes, as JAX's own operations do;
-    the transpose of that step sums a replicated weight's gradient across devices.
     """
     types = [jax.typeof(v) for v in (x, *others) if v is not None]
-    varying = frozenset().union(*(t.mat.varying for t in types))
-    args = jax.tree.map(lambda v: _vary(v, varying), (x, *others))
+    args = varying_alike(x, *others)
     meshes = [t.sharding.mesh for t in types if AxisType.Explicit in t.sharding.mesh.axis_types]
     if not meshes:
         return kernel(*args)
@@ -26,6 +24,15 @@ def batch_parallel(
     out = NamedSharding(mesh, PartitionSpec(*tuple(types[0].sharding.spec)[:kept]))
     result: Array = jax.sharding.auto_axes(kernel, axes=mesh.explicit_axes, out_sharding=out)(*args)
     return result
+
+
+def varying_alike(*arrays: Array | None) -> Any:
+    """Under `shard_map`, make all arrays vary over the same axes, as JAX's own operations do.
+
+    The transpose of that step sums a replicated weight's gradient across devices.
+    """
+    varying = frozenset().union(*(jax.typeof(v).mat.varying for v in arrays if v is not None))
+    return jax.tree.map(lambda v: _vary(v, varying), arrays)
 
 
 def _vary(v: Array, axes: frozenset[str]) -> Array:
