@@ -13,6 +13,7 @@ from pytreenet.core.converting import inexact_dtype
 from pytreenet.core.errors import nearest
 from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
+from pytreenet.kernels.fusing import fused
 from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
 from pytreenet.nn._indices import Limit, check
 from pytreenet.nn._inputs import as_array, count, exempt, require_rank, widened
@@ -28,7 +29,9 @@ def _floats(input: Any, dtype: Any = None) -> jax.Array:
 @never_in_place
 def relu(input: Any, inplace: bool = False) -> jax.Array:
     """`max(x, 0)`."""
-    return jax.nn.relu(as_array(input))
+    x = as_array(input)
+    y = fused("relu", x)
+    return jax.nn.relu(x) if y is None else y
 
 
 @never_in_place

@@ -1,0 +1,64 @@
+"""Let neighbouring layers run as one kernel, although the user calls them one after another.
+
+A function that could also do the step after it says so with `offer`, and that step asks with
+`fused` before it does its own work:
+
+    def scale(x, gain):
+        return offer(_scale(x, gain), relu=lambda: _scale_and_relu(x, gain))
+
+    def relu(y):
+        result = fused("relu", y)
+        return jnp.maximum(y, 0) if result is None else result
+
+In `relu(scale(x, gain))` nothing then reads the result of `_scale`, so the compiler drops it. It is
+still the true value, and is computed if a hook or another layer does read it.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
+
+
+@dataclass(frozen=True)
+class _Offer:
+    tracer: weakref.ref[Array]
+    trace: object
+    steps: dict[str, Callable[..., Array | None]]
+
+
+# By the `id` of a tracer. An offer goes when its tracer does, and lets go of the inputs it held.
+_offers: dict[int, _Offer] = {}
+
+
+def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
+    """Give back y, and note for each named step a function that computes `step(y)` without y.
+
+    Such a function takes the step's options, and may give None to decline. It must not refer to y.
+    """
+    if isinstance(y, jax.core.Tracer) and _is_staging():
+        key, forget = id(y), _offers.pop
+        tracer = weakref.ref(y, lambda _: forget(key, None))
+        _offers[key] = _Offer(tracer, get_opaque_trace_state(), steps)
+    return y
+
+
+def fused(step: str, y: Array, **options: Any) -> Array | None:
+    """The result of `step` on y, if what made y offered it. Otherwise None."""
+    found = _offers.get(id(y))
+    # Under another transform, such as a scan's body, y must stay the value that crosses into it.
+    if found is None or step not in found.steps or found.trace != get_opaque_trace_state():
+        return None
+    return found.steps[step](**options)
+
+
+def _is_staging() -> bool:
+    """Whether operations are being recorded for the compiler.
+
+    Under `grad` or `vmap` alone they run at once, and a fused step would repeat their work.
+    """
+    return isinstance(lax.iota("int32", 1), jax.core.Tracer)
