@@ -48,7 +48,7 @@ def parse() -> argparse.Namespace:
         help=f"steps: some of {', '.join(LIBRARIES)}. The default is all that are installed "
         "except pytreenet-jax, which is pytreenet without its compiled kernels",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
+    parser.add_argument("--rounds", type=int, help="timed rounds (default 5 for steps, else 7)")
     parser.add_argument(
         "--times-only", action="store_true", help="steps: skip compile time and temporary memory"
     )
@@ -65,6 +65,8 @@ def parse() -> argparse.Namespace:
         "--default-allocator", action="store_true", help="leave the allocator as it is (default)"
     )
     args = parser.parse_args()
+    if args.rounds is None:
+        args.rounds = 5 if args.mode == "steps" else 7
     if args.rounds < 1 or args.count < 1:
         parser.error("--rounds and --count must be at least 1")
     if args.libraries is None:

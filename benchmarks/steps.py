@@ -77,13 +77,13 @@ def ask_together(workers: dict[str, Worker], request: Callable) -> dict:
 
 
 def time_in_turns(workers: dict[str, Worker], rounds: int) -> dict[str, float]:
-    """Each library's median over the rounds. An untimed round comes first."""
+    """Each library's median over the rounds."""
     turns: dict[str, list[float]] = {key: [] for key in workers}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for key, each in workers.items():
             time.sleep(PAUSE_SECONDS)
             turns[key].append(each.ask(worker.take_turn))
-    return {key: statistics.median(times[1:]) for key, times in turns.items()}
+    return {key: statistics.median(times) for key, times in turns.items()}
 
 
 def measure(name: str, libraries: list[str], rounds: int, times_only: bool) -> Measurement:
@@ -103,7 +103,10 @@ def measure(name: str, libraries: list[str], rounds: int, times_only: bool) -> M
         if len(results) > 1:
             check = check_logits if WORKLOADS[name].inference else check_losses
             check(name, results)
-        return Measurement(time_in_turns(workers, rounds), compile_times, temporary_bytes)
+        times = time_in_turns(workers, rounds)
+        for each in workers.values():
+            each.dismiss()  # leaving takes a second, so they all leave together
+    return Measurement(times, compile_times, temporary_bytes)
 
 
 def ratio(numerator: float | None, denominator: float | None) -> str:

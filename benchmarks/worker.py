@@ -89,9 +89,13 @@ class Worker:
         self.send(request)
         return self.receive()
 
-    def close(self) -> None:
-        """End the worker. An idle one leaves when the pipe closes, and a busy one is stopped."""
+    def dismiss(self) -> None:
+        """Tell the worker to leave, without waiting for it."""
         self._pipe.close()
+
+    def close(self) -> None:
+        """Wait for the worker to leave, and stop it if it is still busy."""
+        self.dismiss()
         self._process.join(timeout=5)
         self._process.terminate()
         self._process.join()
