@@ -2,10 +2,10 @@
 
 from pytreenet.kernels.backends import backend, use_backend
 from pytreenet.kernels.batchnorm import batch_norm, batch_norm_inference
-from pytreenet.kernels.choice import use_conv_algorithm
 from pytreenet.kernels.convolution import conv, conv_algorithms, conv_transpose
 from pytreenet.kernels.linear import dense
 from pytreenet.kernels.pool import max_pool, sum_pool
+from pytreenet.kernels.settings import use_conv_algorithm
 
 __all__ = [
     "backend",

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pytreenet.kernels.choice import ConvAlgorithms, Problem, Settings, choose
 from pytreenet.kernels.geometry import (
     Geometry,
     Ints,
@@ -18,7 +18,18 @@ from pytreenet.kernels.geometry import (
     channels_last,
 )
 from pytreenet.kernels.primitives import bind
+from pytreenet.kernels.problem import Problem
+from pytreenet.kernels.registry import Name, choose
+from pytreenet.kernels.settings import Settings
 from pytreenet.kernels.sharding import batch_parallel
+
+
+class ConvAlgorithms(NamedTuple):
+    """The algorithm for each of a convolution's three maps."""
+
+    forward: Name
+    input_grad: Name
+    weight_grad: Name
 
 
 @partial(jax.jit, static_argnames=("stride", "padding", "dilation", "groups"))
@@ -86,14 +97,17 @@ def conv_algorithms(
 ) -> ConvAlgorithms:
     """The algorithms that `conv` and its gradients use here for these shapes and arguments.
 
-    It heeds `use_conv_algorithm` and `jax.default_matmul_precision`. The platform is `"cpu"`,
-    `"gpu"` or `"tpu"`; by default JAX's own.
+    It heeds `use_backend`, `use_conv_algorithm` and `jax.default_matmul_precision`. The platform
+    is `"cpu"`, `"gpu"` or `"tpu"`; by default JAX's own.
     """
     outputs, inputs, *kernel = weight_shape
     g = Geometry(tuple(x_shape[2:]), tuple(kernel), stride, padding, dilation, groups)
     platform = platform or jax.default_backend()
-    problem = Problem(g, x_shape[0], inputs, outputs // groups, jnp.dtype(dtype), platform)
-    return choose(problem, Settings.current())
+    settings, sizes = Settings.current(), (x_shape[0], inputs, outputs // groups)
+    target = settings.target if platform == "cpu" else None
+    problem = Problem(g, *sizes, jnp.dtype(dtype), platform, target, settings.precision)
+    roles = ConvAlgorithms._fields
+    return ConvAlgorithms(*(choose(role, problem, settings.override).name for role in roles))
 
 
 def _misfit(x: Array, weight: Array, g: Geometry) -> str:

@@ -9,7 +9,7 @@ Arrays are laid out as in `algorithms`, behind one leading axis for each vmap ov
 separate convolutions, such as an ensemble's. `members` says which operands have each such axis.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,12 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 
-from pytreenet.kernels.choice import Settings
+from pytreenet.kernels.backends import may_compile
 from pytreenet.kernels.execute import OPERANDS, Members, execute, result_shape
 from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.llvm.launch import result_type
+from pytreenet.kernels.settings import Settings
 
 _PRIMITIVES = {role: Primitive(f"conv_{role}") for role in OPERANDS}
 _RESULT = {"forward": "y", "input_grad": "x", "weight_grad": "w"}
@@ -48,9 +49,7 @@ def _abstract(
         leading.append(shapes[has_axis.index(True)][0])
         shapes = [shape[int(has) :] for shape, has in zip(shapes, has_axis, strict=True)]
     shape = (*leading, *result_shape(role, shapes[0], shapes[1], geometry))
-    sharding = a.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
-    result: ShapedArray = a.update(shape=shape, sharding=sharding, weak_type=False)
-    return result
+    return result_type(a, shape, a.dtype)
 
 
 def _transpose(
@@ -95,18 +94,24 @@ def _register(role: str, primitive: Primitive) -> None:
     def second(cotangent: Array, a: Any, _: Any, **params: Any) -> Array:
         return _transpose(role, 1, cotangent, a, **params)
 
-    def eager(a: Array, b: Array, **params: Any) -> Array:
-        return execute(role, jax.default_backend(), a, b, **params)
+    def eager(a: Array, b: Array, *, settings: Settings, **params: Any) -> Array:
+        settings = replace(settings, target=None)
+        return execute(role, jax.default_backend(), a, b, settings=settings, **params)
 
-    def lowering(platform: str) -> Callable[..., Any]:
-        return mlir.lower_fun(partial(execute, role, platform), multiple_results=False)
+    def lower(
+        platform: str, context: Any, a: Any, b: Any, settings: Settings, **params: Any
+    ) -> Any:
+        if platform != "cpu" or not may_compile(context):
+            settings = replace(settings, target=None)
+        run = partial(execute, role, platform, settings=settings, **params)
+        return mlir.lower_fun(run, multiple_results=False)(context, a, b)
 
     primitive.def_impl(eager)
     primitive.def_abstract_eval(partial(_abstract, role))
     ad.defbilinear(primitive, first, second)
     batching.primitive_batchers[primitive] = partial(_batch, role)
-    mlir.register_lowering(primitive, lowering("accelerator"))
-    mlir.register_lowering(primitive, lowering("cpu"), platform="cpu")
+    mlir.register_lowering(primitive, partial(lower, "accelerator"))
+    mlir.register_lowering(primitive, partial(lower, "cpu"), platform="cpu")
 
 
 for _role, _primitive in _PRIMITIVES.items():

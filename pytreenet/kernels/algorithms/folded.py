@@ -7,13 +7,42 @@ and `winograd` applies. It needs no dilation. Its error is that of the algorithm
 """
 
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 
+from pytreenet.kernels.algorithms import winograd
 from pytreenet.kernels.algorithms.phases import interleave
 from pytreenet.kernels.algorithms.split import Map
 from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.problem import Problem
+
+
+def applies(role: str, p: Problem) -> bool:
+    return max(p.geometry.stride) > 1 and max(p.geometry.dilation) == 1
+
+
+def wins(role: str, p: Problem) -> bool:
+    g, inner = p.geometry, problem(p)
+    if g.groups > 1 or g.rank != 2 or g.taps == 1:
+        return False
+    if g.kernel == g.stride:  # one product, and nothing is copied twice
+        return True
+    overlaps = all(k >= 2 * s for k, s in zip(g.kernel, g.stride, strict=True))
+    if role == "input_grad" and overlaps and p.outputs <= 16:  # XLA's own is slowest there
+        return True
+    if not winograd.applies(role, inner):
+        return False
+    real = g.taps / (inner.geometry.taps * math.prod(g.stride))  # the rest of the taps are zeros
+    least = {"forward": 1.5, "input_grad": 1.3, "weight_grad": 0.95}[role]
+    return real * winograd.gain(inner) >= least
+
+
+def problem(p: Problem) -> Problem:
+    """The problem of stride 1 that this one becomes."""
+    inputs = p.inputs * math.prod(p.geometry.stride)
+    return replace(p, geometry=geometry(p.geometry), inputs=inputs)
 
 
 def geometry(g: Geometry) -> Geometry:

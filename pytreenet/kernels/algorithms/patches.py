@@ -12,10 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels.algorithms import phases
+from pytreenet.kernels.algorithms import phases, split
 from pytreenet.kernels.algorithms.fusion import delay, materialize, total
 from pytreenet.kernels.algorithms.split import by_groups
 from pytreenet.kernels.geometry import Geometry, flipped, window
+from pytreenet.kernels.problem import MOST_TERMS, Problem
+
+# The most values in the patches of one example, which are never split.
+_MOST_PATCHES = 30_000_000
 
 
 def mirrors(g: Geometry, inputs: int, outputs: int) -> bool:
@@ -26,6 +30,59 @@ def mirrors(g: Geometry, inputs: int, outputs: int) -> bool:
 def few_windows(g: Geometry, batch: int, outputs: int) -> bool:
     """Whether the weight is larger than the patches, so that they are the ones to rearrange."""
     return batch * math.prod(g.out) <= outputs
+
+
+def applies(role: str, p: Problem) -> bool:
+    adds_up = role == ("forward" if mirrors(p.geometry, p.inputs, p.outputs) else "input_grad")
+    return not adds_up or len(phases.shifts(p.geometry)) <= MOST_TERMS
+
+
+def wins(role: str, p: Problem) -> bool:
+    """Where the product does enough with each value to pay for copying it once for every tap."""
+    g = p.geometry
+    if g.taps == 1:  # along one axis, XLA's own is as fast
+        return g.rank > 1 or g.groups > 1
+    if scratch(p) > _MOST_PATCHES:
+        return False
+    if g.rank == 3:  # XLA's own is several times slower here than in two dimensions
+        return True
+    large = g.groups == 1 and g.taps * p.inputs * p.outputs >= 200_000
+    if role == "forward" and large and few_windows(g, p.batch, p.outputs):
+        return True
+    image = g.out if role == "input_grad" else g.size
+    if large and role != "weight_grad" and g.rank == 2 and 1 < max(image) < min(g.span):
+        return True  # XLA's own is up to 15 times slower on an image smaller than the kernel
+    strided = max(g.stride) > 1
+    if strided and g.rank == 1 and g.groups == 1:
+        return False
+    mirrored = mirrors(g, p.inputs, p.outputs)
+    copied, other = (p.outputs, p.inputs) if mirrored else (p.inputs, p.outputs)
+    if role == "weight_grad":
+        if strided and g.groups == 1 and g.taps > 9 and 4 < copied < 24:
+            return False
+        return g.groups > 1 or copied == 1 or other >= 96 or (g.taps <= 9 and other >= 4 * copied)
+    if (role == "forward") != mirrored:  # gather the patches, then multiply
+        if not strided:
+            return copied <= 4 and other >= max(16 * copied, 48)
+        return g.taps <= 9 and copied >= 8 and other >= max(2 * copied, 96)
+    # Multiply, then add the patches up.
+    if strided:
+        return g.groups > 1 or g.span == g.stride or (copied <= 4 and other >= 4 * copied)
+    return other >= (4 if g.taps <= 25 else 8) * copied
+
+
+def scratch(p: Problem) -> int:
+    """How many values the patches of one example hold."""
+    g = p.geometry
+    if g.taps == 1:
+        return 0
+    if mirrors(g, p.inputs, p.outputs):
+        return math.prod(g.size) * g.taps * p.outputs * g.groups
+    return math.prod(g.out) * g.taps * p.inputs * g.groups
+
+
+def examples_at_once(role: str, p: Problem) -> int:
+    return max(1, split.SCRATCH // scratch(p))
 
 
 def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:

@@ -13,6 +13,9 @@ from pytreenet.kernels.geometry import Geometry
 
 Map = Callable[[Array, Array, Geometry], Array]
 
+# The most values to hold in temporaries at once: about what a CPU's last cache does.
+SCRATCH = 7_000_000
+
 
 def by_groups(ungrouped: Map) -> Map:
     """Extend a map to groups. In x, w and y alike, each group is a run of the last axis."""

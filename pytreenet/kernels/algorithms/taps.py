@@ -13,6 +13,27 @@ from jax import Array, lax
 from pytreenet.kernels.algorithms import phases
 from pytreenet.kernels.algorithms.fusion import materialize, total
 from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.problem import MOST_TERMS, Problem
+
+
+def _terms(role: str, p: Problem) -> int:
+    """The length of the sum that is unrolled."""
+    if role == "input_grad":
+        return len(phases.shifts(p.geometry)) * p.outputs
+    return p.geometry.taps * p.inputs
+
+
+def applies(role: str, p: Problem) -> bool:
+    return _terms(role, p) <= MOST_TERMS
+
+
+def wins(role: str, p: Problem) -> bool:
+    """Where a matrix product would be too thin to fill the vector registers."""
+    if p.geometry.groups == 1:
+        return role == "forward" and p.outputs <= 16 and p.inputs <= 3 and _terms(role, p) <= 32
+    if role == "forward":
+        return p.inputs == 1 or (p.inputs <= 4 and _terms(role, p) <= 40)
+    return p.inputs == 1 and p.outputs <= 4
 
 
 def _grouped(x: Array, groups: int) -> Array:

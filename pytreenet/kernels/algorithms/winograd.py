@@ -18,14 +18,66 @@ import numpy as np
 import numpy.typing as npt
 from jax import Array, lax
 
+from pytreenet.kernels.algorithms import split
 from pytreenet.kernels.algorithms.fusion import delay, materialize, total
 from pytreenet.kernels.algorithms.split import by_groups
 from pytreenet.kernels.geometry import Geometry, Ints, flipped, pad, window
+from pytreenet.kernels.problem import Problem
 
 Matrix = npt.NDArray[np.float64]
 
 # With the point at infinity these make eight. More would pass the error bound.
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5)
+
+
+def applies(role: str, p: Problem) -> bool:
+    g = p.geometry
+    plain = set(g.stride) == set(g.dilation) == {1}
+    return plain and not p.needs_direct_arithmetic and 1 < max(g.kernel) < most_points(g)
+
+
+def may_be_causal(g: Geometry) -> bool:
+    """Whether a network may rely on this convolution's outputs not seeing later inputs.
+
+    Within a tile they do, by rounding errors and by NaN. So a kernel that extends along one axis
+    alone, or an input that is padded at its start alone, gets this algorithm only on request.
+    """
+    one_sided = any(
+        k > 1 and edges == (k - 1, 0) for k, edges in zip(g.kernel, g.padding, strict=True)
+    )
+    return one_sided or sum(k > 1 for k in g.kernel) < 2
+
+
+def gain(p: Problem) -> float:
+    """Direct arithmetic's multiplications over this algorithm's, with its transforms counted in."""
+    g = p.geometry
+    direct = p.windows * g.taps
+    if may_be_causal(g):
+        return 0
+    if direct * p.inputs * p.outputs * g.groups < 1e7:  # a dozen passes do not pay on so little
+        return 0
+    # Transforming one value at one point costs about 20 multiplications.
+    overhead = 1 + 20 / p.inputs + 20 / p.outputs
+    return direct / (overhead * work(g, p.batch, tile(g, p.batch)))
+
+
+def wins(role: str, p: Problem) -> bool:
+    # The others run a weight gradient at about half the speed of a forward pass.
+    return gain(p) >= {"forward": 1.1, "input_grad": 1.3, "weight_grad": 0.9}[role]
+
+
+def scratch(p: Problem) -> int:
+    """About how many values are held for each example, beyond the operands and the result."""
+    return 3 * math.prod(p.geometry.out) * (p.inputs + p.outputs) * p.geometry.groups
+
+
+def examples_at_once(role: str, p: Problem) -> int:
+    most = max(1, split.SCRATCH // scratch(p))
+    # The two gradients hold their tiles at the same time, and under a wide kernel those are several
+    # times the image. Half a batch at a time takes no longer.
+    if role == "weight_grad" and growth(p.geometry, p.batch) > 3 and 4 * p.batch > most:
+        return min(most, math.ceil(p.batch / 2))
+    return most
 
 
 def _evaluation(points: int, terms: int) -> Matrix:

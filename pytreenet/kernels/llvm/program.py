@@ -94,9 +94,11 @@ class Program:
     def table(self, numbers: Sequence[int]) -> Buffer:
         """Constant integers, to be looked up with `integer`."""
         name = f"@{self.code.name()}"
-        items = ", ".join(f"i64 {number}" for number in numbers)
-        self.code.declarations[name] = f"{name} = private constant [{len(numbers)} x i64] [{items}]"
-        return Buffer(self.code, (len(numbers),), np.dtype("int64"), name, name, writable=False)
+        bits = 32 if max(map(abs, numbers), default=0) < 2**31 else 64
+        items = ", ".join(f"i{bits} {number}" for number in numbers)
+        array = f"[{len(numbers)} x i{bits}] [{items}]"
+        self.code.declarations[name] = f"{name} = private constant {array}"
+        return Buffer(self.code, (len(numbers),), np.dtype(f"int{bits}"), name, name, False)
 
     def vector(self, value: Int | float | Sequence[float]) -> Vector:
         """A vector of one number or index, or of one number for each lane."""

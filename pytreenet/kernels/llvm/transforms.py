@@ -1,0 +1,120 @@
+"""Winograd's three matrices for one axis, and how to apply such matrices along every axis."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from pytreenet.kernels.llvm.program import Program
+from pytreenet.kernels.llvm.values import Int, Vector, ravel
+
+Matrix = npt.NDArray[np.float64]
+Position = Sequence[Int]
+
+# Points come in pairs +a and -a, which share half of their arithmetic. The fewer there are, the
+# closer to 1 they can all lie, which keeps rounding errors small.
+_PAIRS = {0: (), 1: (1.0,), 2: (0.625, 1.5), 3: (1.0, 2.0, 0.5)}
+
+
+class Transforms(NamedTuple):
+    """`y = outputs.T @ ((weights @ w) * (inputs @ x))`. Each has a row for each point."""
+
+    inputs: Matrix
+    weights: Matrix
+    outputs: Matrix
+
+
+@functools.cache
+def transforms(tile: int, kernel: int) -> Transforms:
+    """The matrices for `tile` outputs under `kernel` taps."""
+    count = tile + kernel - 1
+    points = [0.0] * (count % 2 == 0) + [s * a for a in _PAIRS[(count - 1) // 2] for s in (1, -1)]
+
+    def evaluation(terms: int) -> Matrix:
+        """From a polynomial's coefficients to its values. At infinity, that is the leading one."""
+        finite = np.vander(np.array(points), terms, increasing=True)
+        return np.vstack([finite, np.eye(terms)[-1:]])
+
+    inputs = np.linalg.inv(evaluation(count)).T.round(14)
+    # Each row is scaled to end in 1, which saves a multiplication. The weights make up for it.
+    scale = np.array([[row[np.flatnonzero(row)[-1]]] for row in inputs])
+    return Transforms((inputs / scale).round(10), evaluation(kernel) * scale, evaluation(tile))
+
+
+def _combination(factors: Matrix, values: Sequence[Vector]) -> Vector:
+    """`factors @ values`. It starts with a factor of 1, so that each other term is one step."""
+    terms = [(float(f), value) for f, value in zip(factors, values, strict=True) if f]
+    terms.sort(key=lambda term: term[0] != 1)
+    (factor, result), *others = terms
+    if factor != 1:
+        result = result * factor
+    for factor, value in others:
+        result = result + (value if factor == 1 else value * factor)
+    return result
+
+
+def _are_paired(first: Matrix, second: Matrix) -> bool:
+    """Whether two rows or columns differ only in some signs, as those of +a and -a do."""
+    same, opposite = np.isclose(first, second), np.isclose(first, -second)
+    return bool(np.all(same | opposite) and not same.all() and not opposite.all())
+
+
+def multiply(matrix: Matrix, values: Sequence[Vector]) -> list[Vector]:
+    """`matrix @ values`, sharing work between paired rows and between paired columns."""
+    matrix, values = matrix.copy(), list(values)
+    if matrix.shape[0] < matrix.shape[1]:
+        column = 0
+        while column + 1 < len(values):
+            first, second = matrix[:, column].copy(), matrix[:, column + 1].copy()
+            if _are_paired(first, second):
+                a, b = values[column : column + 2]
+                values[column : column + 2] = a + b, a - b
+                same = np.isclose(first, second)
+                matrix[:, column], matrix[:, column + 1] = first * same, first * ~same
+                column += 1
+            column += 1
+    results: list[Vector] = []
+    while len(results) < len(matrix):
+        row, *following = matrix[len(results) : len(results) + 2]
+        if following and _are_paired(row, following[0]):
+            same = np.isclose(row, following[0])
+            even, odd = _combination(row * same, values), _combination(row * ~same, values)
+            results += [even + odd, even - odd]
+        else:
+            results.append(_combination(row, values))
+    return results
+
+
+class Separable:
+    """Applies one matrix along each axis of a small box of vectors, one axis after another."""
+
+    def __init__(self, p: Program, matrices: Sequence[Matrix]) -> None:
+        self._p, self._matrices = p, matrices
+        most = math.prod(max(matrix.shape) for matrix in matrices)
+        self._between = [p.private(most, p.width) for _ in matrices[1:]]
+
+    def apply(
+        self, read: Callable[[Position], Vector], write: Callable[[Position, Vector], None]
+    ) -> None:
+        """Take each vector of the box from `read`, and give each one of the result to `write`."""
+        p, last = self._p, len(self._matrices) - 1
+        shape = [matrix.shape[1] for matrix in self._matrices]
+        for axis, matrix in enumerate(self._matrices):
+            new_shape = [*shape[:axis], len(matrix), *shape[axis + 1 :]]
+            with p.loops(*shape[:axis], *shape[axis + 1 :]) as others:
+                line = [(*others[:axis], i, *others[axis:]) for i in range(max(matrix.shape))]
+                values = [
+                    self._between[axis - 1].load(ravel(position, shape) * p.width)
+                    if axis
+                    else read(position)
+                    for position in line[: shape[axis]]
+                ]
+                for position, value in zip(line, multiply(matrix, values), strict=False):
+                    if axis == last:
+                        write(position, value)
+                    else:
+                        self._between[axis].store(ravel(position, new_shape) * p.width, value)
+            shape = new_shape

@@ -1,0 +1,104 @@
+"""Move a convolution's weights between PyTorch's layout and the panels that products read.
+
+PyTorch's layout is `(out, in / groups, taps)`. A *panel* is `(channels, taps, columns)`, where
+the products sum over the channels and taps, and their vectors lie along the columns. A task makes
+the panels that it needs in its own cache, which is faster than fetching them from a shared one.
+"""
+
+import math
+from collections.abc import Iterator
+
+from jax import Array
+
+from pytreenet.kernels.llvm.memory import Buffer
+from pytreenet.kernels.llvm.program import Program
+from pytreenet.kernels.llvm.tiles import transpose
+from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
+from pytreenet.kernels.llvm.windows import vectors_of
+
+Span = tuple[Int, int]  # a start and a length
+
+_CYCLES_IN_A_TASK = 50_000  # with less, handing out the tasks would cost more than it saves
+_ENOUGH_TASKS = 8
+
+
+def tasks_for(cycles: float) -> int:
+    """How many tasks it is worth making smaller ones for. It is one or an even number."""
+    return max(1, min(_ENOUGH_TASKS, int(cycles // (2 * _CYCLES_IN_A_TASK)) * 2))
+
+
+def as_stored(w: Array) -> Array:
+    """From `(*kernel, in, out)` to `(out, in, taps)`. This undoes the transpose in `conv`."""
+    rank = w.ndim - 2
+    return w.transpose(rank + 1, rank, *range(rank)).reshape(w.shape[-1], w.shape[-2], -1)
+
+
+def from_stored(w: Array, kernel: tuple[int, ...]) -> Array:
+    """The inverse of `as_stored`."""
+    return w.reshape(*w.shape[:2], *kernel).transpose(*range(2, 2 + len(kernel)), 1, 0)
+
+
+def pack(
+    p: Program,
+    panel: Buffer,
+    group: Buffer,
+    channels: Span,
+    columns: Span,
+    backward: bool,
+) -> None:
+    """Fill a panel from one `group`'s weights. Its columns are outputs, or inputs if `backward`."""
+    _, inputs, taps = group.shape
+    width = panel.shape[-1]
+    if not backward:
+        source = group.at((columns[0] * inputs + channels[0]) * taps)
+        transpose(p, panel, width, source, inputs * taps, (columns[1], channels[1] * taps), True)
+        return
+    with p.loop(channels[1]) as channel:
+        source = group.at(((channels[0] + channel) * inputs + columns[0]) * taps)
+        target = panel.at(channel * (taps * width))
+        if taps > 1:
+            transpose(p, target, width, source, taps, (columns[1], taps), padded=True)
+        else:
+            for at, count in vectors_of(p, columns[1]):
+                target.store(at, source.load(at, count))
+
+
+class WeightGradient:
+    """A weight gradient whose sum over `blocks` blocks of windows is split into `parts`.
+
+    A task computes a panel of one part. A last phase adds up the parts, always in the same order.
+    """
+
+    def __init__(self, p: Program, shape: tuple[int, int, int], blocks: int, parts: int) -> None:
+        self._p, self._blocks = p, blocks
+        self._blocks_in_part = even_size(blocks, ceil_div(blocks, parts))
+        self.parts = ceil_div(blocks, self._blocks_in_part)
+        self._result = p.output(shape)
+        self._partial = p.shared(self.parts, *shape) if self.parts > 1 else self._result
+
+    def blocks_of(self, part: Int) -> Iterator[tuple[Int, Int]]:
+        """Loop over a part's blocks, as `(number of the block, number within the part)`."""
+        first = part * self._blocks_in_part
+        with self._p.loop(self._blocks_in_part) as turn, self._p.when(first + turn < self._blocks):
+            yield first + turn, turn
+
+    def store(self, part: Int, panel: Buffer, inputs: Span, outputs: Span) -> None:
+        """Write a panel to its place. `outputs` counts through all groups."""
+        _, all_inputs, taps = self._result.shape
+        corner = part * self._result.size + (outputs[0] * all_inputs + inputs[0]) * taps
+        shape = inputs[1] * taps, outputs[1]
+        target = self._partial.at(corner)
+        transpose(self._p, target, all_inputs * taps, panel, panel.shape[-1], shape)
+
+    def add_parts(self) -> None:
+        if self.parts == 1:
+            return
+        p, size = self._p, self._result.size
+        piece = 256 * p.width
+        with p.tasks(math.ceil(size / piece), cycles=4 * self._partial.size / p.width) as (task,):
+            for first, length in p.block(task, size, piece):
+                for at, count in p.blocks(length, p.width):
+                    running = p.variable()
+                    with p.loop(self.parts) as part:
+                        running.value += self._partial.load(part * size + first + at, count)
+                    self._result.store(first + at, running.value, count)

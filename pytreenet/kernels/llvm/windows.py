@@ -1,0 +1,192 @@
+"""Cut the windows of a convolution into blocks, and bring a block's input into the cache."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pytreenet.kernels.geometry import Ints
+from pytreenet.kernels.llvm.memory import Buffer
+from pytreenet.kernels.llvm.program import Program
+from pytreenet.kernels.llvm.values import (
+    Int,
+    Truth,
+    ceil_div,
+    even_size,
+    larger,
+    ravel,
+    round_up,
+    smaller,
+    unravel,
+    within,
+)
+
+
+def strides_of(shape: Sequence[int], element: int = 1) -> Ints:
+    """The distance between neighbours along each axis of a row-major array."""
+    return tuple(element * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dot(position: Sequence[Int], strides: Sequence[int]) -> Int:
+    return sum(index * stride for index, stride in zip(position, strides, strict=True))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A `grid` of windows, `(N, *windows)`, cut along one `axis` into pieces of one `length`.
+
+    A block is whole along the later axes and one window thick along the earlier ones. So its
+    windows follow each other in row-major order, and a last block only lacks some at its end.
+    """
+
+    grid: Ints
+    axis: int
+    length: int
+
+    @classmethod
+    def cut(cls, grid: Ints, most: int, multiple: int = 1) -> "Blocks":
+        """Even blocks of about `most` windows at most. A part of a row is a `multiple` of that."""
+        inner = strides_of(grid)
+        axis = next(axis for axis, windows in enumerate(inner) if windows <= most)
+        length = even_size(grid[axis], most // inner[axis])
+        if axis == len(grid) - 1:
+            length = min(round_up(length, multiple), grid[axis])
+        return cls(grid, axis, length)
+
+    @property
+    def shape(self) -> Ints:
+        return (*[1] * self.axis, self.length, *self.grid[self.axis + 1 :])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.grid[: self.axis]) * ceil_div(self.grid[self.axis], self.length)
+
+    def corner(self, number: Int) -> tuple[Int, ...]:
+        """The position in the grid of a block's first window."""
+        counts = [ceil_div(n, size) for n, size in zip(self.grid, self.shape, strict=True)]
+        position = unravel(number, counts)
+        return tuple(index * size for index, size in zip(position, self.shape, strict=True))
+
+    def windows(self, corner: Sequence[Int]) -> Int:
+        """How many windows the block at this corner has."""
+        if self.grid[self.axis] % self.length == 0:
+            return self.size
+        length = smaller(self.length, self.grid[self.axis] - corner[self.axis])
+        return length * (self.size // self.length)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Along each spatial axis, window `i` reads `span` pixels from `origin + i * step` on."""
+
+    origin: Ints
+    step: Ints
+    span: Ints
+
+    def extent(self, windows: Ints) -> Ints:
+        """The pixels that a box of windows reads. Both have the batch as their first axis."""
+        axes = zip(windows[1:], self.step, self.span, strict=True)
+        return (windows[0], *((count - 1) * step + span for count, step, span in axes))
+
+
+class Patch:
+    """The pixels that a block reads from `source`, `(N, *size, C)`, for `chunk` of the channels.
+
+    They are copied, with zeros for the padding, so that the products need test nothing. With
+    `may_alias`, a source that needs no padding is read where it lies.
+    """
+
+    def __init__(
+        self,
+        p: Program,
+        source: Buffer,
+        blocks: Blocks,
+        reach: Reach,
+        chunk: int,
+        may_alias: bool = False,
+    ) -> None:
+        self._p, self._source, self._reach, self._chunk = p, source, reach, chunk
+        self._shape = reach.extent(blocks.shape)
+        axes = zip(reach.origin, reach.extent(blocks.grid)[1:], source.shape[1:-1], strict=True)
+        is_padded = any(origin < 0 or origin + extent > n for origin, extent, n in axes)
+        self._copy: Buffer | None = None
+        self.strides = strides_of(source.shape)[:-1]
+        if is_padded or not may_alias:
+            # The spare vector lets the last pixel be read and written in whole vectors.
+            self._copy = p.private(math.prod(self._shape) * chunk + p.width)
+            self.strides = strides_of(self._shape, chunk)
+
+    @property
+    def window_strides(self) -> Ints:
+        """The distance between neighbouring windows along each axis, the batch included."""
+        steps = zip(self.strides, (1, *self._reach.step), strict=True)
+        return tuple(stride * step for stride, step in steps)
+
+    def window_offsets(self, shape: Sequence[int]) -> list[int]:
+        """Where each window of a box starts, in row-major order."""
+        return offsets_of(shape, self.window_strides)
+
+    def load(self, corner: Sequence[Int], channel: Int, channels: int) -> None:
+        """Bring in `channels` channels from `channel` on, for the block at this corner."""
+        if self._copy is None:
+            return
+        p, (*outer_size, row_size, all_channels) = self._p, self._source.shape
+        *outer_first, row_first = self._first_pixel(corner)
+        *outer_shape, row_length = self._shape
+        start = smaller(larger(0 - row_first, 0), row_length)
+        stop = larger(smaller(row_size - row_first, row_length), start)
+        with p.loops(*outer_shape) as row:
+            target = self._copy.at(dot(row, self.strides[:-1]))
+            position = [first + index for first, index in zip(outer_first, row, strict=True)]
+            is_inside: Truth = True
+            for index, size in zip(position, outer_size, strict=True):
+                is_inside = is_inside & within(index, size)
+            for inside in p.branches(is_inside):
+                if not inside:
+                    target.fill(0, row_length * self._chunk)
+                    continue
+                pixel = ravel(position, outer_size) * row_size + row_first
+                source = self._source.at(pixel * all_channels + channel)
+                target.fill(0, start * self._chunk)
+                self._copy_pixels(target, source, start, stop, channels)
+                target.fill(stop * self._chunk, (row_length - stop) * self._chunk)
+
+    def place(self, corner: Sequence[Int], channel: Int) -> Buffer:
+        """Where the first pixel is, once `load` has been called with the same arguments."""
+        if self._copy is not None:
+            return self._copy
+        return self._source.at(dot(self._first_pixel(corner), self.strides) + channel)
+
+    def _first_pixel(self, corner: Sequence[Int]) -> list[Int]:
+        axes = zip(corner[1:], self._reach.step, self._reach.origin, strict=True)
+        return [corner[0], *(index * step + origin for index, step, origin in axes)]
+
+    def _copy_pixels(
+        self, target: Buffer, source: Buffer, start: Int, stop: Int, channels: int
+    ) -> None:
+        p, all_channels = self._p, self._source.shape[-1]
+        if channels == self._chunk == all_channels:
+            first = start * channels
+            p.copy(target.at(first), source.at(first), (stop - start) * channels)
+            return
+        with p.loop(stop, start) as pixel:
+            to, of = target.at(pixel * self._chunk), source.at(pixel * all_channels)
+            for at, count in vectors_of(p, channels):
+                to.store(at, of.load(at, count), count)
+
+
+def offsets_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The offset of each position in a box, in row-major order."""
+    axes = (range(0, n * stride, stride) for n, stride in zip(shape, strides, strict=True))
+    return [sum(parts) for parts in itertools.product(*axes)]
+
+
+def vectors_of(p: Program, count: int) -> Iterator[tuple[Int, int]]:
+    """Like `p.blocks(count, p.width)`, and unrolled if the vectors are few."""
+    if count > 4 * p.width:
+        return p.blocks(count, p.width)
+    return ((at, min(p.width, count - at)) for at in range(0, count, p.width))

@@ -1,0 +1,47 @@
+"""A convolution as the choice of an algorithm sees it."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.llvm.target import Target
+
+# The most terms that an algorithm in JAX may unroll; compile time grows with them.
+MOST_TERMS = 200
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the choice depends on. `inputs` and `outputs` count the channels of one group.
+
+    `target` is None where compiled kernels may not be used. `precision` is JAX's default precision
+    of matrix products.
+    """
+
+    geometry: Geometry
+    batch: int
+    inputs: int
+    outputs: int
+    dtype: np.dtype[np.generic]
+    platform: str
+    target: Target | None = None
+    precision: str | None = None
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether the numbers are real and floating, and no size is symbolic or zero."""
+        sizes = (self.batch, self.inputs, self.outputs, *self.geometry.size, *self.geometry.out)
+        known = all(isinstance(n, int) and n > 0 for n in sizes)
+        return known and bool(jnp.issubdtype(self.dtype, jnp.floating))
+
+    @property
+    def needs_direct_arithmetic(self) -> bool:
+        return self.dtype.itemsize > 4 or self.precision in ("highest", "float32", "F32_F32_F32")
+
+    @property
+    def windows(self) -> int:
+        """The number of output pixels in the whole batch."""
+        return self.batch * math.prod(self.geometry.out)
