@@ -19,7 +19,7 @@ import abc
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,12 @@ class Operation(abc.ABC):
 
     Inputs may be None, or arrays that have no gradient, such as masks. Outputs are floating arrays.
     Call an instance, inside a jitted function, to get the tuple of its outputs.
+
+    The first `example_inputs` inputs, and all results, may have any leading axes of independent
+    examples. A `vmap` over only those inputs adds such an axis, so the others get one gradient.
     """
+
+    example_inputs: ClassVar[int] = 0
 
     @abc.abstractmethod
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
@@ -55,6 +60,10 @@ class Operation(abc.ABC):
     def suits(self, target: Target, *inputs: Any) -> bool:
         """Whether to use the kernels on inputs of these shapes, none of which is empty."""
         return all(x.dtype == jnp.float32 for x in inputs if x is not None)
+
+    def pays(self, target: Target, members: int, *inputs: Any) -> bool:
+        """Like `suits`, but asked at lowering, when `vmap` has added its examples or `members`."""
+        return True
 
     @abc.abstractmethod
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
@@ -101,6 +110,16 @@ class _Step(abc.ABC):
     def compiled(self, *arguments: Any) -> list[Array]:
         return self.plain(*arguments)
 
+    def pays(self, members: int, *arguments: Any) -> bool:
+        return True
+
+    def with_examples(self, *mapped: Any) -> Any:
+        """Given which arguments a `vmap` maps, those that would need its axis to take it as examples.
+
+        Both are trees of booleans. None means that the axis can only be one of members.
+        """
+        return None
+
     def transposed(self, known: Any, linear: Any, cotangents: Arrays) -> Arrays:
         """Given the types of the last argument, in which the step is linear, its cotangents."""
         outputs, pull_back = jax.vjp(lambda last: self.plain(*known, last), _zeros(linear))
@@ -120,6 +139,12 @@ class _Forward(_Step):
     def compiled(self, *inputs: Any) -> list[Array]:
         return [*self.operation.forward(self.target, inputs, self.save)]
 
+    def pays(self, members: int, *inputs: Any) -> bool:
+        return self.operation.pays(self.target, members, *inputs)
+
+    def with_examples(self, *mapped: Any) -> Any:
+        return _examples_among(self.operation, mapped)
+
 
 @dataclass(frozen=True)
 class _Tangent(_Step):
@@ -131,6 +156,13 @@ class _Tangent(_Step):
         changing = [t is not None for t in tangents]
         function, values = _of_some(self.operation.reference, inputs, changing)
         return [*jax.jvp(function, values, [t for t in tangents if t is not None])[1]]
+
+    def with_examples(self, *mapped: Any) -> Any:
+        inputs, results, tangents = mapped
+        if not any(inputs):  # as in a Jacobian, whose columns share one value
+            return None
+        op = self.operation
+        return _examples_among(op, inputs), _all(results), _examples_among(op, tangents)
 
     def transposed(self, known: Any, linear: Any, cotangents: Arrays) -> Arrays:
         wanted = tuple(t is not None for t in linear)
@@ -156,6 +188,15 @@ class _Backward(_Step):
         found = self.operation.backward(self.target, inputs, results, cotangents, self.wanted)
         return [value for value, wanted in zip(found, self.wanted, strict=True) if wanted]
 
+    def pays(self, members: int, *arguments: Any) -> bool:
+        return self.operation.pays(self.target, members, *arguments[0])
+
+    def with_examples(self, *mapped: Any) -> Any:
+        inputs, results, cotangents = mapped
+        if any(self.wanted[self.operation.example_inputs :]):  # a gradient for each example
+            return None
+        return _examples_among(self.operation, inputs), _all(results), _all(cotangents)
+
 
 @dataclass(frozen=True)
 class _Mapped(_Step):
@@ -175,6 +216,15 @@ class _Mapped(_Step):
     def compiled(self, *arguments: Any) -> list[Array]:
         return self._map(self.step.compiled, arguments)
 
+    def pays(self, members: int, *arguments: Any) -> bool:
+        leaves, tree = jax.tree.flatten(arguments)
+        pairs = list(zip(leaves, self.axes, strict=True))
+        count = next(x.shape[0] for x, axis in pairs if axis is not None)
+        one = [
+            x if axis is None else jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x, axis in pairs
+        ]
+        return self.step.pays(members * count, *tree.unflatten(one))
+
     def transposed(self, known: Any, linear: Any, cotangents: Arrays) -> Arrays:
         leaves, tree = jax.tree.flatten(known)
         types, linear_tree = jax.tree.flatten(linear)
@@ -191,6 +241,14 @@ class _Mapped(_Step):
         found = jax.vmap(transpose_one, (known_axes, 0))(leaves, cotangents)
         pairs = zip(found, linear_axes, strict=True)
         return linear_tree.unflatten([x.sum(0) if axis is None else x for x, axis in pairs])  # type: ignore[no-any-return]
+
+
+def _examples_among(operation: Operation, inputs: Arrays) -> list[bool | None]:
+    return [None if x is None else i < operation.example_inputs for i, x in enumerate(inputs)]
+
+
+def _all(arrays: Any) -> Any:
+    return jax.tree.map(lambda _: True, arrays)
 
 
 def _of_some(function: Any, inputs: Arrays, chosen: Sequence[bool]) -> tuple[Any, list[Any]]:
@@ -242,7 +300,8 @@ def _plain(*leaves: Array, step: _Step, tree: Any, results: Any) -> list[Array]:
 
 
 def _compiled(*leaves: Array, step: _Step, tree: Any, results: Any) -> list[Array]:
-    found = step.compiled(*tree.unflatten(leaves))
+    arguments = tree.unflatten(leaves)
+    found = step.compiled(*arguments) if step.pays(1, *arguments) else step.plain(*arguments)
     if _types(found) != results:
         raise TypeError(f"The kernels of {step} gave {_types(found)} in place of {results}.")
     return found
@@ -261,13 +320,24 @@ def _jvp(leaves: Arrays, tangents: Arrays, **parameters: Any) -> Any:
 def _transpose(cotangents: Arrays, *leaves: Any, step: _Step, tree: Any, results: Any) -> Any:
     *known, linear = tree.unflatten(leaves)
     is_linear = ad.is_undefined_primal
-    types = [None if x is None else _types([x.aval if is_linear(x) else x])[0] for x in linear]
     given = [None if isinstance(c, ad.Zero) else c for c in cotangents]
     if all(c is None for c in given):
         return [None] * len(leaves)
+    if not isinstance(linear, list):  # a value that is linear in an input, such as a product
+        function = functools.partial(_plain, step=step, tree=tree, results=results)
+        return _transpose_plain(function, leaves, given)
+    types = [None if x is None else _types([x.aval if is_linear(x) else x])[0] for x in linear]
     found = jax.tree.leaves(step.transposed(known, types, given))
     padded = [None] * (len(leaves) - len(found)) + found
     return [c if is_linear(x) else None for x, c in zip(leaves, padded, strict=True)]
+
+
+def _transpose_plain(function: Any, leaves: Arrays, cotangents: Arrays) -> Arrays:
+    chosen = [ad.is_undefined_primal(x) for x in leaves]
+    function, linear = _of_some(function, leaves, chosen)
+    outputs, pull_back = jax.vjp(function, *(ad.zeros_like_aval(x.aval) for x in linear))
+    found = iter(pull_back(_filled(cotangents, outputs)))
+    return [next(found) if is_chosen else None for is_chosen in chosen]
 
 
 def _batch(leaves: Arrays, axes: Arrays, *, step: _Step, tree: Any, results: Any) -> Any:
@@ -275,10 +345,16 @@ def _batch(leaves: Arrays, axes: Arrays, *, step: _Step, tree: Any, results: Any
     count = next(x.shape[axis] for x, axis in pairs if axis is not None)
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     mapped = _Mapped(step, tuple(None if axis is None else 0 for axis in axes))
+    types = [jax.ShapeDtypeStruct((count, *each.shape), each.dtype) for each in results]
+    has_axis = [axis is not None for axis in axes]
+    needs_axis = jax.tree.leaves(step.with_examples(*tree.unflatten(has_axis)))
     if usable_target(*moved) is None:  # such as a symbolic or sharded number of members
         found = mapped.plain(*tree.unflatten(moved))
+    elif needs_axis and all(needs >= has for needs, has in zip(needs_axis, has_axis, strict=True)):
+        each = zip(moved, needs_axis, has_axis, strict=True)
+        spread = [jax.lax.broadcast(x, (count,)) if needs > has else x for x, needs, has in each]
+        found = _bind(step, types, *tree.unflatten(spread))
     else:
-        types = [jax.ShapeDtypeStruct((count, *each.shape), each.dtype) for each in results]
         found = _bind(mapped, types, *tree.unflatten(moved))
     return found, [0] * len(found)
 
