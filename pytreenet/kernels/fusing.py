@@ -26,7 +26,7 @@ from jax.extend.core import get_opaque_trace_state
 
 @dataclass(frozen=True)
 class _Offer:
-    tracer: weakref.ref[Array]
+    tracer: weakref.ref[Any]
     trace: object
     steps: dict[str, Callable[..., Array | None]]
 

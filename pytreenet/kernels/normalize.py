@@ -1,10 +1,28 @@
 """Norms whose statistics come from one example. Each computes in float32 or wider."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from pytreenet.kernels.backends import current_target
+from pytreenet.kernels.fusing import offer
+from pytreenet.kernels.geometry import channels_first, channels_last
+from pytreenet.kernels.llvm import group_norm as group_kernels
+from pytreenet.kernels.llvm import layer_norm as layer_kernels
+from pytreenet.kernels.llvm.group_norm import Activation
+from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.operation import Arrays, Operation
+
+_FEWEST_ELEMENTS = 1024  # XLA is as fast on a smaller input
+_SHORTEST_ROW = 8  # and on rows, or on examples of a group norm, that are shorter than a vector
+_LONGEST_ROW = 32_768  # a longer row would leave the cache between a kernel's passes
 
 
 @partial(jax.jit, static_argnames=("rank", "eps"))
@@ -12,31 +30,142 @@ def layer_norm(
     x: Array, weight: Array | None, bias: Array | None, *, rank: int, eps: float
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * weight + bias`, over the last `rank` axes."""
-    y, _, _ = _standardise(_wide(x), tuple(range(-rank, 0)), eps)
-    return _affine(y, weight, bias, x.ndim - rank).astype(x.dtype)
+    (y,) = _LayerNorm(rank, eps, centred=True)(*_widened(x, weight, bias))
+    return y.astype(x.dtype)
 
 
 @partial(jax.jit, static_argnames=("rank", "eps"))
 def rms_norm(x: Array, weight: Array | None, *, rank: int, eps: float) -> Array:
     """`x / sqrt(mean(x^2) + eps) * weight`, over the last `rank` axes."""
-    wide = _wide(x)
-    y = wide * lax.rsqrt((wide * wide).mean(range(-rank, 0), keepdims=True) + eps)
-    return _affine(y, weight, None, x.ndim - rank).astype(x.dtype)
+    (y,) = _LayerNorm(rank, eps, centred=False)(*_widened(x, weight, None))
+    return y.astype(x.dtype)
 
 
-@partial(jax.jit, static_argnames=("groups", "eps"))
+@dataclass(frozen=True)
+class _LayerNorm(Operation):
+    """A layer norm of `(x, weight, bias)`, or if it is not `centred`, an RMS norm."""
+
+    rank: int
+    eps: float
+    centred: bool
+
+    def reference(self, *inputs: Any) -> tuple[Array, ...]:
+        x, weight, bias = inputs
+        return (_affine(self._standardised(x)[0], weight, bias, x.ndim - self.rank),)
+
+    def saved(self, *inputs: Any) -> tuple[Array, ...]:
+        _, mean, var = self._standardised(inputs[0])
+        pairs = jnp.stack([mean, lax.rsqrt(var + self.eps)], -1)
+        return (pairs.squeeze(range(-1 - self.rank, -1)),)
+
+    def _standardised(self, x: Array) -> tuple[Array, Array, Array]:
+        axes = tuple(range(-self.rank, 0))
+        if self.centred:
+            return _standardise(x, axes, self.eps)
+        square = (x * x).mean(axes, keepdims=True)
+        return x * lax.rsqrt(square + self.eps), jnp.zeros_like(square), square
+
+    def suits(self, target: Target, *inputs: Any) -> bool:
+        x = inputs[0]
+        fits = _SHORTEST_ROW <= math.prod(x.shape[-self.rank :]) <= _LONGEST_ROW
+        return fits and x.size >= _FEWEST_ELEMENTS and super().suits(target, *inputs)
+
+    def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
+        options = {"rank": self.rank, "eps": self.eps, "centred": self.centred}
+        y, statistics = launch(layer_kernels.layer_norm, target, *inputs, **options)
+        return (y, statistics) if save else (y,)
+
+    def backward(
+        self,
+        target: Target,
+        inputs: Arrays,
+        results: Sequence[Array],
+        cotangents: Arrays,
+        wanted: tuple[bool, ...],
+    ) -> Arrays:
+        (x, weight, _), (_, statistics), (dy,) = inputs, results, cotangents
+        options = {"rank": self.rank, "centred": self.centred, "affine": any(wanted[1:])}
+        found = launch(layer_kernels.layer_norm_grad, target, dy, x, weight, statistics, **options)
+        return found if options["affine"] else [*found, None, None]
+
+
 def group_norm(
     x: Array, weight: Array | None, bias: Array | None, *, groups: int, eps: float
 ) -> tuple[Array, Array, Array]:
     """Normalise each group of channels of each example of x `(N, C, *size)`.
 
-    Gives `(y, mean, biased variance)`, with statistics of shape `(N, groups)`.
+    Gives `(y, mean, biased variance)`, with statistics of shape `(N, groups)`. A ReLU or a SiLU of
+    y becomes part of the compiled kernel.
     """
-    grouped = _wide(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    axes = tuple(range(2, grouped.ndim))
-    y, mean, var = _standardise(grouped, axes, eps)
-    y = _affine(y.reshape(x.shape), weight, bias, 1)
-    return y.astype(x.dtype), mean.squeeze(axes), var.squeeze(axes)
+    normalise = partial(_group_norm, x, weight, bias, groups=groups, eps=eps)
+    y, mean, var = normalise(activation=None)
+    if x.dtype == jnp.float32 and current_target() is not None:
+        y = offer(
+            y,
+            relu=lambda: normalise(activation="relu")[0],
+            silu=lambda: normalise(activation="silu")[0],
+        )
+    return y, mean, var
+
+
+@partial(jax.jit, static_argnames=("groups", "eps", "activation"))
+def _group_norm(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    groups: int,
+    eps: float,
+    activation: Activation,
+) -> tuple[Array, Array, Array]:
+    y, mean, var = _GroupNorm(groups, eps, activation)(*_widened(x, weight, bias))
+    return y.astype(x.dtype), mean, var
+
+
+@dataclass(frozen=True)
+class _GroupNorm(Operation):
+    """From `(x, weight, bias)` to `(activation(y), mean, var)`."""
+
+    groups: int
+    eps: float
+    activation: Activation
+
+    def reference(self, *inputs: Any) -> tuple[Array, ...]:
+        x, weight, bias = inputs
+        grouped = x.reshape(x.shape[0], self.groups, x.shape[1] // self.groups, *x.shape[2:])
+        axes = tuple(range(2, grouped.ndim))
+        y, mean, var = _standardise(grouped, axes, self.eps)
+        y = _affine(y.reshape(x.shape), weight, bias, 1)
+        if self.activation:
+            y = jax.nn.relu(y) if self.activation == "relu" else jax.nn.silu(y)
+        return y, mean.squeeze(axes), var.squeeze(axes)
+
+    def suits(self, target: Target, *inputs: Any) -> bool:
+        x = inputs[0]
+        is_large = x.size >= _FEWEST_ELEMENTS and math.prod(x.shape[1:]) >= _SHORTEST_ROW
+        return is_large and super().suits(target, *inputs)
+
+    def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
+        x, weight, bias = inputs
+        options = {"groups": self.groups, "eps": self.eps, "activation": self.activation}
+        kernel = group_kernels.group_norm
+        y, mean, var = launch(kernel, target, channels_last(x), weight, bias, **options)
+        return channels_first(y), mean, var
+
+    def backward(
+        self,
+        target: Target,
+        inputs: Arrays,
+        results: Sequence[Array],
+        cotangents: Arrays,
+        wanted: tuple[bool, ...],
+    ) -> Arrays:
+        (x, weight, bias), (_, mean, var), (dy, d_mean, d_var) = inputs, results, cotangents
+        images = channels_last(jnp.zeros_like(x) if dy is None else dy), channels_last(x)
+        arrays = *images, weight, bias, mean, var, d_mean, d_var
+        options = {"eps": self.eps, "activation": self.activation}
+        dx, d_weight, d_bias = launch(group_kernels.group_norm_grad, target, *arrays, **options)
+        return channels_first(dx), d_weight.sum(0), d_bias.sum(0)
 
 
 @partial(jax.jit, static_argnames=("size", "alpha", "beta", "k"))
@@ -53,6 +182,12 @@ def _wide(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def _widened(x: Array, *others: Array | None) -> list[Array | None]:
+    """x in float32 or wider, and the others in that dtype."""
+    wide = _wide(x)
+    return [wide, *(None if v is None else v.astype(wide.dtype) for v in others)]
+
+
 def _standardise(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
     """The variance is that of the centred values: `E[x^2] - E[x]^2` cancels far from zero."""
     mean = x.mean(axes, keepdims=True)
@@ -65,7 +200,7 @@ def _affine(y: Array, weight: Array | None, bias: Array | None, axis: int) -> Ar
     """`y * weight + bias`, with their first axis at y's `axis`."""
 
     def aligned(v: Array) -> Array:
-        return lax.expand_dims(v.astype(y.dtype), (*range(axis), *range(axis + v.ndim, y.ndim)))
+        return lax.expand_dims(v, (*range(axis), *range(axis + v.ndim, y.ndim)))
 
     y = y if weight is None else y * aligned(weight)
     return y if bias is None else y + aligned(bias)

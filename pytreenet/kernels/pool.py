@@ -1,14 +1,13 @@
-"""Maxima and sums over sliding windows.
+"""Maxima and sums over sliding windows. Maxima are exact; sums accumulate in float32 or wider.
 
-A small window is a few shifted slices, combined in one fused loop. Its gradient is one loop too
-(see `algorithms.phases`), where XLA's scatters an element at a time. A large window is pooled one
-axis after another. Maxima are exact; sums accumulate in float32 or wider.
+There are three ways to pool: compiled kernels, JAX on a CPU (`pool_slices.py`), and XLA's own
+`reduce_window` on an accelerator. Where many windows overlap, a CPU pools one axis after another.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,27 +15,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels.algorithms import phases
-from pytreenet.kernels.algorithms.fusion import materialize, total
+from pytreenet.kernels import pool_slices
+from pytreenet.kernels.fusing import fused
 from pytreenet.kernels.geometry import Geometry, Ints, Pairs, channels_first, channels_last
+from pytreenet.kernels.llvm import pool as compiled
+from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.operation import Arrays, Operation, usable_target
 from pytreenet.kernels.sharding import batch_parallel
 
-Pool = Callable[[Array, Geometry], Array]
-
-_MOST_TAPS = 27  # to unroll in one loop
-
-# LLVM unrolls a loop over few channels, then vectorises the one around it, badly. Up to this many,
-# a flat loop and a further pass to rearrange its result are faster.
-_FEW_CHANNELS = 24
+_FEWEST_ELEMENTS = 8192  # for which a kernel repays its compilation
+_FEWEST_CHANNELS = 2  # the kernels' vectors lie along the channels
+_MOST_OVERLAP = 27  # windows over one pixel, beyond which a pass for each axis is faster
+_MOST_TAPS = 2**24  # a kernel counts them in float32
 
 
-@partial(jax.jit, static_argnames=("window", "stride", "padding", "dilation"))
 def max_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs, dilation: Ints) -> Array:
     """The largest value of each window of x `(N, C, *size)`. Padding never wins; a NaN always does.
 
     The gradient goes to the first winner in row-major order.
     """
-    return _pool(_max, _long_max, x, Geometry(x.shape[2:], window, stride, padding, dilation))
+    g = Geometry(x.shape[2:], window, stride, padding, dilation)
+    y = fused("max_pool", x, windows=g)
+    return _max_pool(x, g) if y is None else y
+
+
+@partial(jax.jit, static_argnums=1)
+def _max_pool(x: Array, g: Geometry) -> Array:
+    return _pool(_Max, x, g)
 
 
 @partial(jax.jit, static_argnames=("window", "stride", "padding"))
@@ -45,123 +51,117 @@ def sum_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs) -> Array:
     g = Geometry(x.shape[2:], window, stride, padding, (1,) * len(window))
     floating = jnp.issubdtype(x.dtype, jnp.floating)
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32)) if floating else x
-    return _pool(_sum, _long_sum, wide, g).astype(x.dtype)
+    return _pool(_Sum, wide, g).astype(x.dtype)
 
 
-def _pool(small: Pool, long: Pool, x: Array, g: Geometry) -> Array:
+def _pool(kind: Callable[[Geometry], Operation], x: Array, g: Geometry) -> Array:
     if 0 in g.out:
         return jnp.zeros((*x.shape[:2], *g.out), x.dtype)
+    is_crowded = usable_target(x) is not None and _is_crowded(g)
 
     def run(x: Array) -> Array:
         x = channels_last(x)
-        if g.taps <= _MOST_TAPS:
-            return channels_first(small(x, g))
-        for axis in reversed(range(g.rank)):  # the last first, so that ties go in row-major order
-            line = _along(axis, replace(g, size=x.shape[1:-1]))
-            x = (small if line.taps <= _MOST_TAPS else long)(x, line)
+        for part in pool_slices.axis_by_axis(g) if is_crowded else [g]:
+            (x,) = kind(part)(x)
         return channels_first(x)
 
     return batch_parallel(run, x, kept=2)
 
 
-def _along(axis: int, g: Geometry) -> Geometry:
-    """The windows of g along one axis, leaving the others as they are."""
-
-    def only(values: tuple[Any, ...], neutral: object) -> tuple[Any, ...]:
-        return tuple(v if i == axis else neutral for i, v in enumerate(values))
-
-    return Geometry(
-        g.size, only(g.kernel, 1), only(g.stride, 1), only(g.padding, (0, 0)), only(g.dilation, 1)
-    )
+def is_worth_compiling(target: Target, x: Array) -> bool:
+    """Whether to give a pass over x to a kernel. Checked mode is for tests, and takes any size."""
+    return x.dtype == jnp.float32 and (target.checked or x.size >= _FEWEST_ELEMENTS)
 
 
-def _lowest(x: Array) -> float:
-    return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+def suits_one_pass(g: Geometry, channels: int) -> bool:
+    """Whether the kernels pool these windows well. Each must hold a pixel, and none may crop."""
+    if channels < _FEWEST_CHANNELS or 0 in g.out or g.taps > _MOST_TAPS or _is_crowded(g):
+        return False
+    has_pixel = all(inside.any(1).all() for _, inside in _places(g))
+    return has_pixel and all(low >= 0 for low, _ in g.padding)
 
 
-def _collect(t: Array, y: Array, g: Geometry, winner: Array | None = None) -> Array:
-    """The tangent of y: for each window, t at its `winner`, or else summed over all its taps.
-
-    Training needs the transpose of this map to be fast, so that is the one written out.
-    """
-    tables = list(phases.shifts(g).values())
-    few = isinstance(y.shape[-1], int) and y.shape[-1] <= _FEW_CHANNELS
-    flat = few and len(tables) == 1 and jax.default_backend() == "cpu"
-
-    def reads(v: Array) -> list[Array]:
-        parts = phases.reads(materialize(v), g)
-        return [lax.collapse(part, 1)[:, None] if flat else part for part in parts]
-
-    shape = (1, -1, 1) if flat else (1, *phases.interleave((1,) * g.rank, g.stride), 1)
-    taps = [jnp.asarray(table.reshape(shape)) for table in tables]
-    takes = [v < g.taps for v in taps] if winner is None else [*map(jnp.equal, reads(winner), taps)]
-
-    def spread(cotangent: Array) -> Array:
-        parts = zip(takes, reads(cotangent), strict=True)
-        x = materialize(total(jnp.where(taken, part, 0) for taken, part in parts))
-        return _merge_flat(x, g, y.shape[-1]) if flat else phases.merge(x, g)
-
-    tangent: Array = jax.linear_transpose(spread, y)(t)[0]
-    return tangent
+def _is_crowded(g: Geometry) -> bool:
+    """Whether many windows overlap, along more than one axis."""
+    overlap = compiled.overlap(g)
+    return math.prod(overlap) > max(_MOST_OVERLAP, *overlap)
 
 
-def _merge_flat(x: Array, g: Geometry, channels: int) -> Array:
-    """Turn `(N, phases, cells * C)` into `(N, *size, C)` by a gather, which copies whole pixels."""
-    cells, count = phases.cells(g), math.prod(g.stride) * math.prod(phases.cells(g))
-    order = phases.interleave(range(g.rank, 2 * g.rank), range(g.rank))
-    index = lax.iota(np.int32, count).reshape(*g.stride, *cells).transpose(order)
-    index = materialize(phases.merge(index[None], g).ravel())
-    pixels = x.reshape(x.shape[0], count, channels).at[:, index]
-    x = pixels.get(mode="promise_in_bounds", unique_indices=True)
-    return x.reshape(x.shape[0], *g.size, channels)
+def _places(g: Geometry) -> Iterator[tuple[Any, Any]]:
+    """For each axis, as arrays `(windows, taps)`: where a tap lies, and whether that is inside."""
+    axes = zip(g.size, g.out, g.kernel, g.stride, g.padding, g.dilation, strict=True)
+    for size, out, kernel, stride, (low, _), dilation in axes:
+        places = np.add.outer(stride * np.arange(out) - low, dilation * np.arange(kernel))
+        yield places, (places >= 0) & (places < size)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _max(x: Array, g: Geometry) -> Array:
-    return reduce(jnp.maximum, g.shifted(g.padded(x, fill=_lowest(x))))
+@partial(jax.jit, static_argnums=1)
+def winners(x: Array, g: Geometry, arrays: Sequence[Array] = ()) -> tuple[Array, list[Array]]:
+    """For a channels-last x: the tap that wins each window, and what each of `arrays` has there."""
+    taps = jnp.zeros(x.shape, np.int32)
+    carried = [x, taps, *arrays]
+    for axis, (places, inside) in reversed([*enumerate(_places(g), 1)]):
+        # A tap in the padding stands for the window's first real one, which changes no maximum.
+        real = np.where(inside, np.arange(places.shape[1]), inside.argmax(1, keepdims=True))
+        windows = [jnp.take(v, np.take_along_axis(places, real, 1), axis) for v in carried]
+        numbers = real * math.prod(g.kernel[axis:])
+        windows[1] += np.expand_dims(numbers, (*range(axis), *range(axis + 2, x.ndim + 1)))
+        best = windows[0].argmax(axis + 1, keepdims=True)
+        carried = [jnp.take_along_axis(v, best, axis + 1).squeeze(axis + 1) for v in windows]
+    return carried[1].astype(compiled.tap_dtype(g)), carried[2:]
 
 
-@_max.defjvp
-def _max_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), (t,) = primals, tangents
-    y = materialize(_max(x, g))
-    parts = g.shifted(g.padded(x, fill=_lowest(x)))
-    inside = g.shifted(g.padded(jnp.ones((1, *g.size, 1), bool)))
-    winner = jnp.full(y.shape, -1, np.int32)
-    for tap in reversed(range(g.taps)):
-        winner = jnp.where(((parts[tap] == y) & inside[tap]) | jnp.isnan(parts[tap]), tap, winner)
-    return y, _collect(t, y, g, winner)
+@partial(jax.jit, static_argnums=1)
+def plain_max(x: Array, g: Geometry) -> Array:
+    """`max_pool` in JAX, for a channels-last x."""
+    if max(g.dilation) > 1:  # `reduce_window` has no gradient for these
+        return pool_slices.maxima(x, g)
+    native = partial(pool_slices.reduce_window, lax.max, pool_slices.lowest(x), g=g)
+    return lax.platform_dependent(x, cpu=partial(pool_slices.maxima, g=g), default=native)  # type: ignore[no-any-return]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _sum(x: Array, g: Geometry) -> Array:
-    return total(g.shifted(g.padded(x)))
+@partial(jax.jit, static_argnums=1)
+def _plain_sum(x: Array, g: Geometry) -> Array:
+    native = partial(pool_slices.reduce_window, lax.add, 0, g=g)
+    return lax.platform_dependent(x, cpu=partial(pool_slices.sums, g=g), default=native)  # type: ignore[no-any-return]
 
 
-@_sum.defjvp
-def _sum_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y = _sum(primals[0], g)
-    return y, _collect(tangents[0], y, g)
+@dataclass(frozen=True)
+class _Pool(Operation):
+    g: Geometry
+
+    def suits(self, target: Target, *inputs: Any) -> bool:
+        (x,) = inputs
+        return is_worth_compiling(target, x) and suits_one_pass(self.g, x.shape[-1])
+
+    def backward(
+        self,
+        target: Target,
+        inputs: Arrays,
+        results: Arrays,
+        cotangents: Arrays,
+        wanted: tuple[bool, ...],
+    ) -> Any:
+        taps = results[1] if len(results) > 1 else None
+        return launch(compiled.pool_gradient, target, cotangents[0], taps, g=self.g)
 
 
-def _long_max(x: Array, g: Geometry) -> Array:
-    """For windows along one axis: find each winner, then read it."""
-    axis = g.kernel.index(g.taps)
-    corners = g.stride[axis] * jnp.arange(g.out[axis]) - g.padding[axis][0]
-    places = corners[:, None] + g.dilation[axis] * jnp.arange(g.taps)[None]
-    inside = (places >= 0) & (places < g.size[axis])
-    # A tap in the padding reads its window's first real element instead, which changes no maximum.
-    first = jnp.take_along_axis(places, inside.argmax(1, keepdims=True), 1)
-    windows = jnp.take(
-        jnp.moveaxis(x, axis + 1, -1), jnp.where(inside, places, first), -1, mode="clip"
-    )
-    y = jnp.take_along_axis(windows, windows.argmax(-1, keepdims=True), -1)[..., 0]
-    y = jnp.where(lax.expand_dims(inside.any(1), range(y.ndim - 1)), y, _lowest(x))
-    return jnp.moveaxis(y, -1, axis + 1)
+@dataclass(frozen=True)
+class _Max(_Pool):
+    def reference(self, *inputs: Any) -> tuple[Array, ...]:
+        return (plain_max(*inputs, self.g),)
+
+    def saved(self, *inputs: Any) -> tuple[Array, ...]:
+        return (winners(*inputs, self.g)[0],)
+
+    def forward(self, target: Target, inputs: Arrays, save: bool) -> Any:
+        return launch(compiled.max_pool, target, *inputs, g=self.g, save=save)
 
 
-def _long_sum(x: Array, g: Geometry) -> Array:
-    edges = ((0, 0), *g.padding, (0, 0))
-    zero = np.zeros((), x.dtype)
-    y: Array = lax.reduce_window(x, zero, lax.add, (1, *g.kernel, 1), (1, *g.stride, 1), edges)
-    return y
+@dataclass(frozen=True)
+class _Sum(_Pool):
+    def reference(self, *inputs: Any) -> tuple[Array, ...]:
+        return (_plain_sum(*inputs, self.g),)
+
+    def forward(self, target: Target, inputs: Arrays, save: bool) -> Any:
+        return launch(compiled.sum_pool, target, *inputs, g=self.g)

@@ -89,7 +89,9 @@ def gelu(input: Any, approximate: str = "none") -> jax.Array:
 @never_in_place
 def silu(input: Any, inplace: bool = False) -> jax.Array:
     """`x * sigmoid(x)`, also called swish."""
-    return jax.nn.silu(_floats(input))
+    x = _floats(input)
+    y = fused("silu", x)
+    return jax.nn.silu(x) if y is None else y
 
 
 @never_in_place

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,6 +10,8 @@ import jax
 from pytreenet import kernels
 from pytreenet.core.fields import Initializer
 from pytreenet.core.module import Module
+from pytreenet.kernels.channelwise import add_bias
+from pytreenet.kernels.operation import usable_target
 from pytreenet.nn._arguments import flag, one_of, sizes
 from pytreenet.nn._inputs import as_array, count, for_product, require_rank
 from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
@@ -55,6 +57,13 @@ def _operands(
     return for_product(x, weight, bias)
 
 
+def _with_bias(convolve: Callable[..., jax.Array], bias: Any, x: jax.Array) -> jax.Array:
+    """With compiled kernels the bias is a step of its own, which a ReLU or a pool can join."""
+    if bias is None or x.dtype != "float32" or usable_target(x, bias) is None:
+        return convolve(x, bias=bias)
+    return add_bias(convolve(x), bias)
+
+
 def _conv(
     rank: int,
     input: Any,
@@ -81,7 +90,8 @@ def _conv(
     if mode != "zeros":
         x, edges = pad_edges(x, edges, mode), none
     options = {"stride": stride, "padding": edges, "dilation": dilation, "groups": groups}
-    return over_batch(functools.partial(kernels.conv, weight=weight, bias=bias, **options), x, rank)
+    kernel = functools.partial(kernels.conv, weight=weight, **options)
+    return over_batch(functools.partial(_with_bias, kernel, bias), x, rank)
 
 
 def _transposed_size(size: Ints, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Ints:
@@ -114,14 +124,13 @@ def _conv_transpose(
     kernel = functools.partial(
         kernels.conv_transpose,
         weight=weight,
-        bias=bias,
         stride=stride,
         padding=tuple((p, p) for p in padding),
         output_padding=extra,
         dilation=dilation,
         groups=groups,
     )
-    return over_batch(kernel, x, rank)
+    return over_batch(functools.partial(_with_bias, kernel, bias), x, rank)
 
 
 def conv1d(

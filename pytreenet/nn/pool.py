@@ -75,7 +75,7 @@ def _divisor(divisor_override: int | None) -> int | None:
 def _max_pool(input: Any, w: _Windows, return_indices: bool = False) -> jax.Array:
     _refuse_indices(return_indices)
     x = as_array(input)
-    options = {"window": w.kernel_size, "stride": w.stride, "dilation": w.dilation}
+    options: dict[str, Any] = {"window": w.kernel_size, "stride": w.stride, "dilation": w.dilation}
     pool = functools.partial(kernels.max_pool, padding=w.edges(x), **options)
     return over_batch(pool, x, len(w.stride))
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from pytreenet import kernels
+from pytreenet.kernels import pool_slices
+from pytreenet.kernels.geometry import Geometry
 
 # size, window, stride, padding, dilation
 CASES = [
@@ -99,3 +101,79 @@ def test_bfloat16_sums_accumulate_in_float32():
     y = kernels.sum_pool(x, window=(9,), stride=(1,), padding=((0, 0),))
     assert y.dtype == jnp.bfloat16
     assert y.item() == 264
+
+
+def value_and_gradient(f):
+    def run(x, g):
+        y, pull_back = jax.vjp(f, x)
+        return y, pull_back(g)[0]
+
+    return jax.jit(run)
+
+
+def assert_kernels_match_loops(kind, case, batch, channels):
+    case = case if kind == "max" else (*case[:4], (1,) * len(case[0]))
+    rng = np.random.default_rng(0)
+    x = rng.integers(-4, 0, (batch, channels, *case[0])).astype("f")
+    matrix, shape = by_loops(kind, x, case)
+    g, images = rng.integers(1, 9, shape).astype("f"), batch * channels
+    program = value_and_gradient(pool(kind, case)).lower(x, g).compile()
+    assert "pytreenet_pool_gradient" in program.as_text()
+    y, gradient = program(x, g)
+    np.testing.assert_array_equal(y, (matrix @ x.reshape(images, -1, 1)).reshape(shape))
+    np.testing.assert_array_equal(gradient, (g.reshape(images, 1, -1) @ matrix).reshape(x.shape))
+
+
+COMPILED_CASES = [
+    *CASES,
+    ((1, 1), (3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1)),  # a window larger than the image
+    ((17, 19), (16, 17), (16, 17), ((0, 0), (0, 0)), (1, 1)),  # more taps than a byte counts
+    ((700,), (2,), (2,), ((0, 0),), (1,)),  # several tasks in one line
+]
+
+
+@pytest.mark.parametrize("kind", ["max", "sum"])
+@pytest.mark.parametrize("number", range(len(COMPILED_CASES)))
+def test_the_compiled_kernels_match_loops(checked, kind, number):
+    channels = (2, 19, 8, 35)[number % 4]
+    assert_kernels_match_loops(kind, COMPILED_CASES[number], 1 + number % 2, channels)
+
+
+@pytest.mark.parametrize("kind", ["max", "sum"])
+def test_the_compiled_kernels_match_loops_as_users_get_them(compiled, kind):
+    assert_kernels_match_loops(kind, CASES[2], 7, 20)
+
+
+def test_in_the_compiled_kernel_a_nan_wins_and_padding_never_does(checked):
+    f = pool("max", (None, (3,), (3,), ((1, 0),), (1,)))
+    x = np.array([[[-np.inf, -np.inf, 1, np.nan, np.inf], [2, np.inf, np.nan, 5, np.nan]]], "f")
+    y, gradient = value_and_gradient(f)(x, np.ones((1, 2, 2), "f"))
+    np.testing.assert_array_equal(y[0], [[-np.inf, np.nan], [np.inf, np.nan]])
+    assert gradient[0].tolist() == [[1, 0, 0, 1, 0], [0, 1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("kind", ["max", "sum"])
+@pytest.mark.parametrize("case", [CASES[2], CASES[6]])
+def test_an_accelerator_gets_xlas_own_pool_and_gradient(platform, kind, case):
+    x = jnp.zeros((8, 32, *case[0]))
+    traced = value_and_gradient(pool(kind, case)).trace(x, jnp.zeros((8, 32, *windows(*case)[0])))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.reduce_window" in text
+    assert ("stablehlo.select_and_scatter" in text) == (kind == "max")
+    assert "pytreenet_" not in text
+    assert text.count("stablehlo.slice") <= 1  # JAX crops the padding off the gradient
+
+
+@pytest.mark.parametrize("case", [CASES[1], CASES[2], CASES[6]])
+def test_the_accelerators_max_pool_matches_loops_with_ties_to_the_first(case):
+    x = np.random.default_rng(0).integers(-4, 0, (2, 3, *case[0])).astype("f")
+    matrix, shape = by_loops("max", x, case)
+
+    def native(x):
+        y = pool_slices.reduce_window(jax.lax.max, -np.inf, jnp.moveaxis(x, 1, -1), Geometry(*case))
+        return jnp.moveaxis(y, -1, 1)
+
+    y, gradient = value_and_gradient(native)(x, np.ones(shape, "f"))
+    np.testing.assert_array_equal(y, (matrix @ x.reshape(6, -1, 1)).reshape(shape))
+    np.testing.assert_array_equal(gradient, matrix.sum(1).reshape(x.shape))
