@@ -1,7 +1,10 @@
 """The matrix product of a dense layer."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +13,105 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pytreenet.kernels.algorithms.fusion import total
+from pytreenet.kernels.llvm import dense as compiled
+from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.operation import Arrays, Operation
+
+_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
 
 @jax.jit
 def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`x @ weight.T + bias`, for x `(..., in)` and weight `(out, in)`.
 
-    XLA's own product, which is near the machine's peak. On a CPU, up to 32 rows under a large
-    weight are computed as `(weight @ x.T).T`, up to twice as fast. bfloat16 and float16 accumulate
-    in float32 and are rounded once, after the bias.
+    On a CPU, compiled kernels compute all but small products, and read the weight as it is stored.
+    bfloat16 and float16 accumulate in float32 and are rounded once, after the bias.
     """
+    return _Dense(relu=False)(x, weight, bias)[0]
+
+
+@jax.jit
+def dense_relu(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`relu(dense(x, weight, bias))`, without a pass of its own for the ReLU."""
+    return _Dense(relu=True)(x, weight, bias)[0]
+
+
+@dataclass(frozen=True)
+class _Dense(Operation):
+    relu: bool
+    example_inputs = 1
+
+    def reference(self, *inputs: Any) -> tuple[Array, ...]:
+        y = _dense_in_jax(*inputs)
+        return (jax.nn.relu(y) if self.relu else y,)
+
+    def suits(self, target: Target, *inputs: Any) -> bool:
+        x, weight, bias = inputs
+        fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:]
+        fits = fits and (bias is None or bias.shape == weight.shape[:1])
+        return fits and all(v.dtype in _DTYPES for v in inputs if v is not None)
+
+    def pays(self, target: Target, members: int, *inputs: Any) -> bool:
+        x, weight, _ = inputs
+        return bool(members * (_rows(x) + 8) * weight.size >= 2**19)
+
+    def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
+        x, weight, bias = inputs
+        kernel = compiled.by_dots if _prefers_dots(target, x, weight) else compiled.by_panels
+        (y,) = launch(kernel, target, x.astype(jnp.float32), weight, bias, relu=self.relu)
+        return [y.astype(x.dtype)]
+
+    def backward(
+        self,
+        target: Target,
+        inputs: Arrays,
+        results: Sequence[Array],
+        cotangents: Arrays,
+        wanted: tuple[bool, ...],
+    ) -> Arrays:
+        x, weight, _ = inputs
+        dy = cotangents[0].astype(jnp.float32)
+        if self.relu:
+            dy = jnp.where(results[0] > 0, dy, 0)
+        found = dense_gradients(target, dy, x, weight, wanted)
+        return [
+            d.astype(v.dtype) if w else None for d, v, w in zip(found, inputs, wanted, strict=True)
+        ]
+
+
+def dense_gradients(
+    target: Target, dy: Array, x: Array, weight: Array, wanted: tuple[bool, ...]
+) -> Arrays:
+    """The `wanted` gradients of x, the weight and the bias, in float32, for an `Operation`."""
+    of_x, of_weight, of_bias = wanted
+    dx = d_weight = d_bias = None
+    leading = tuple(range(dy.ndim - 1))
+    if of_weight and _rows(x) < 4:  # XLA fuses so short a sum into whatever reads it
+        d_weight = jnp.tensordot(dy, x.astype(dy.dtype), (leading, leading))
+        of_weight = False
+    if of_x or of_weight:
+        operands = weight if of_x else None, x if of_weight else None
+        found = launch(compiled.gradients, target, dy, *operands, of_bias=of_bias)
+        dx = found.pop(0) if of_x else None
+        d_weight = found.pop(0) if of_weight else d_weight
+        d_bias = found.pop(0) if found else None
+    return dx, d_weight, dy.sum(leading) if of_bias and d_bias is None else d_bias
+
+
+def _rows(x: Any) -> int:
+    return math.prod(x.shape[:-1])
+
+
+def _prefers_dots(target: Target, x: Array, weight: Array) -> bool:
+    """Dot products pack nothing, but each ends with a sum across lanes, so they must be long."""
+    outputs, depth = weight.shape
+    few = outputs < target.width or _rows(x) <= min(32, depth // 16)
+    return few and depth >= 2 * target.width
+
+
+def _dense_in_jax(x: Array, weight: Array, bias: Array | None) -> Array:
+    """XLA's product. On a CPU, a few rows under a large weight are `(weight @ x.T).T`."""
     out = _out_sharding(x, weight)
     if out is not None and jax.typeof(weight).sharding.mesh.empty:
         # Without a mesh on the weight, JAX cannot tell where its gradient belongs.

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
-from pytreenet import kernels
 from pytreenet.core.fields import Initializer
 from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
+from pytreenet.kernels.fusing import offer
+from pytreenet.kernels.linear import dense, dense_relu
 from pytreenet.nn._arguments import flag
 from pytreenet.nn._inputs import as_array, count, for_product, require_rank
 from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
@@ -24,8 +25,8 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
         raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"Expected an input of shape (..., {weight.shape[1]}), got {x.shape}.")
-    y: jax.Array = kernels.dense(*for_product(x, weight, gathered(bias)))
-    return y
+    operands = for_product(x, weight, gathered(bias))
+    return offer(dense(*operands), relu=lambda: dense_relu(*operands))
 
 
 class Identity(Module):

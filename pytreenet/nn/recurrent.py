@@ -1,4 +1,4 @@
-"""RNN, LSTM and GRU, over a sequence and as single cells. Their arithmetic is in `_recurrence`."""
+"""RNN, LSTM and GRU, over a sequence and as single cells. They compute through `_recurrence`."""
 
 import math
 import warnings
@@ -10,10 +10,11 @@ import numpy as np
 
 from pytreenet.core.arrays import describe, is_traced
 from pytreenet.core.module import Module
+from pytreenet.kernels.recurrent import State
 from pytreenet.nn._arguments import flag, number, one_of
 from pytreenet.nn._inputs import as_array, count, require_rank
 from pytreenet.nn._parameters import declare, uniform
-from pytreenet.nn._recurrence import GATES, State, Weights, advance, unroll
+from pytreenet.nn._recurrence import GATES, Weights, advance, unroll
 from pytreenet.nn.dropout import dropout
 
 

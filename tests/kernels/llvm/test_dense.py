@@ -1,0 +1,144 @@
+"""The dense kernels against NumPy, and the layer's transforms against a plain product."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pytreenet import kernels, nn
+from pytreenet.kernels.llvm import dense
+from pytreenet.kernels.llvm.launch import launch
+from pytreenet.nn import functional as F
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, "f") for shape in shapes]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert a.shape == e.shape
+        e = np.asarray(e, "d")
+        largest = np.abs(e[np.isfinite(e)]).max(initial=0)
+        np.testing.assert_allclose(np.asarray(a, "d"), e, rtol=0, atol=tolerance * largest)
+
+
+def kernel_calls(function, *arrays):
+    return jax.jit(function).lower(*arrays).as_text().count("custom_call @pytreenet_")
+
+
+# One element; tails on every axis; several bands and panels; a long sum in parts; several depths.
+SHAPES = [(1, 1, 1), (7, 19, 5), (271, 70, 150), (2101, 41, 33), (3, 1093, 601)]
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
+def test_each_kernel_matches_numpy(checked, rows, inputs, outputs):
+    x, w, b, dy = normal((rows, inputs), (outputs, inputs), outputs, (rows, outputs))
+    relu = rows < 10
+    y = np.maximum(x @ w.T + b, 0) if relu else x @ w.T + b
+    for kernel in (dense.by_panels, dense.by_dots):
+        assert_close(launch(kernel, checked, x, w, b, relu=relu), [y])
+    found = launch(dense.gradients, checked, dy, w, x, of_bias=True)
+    assert_close(found, [dy @ w, dy.T @ x, dy.sum(0)])
+
+
+@pytest.mark.parametrize("kernel", [dense.by_panels, dense.by_dots])
+def test_nan_and_infinity_reach_only_their_own_results(checked, kernel):
+    x, w = normal((5, 19), (7, 19))
+    x[1, 18], x[3, 0], w[6, 18] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = np.maximum((x[:, None] * w).sum(-1), 0)
+    assert_close(launch(kernel, checked, x, w, None, relu=True), [expected])
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 2), ("bfloat16", 70), ("float16", 37)])
+def test_narrow_weights_are_read_as_they_are_and_results_rounded_once(checked, dtype, rows):
+    # Sums of these small integers are exact in float32, and are not in either narrow type.
+    shapes = (rows, 523), (131, 523), 131, (rows, 131)
+    x, w, b, dy = (np.round(8 * each) for each in normal(*shapes))
+    narrow = [jnp.asarray(each, dtype) for each in (x, w, b, dy)]
+
+    def both_passes(x, w, b, dy):
+        y, pull_back = jax.vjp(kernels.dense, x, w, b)
+        return y, *pull_back(dy)
+
+    exact = x @ w.T + b, dy @ w, dy.T @ x, dy.sum(0)
+    for actual, expected in zip(jax.jit(both_passes)(*narrow), exact, strict=True):
+        np.testing.assert_array_equal(actual, jnp.asarray(expected, dtype), strict=True)
+    assert kernel_calls(both_passes, *narrow) == 2
+    assert "131x523xf32" not in kernels.dense.lower(*narrow[:3]).as_text()
+
+
+def ours(x, w, b):
+    return F.relu(F.linear(x, w, b))
+
+
+def theirs(x, w, b):
+    return jax.nn.relu(jnp.inner(x, w) + b.reshape(*[1] * (x.ndim - 1), -1))
+
+
+def gradient(f, argnums=(0, 1, 2)):
+    return jax.grad(lambda *arrays: jnp.sin(f(*arrays) / 8).sum(), argnums)
+
+
+def over_inputs(f):
+    return jax.vmap(f, (0, None, None))
+
+
+def ensemble(f):
+    members = jax.vmap(f, (None, 0, 0))
+    return lambda x, w, b: members(x, jnp.stack([w, 1 - w]), jnp.stack([b, -b]))
+
+
+# Each transform, and the number of kernels that its program calls.
+TRANSFORMS = {
+    "value": (lambda f: f, 1),
+    "grad": (gradient, 2),
+    "grad in the input": (lambda f: gradient(f, 0), 2),
+    "grad in the weight": (lambda f: gradient(f, 1), 2),
+    "grad in the bias": (lambda f: gradient(f, 2), 1),
+    "grad of vmap over vectors": (lambda f: gradient(over_inputs(over_inputs(f))), 2),
+    "grad for each batch": (lambda f: over_inputs(gradient(f)), 2),
+    "grad for each vector": (lambda f: over_inputs(over_inputs(gradient(f))), None),
+    "input's grad for each vector": (lambda f: over_inputs(over_inputs(gradient(f, 0))), 2),
+    "grad of an ensemble": (lambda f: gradient(ensemble(over_inputs(f))), 2),
+    "vmap of an ensemble": (lambda f: gradient(over_inputs(ensemble(f))), 2),
+    "jvp": (lambda f: lambda *a: jax.jvp(over_inputs(f), a, tuple(map(jnp.cos, a))), 1),
+    "jacobians": (
+        lambda f: lambda x, *a: [j(f)(x[0, 0], *a) for j in (jax.jacfwd, jax.jacrev)],
+        None,
+    ),
+    "grad of grad": (lambda f: gradient(gradient(f, 0)), None),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_gives_what_it_gives_on_a_plain_product(compiled, name):
+    transform, calls = TRANSFORMS[name]
+    arrays = normal((3, 50, 90), (70, 90), 70)
+    assert_close(jax.jit(transform(ours))(*arrays), jax.jit(transform(theirs))(*arrays))
+    if calls:
+        assert kernel_calls(transform(ours), *arrays) == calls
+
+
+def test_examples_under_vmap_share_one_weight_gradient(compiled):
+    arrays = normal((300, 90), (70, 90), 70)
+    assert "300x70x90" not in jax.jit(gradient(over_inputs(ours))).lower(*arrays).as_text()
+
+
+def test_small_layers_use_the_kernels_only_in_a_large_ensemble(compiled):
+    x, w, b = normal((16, 32), (64, 32, 32), (64, 32))
+    assert kernel_calls(gradient(ours), x, w[0], b[0]) == 0
+    assert kernel_calls(jax.vmap(gradient(ours), (None, 0, 0)), x, w, b) == 2
+
+
+def test_a_product_can_be_transposed_in_either_operand(compiled):
+    x, w, dy = normal((150, 90), (70, 90), (150, 70))
+    assert_close(jax.linear_transpose(lambda x: kernels.dense(x, w), x)(dy), [dy @ w])
+    assert_close(jax.linear_transpose(lambda w: kernels.dense(x, w), w)(dy), [dy.T @ x])
+
+
+def test_a_relu_after_a_layer_is_part_of_its_kernel(compiled):
+    model, (x,) = nn.Sequential(nn.Linear(90, 70), nn.ReLU()).init(0), normal((150, 90))
+    assert "maximum" not in jax.jit(model).lower(x).as_text()
