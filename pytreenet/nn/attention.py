@@ -1,23 +1,24 @@
 """Scaled dot-product attention (Vaswani et al., 2017), alone and with several heads."""
 
-import functools
 import math
-from collections.abc import Sequence
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pytreenet.core.arrays import describe
 from pytreenet.core.meshes import divisible
 from pytreenet.core.module import Module
+from pytreenet.core.randomness import as_key
+from pytreenet.kernels.attention import attention, attention_weights
+from pytreenet.kernels.attention_jax import Options
+from pytreenet.kernels.operation import usable_target
 from pytreenet.nn._arguments import flag, number
 from pytreenet.nn._distributions import normal, xavier_uniform
-from pytreenet.nn._inputs import as_array, count, for_product, require_rank
+from pytreenet.nn._inputs import as_array, count, for_product, require_rank, widened
 from pytreenet.nn._parameters import declare
-from pytreenet.nn.dropout import dropout
 from pytreenet.nn.linear import Linear, linear
 
 
@@ -55,25 +56,36 @@ def scaled_dot_product_attention(
             raise ValueError(
                 f"Expected key and value heads, on axis -3, that divide the query's, {given}."
             )
-        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+        if k.shape[-3] != v.shape[-3]:
+            k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    own = 3 if enable_gqa else 2  # the last axes, which do not broadcast
     try:
-        batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+        batch = np.broadcast_shapes(q.shape[:-own], k.shape[:-own], v.shape[:-own])
     except ValueError:
         raise ValueError(
             f"Expected a query, key and value whose leading axes broadcast, {given}. "
             "For fewer key heads than query heads, pass enable_gqa=True."
         ) from None
-    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
+    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-own:]) for x in (q, k, v))
 
-    shape = (*batch, q.shape[-2], k.shape[-2])
-    masks = [_causal(*shape[-2:])] if is_causal else []
+    shape = (*q.shape[:-1], k.shape[-2])
+    masks = []
     if attn_mask is not None:
         masks.append(mask := _mask(attn_mask, "attn_mask"))
         sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
         if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(f"Expected an attn_mask that broadcasts to {shape}, got {mask.shape}.")
     rate = number(dropout_p, "dropout_p", 0, 1)
-    return _attend(q, k, v, masks, scale, rate, rng)[0]  # type: ignore[no-any-return]
+
+    q, k, v = _in_one_dtype(q, k, v)
+    if scale is None:
+        scale = 1 / math.sqrt(max(q.shape[-1], 1))
+    elif not isinstance(scale, numbers.Real):  # an array, which may be traced or learned
+        q, scale = (widened(q) * scale).astype(q.dtype), 1.0
+    heads = [x[None] if x.ndim == 2 else x for x in (q, k, v)]
+    options = Options(heads[0].ndim - 2, float(scale), bool(is_causal), rate=rate)
+    output: jax.Array = attention(heads, masks, _dropout_key(rng, rate), options)
+    return output[0] if q.ndim == 2 else output
 
 
 def _mask(value: Any, name: str) -> jax.Array:
@@ -85,49 +97,19 @@ def _mask(value: Any, name: str) -> jax.Array:
     return mask
 
 
-def _causal(queries: int, keys: int) -> jax.Array:
-    return jnp.tri(queries, keys, dtype=bool)
+def _in_one_dtype(*heads: jax.Array) -> list[jax.Array]:
+    return for_product(*(x.astype(jnp.result_type(x, 1.0)) for x in heads))
 
 
-@functools.partial(jax.jit, static_argnames="dropout_p")
-def _attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    masks: Sequence[jax.Array],
-    scale: float | None,
-    dropout_p: float,
-    rng: Any,
-) -> tuple[jax.Array, jax.Array]:
-    """The output and the attention weights. A boolean mask is true where a key may be seen."""
-    q, k, v = for_product(*(x.astype(jnp.result_type(x, 1.0)) for x in (q, k, v)))
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("...le,...se->...ls", q, k, preferred_element_type=wide)
-    scores *= 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-    for mask in masks:
-        mask = lax.expand_dims(mask, range(scores.ndim - mask.ndim))
-        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
-    weights = _softmax(scores)
-    if dropout_p:
-        weights = dropout(weights, dropout_p, rng=rng)
-    weights = weights.astype(v.dtype)
-    output = jnp.einsum("...ls,...sv->...lv", weights, v, preferred_element_type=wide)
-    return output.astype(v.dtype), weights
-
-
-@jax.custom_jvp
-def _softmax(scores: jax.Array) -> jax.Array:
-    """Softmax over the last axis, in which a row that is all -inf gives zeros."""
-    top = jnp.max(scores, -1, keepdims=True, initial=np.finfo(scores.dtype).min)
-    powers = jnp.exp(scores - top)
-    # Any other row holds exp(0), so the floor changes only a sum of zero.
-    return powers * (1 / jnp.maximum(jnp.sum(powers, -1, keepdims=True), 1))
-
-
-@_softmax.defjvp
-def _softmax_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    weights, (change,) = _softmax(*primals), tangents
-    return weights, weights * (change - jnp.sum(weights * change, -1, keepdims=True))
+def _dropout_key(rng: Any, rate: float) -> jax.Array | None:
+    if not rate:
+        return None
+    if rng is None:
+        raise ValueError(
+            "Attention with dropout needs rng=. In a module, pass rng=self.next_key()."
+        )
+    key: jax.Array = as_key(rng, "rng")
+    return key
 
 
 class MultiheadAttention(Module):
@@ -206,22 +188,38 @@ class MultiheadAttention(Module):
         inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
         batch, queries, keys = self._sizes(*inputs)
         masks = self._masks(key_padding_mask, attn_mask, batch, queries, keys)
-        if is_causal:
-            masks.append(_causal(queries, keys))
+        require_rank(self.in_proj_weight, 2, "in_proj_weight")
+        require_rank(self.in_proj_bias, 1, "in_proj_bias")
 
-        q, k, v = map(self._split_heads, self._project(*inputs))
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-        if extra := k.shape[-2] - keys:
+        time, extra = self._time_axis(inputs[0].ndim), self._extra_keys()
+        if query is key is value and self._projects_at_once(inputs[0]):
+            packed = linear(inputs[0], self.in_proj_weight, self.in_proj_bias)
+            heads = [packed.reshape(*packed.shape[:-1], 3 * self.num_heads, self.head_dim)]
+        else:
+            heads = [self._split_heads(x) for x in self._project(*inputs)]
+        if extra:
+            q, k, v = heads
+            heads = [q, self._extended(k, self.bias_k, time), self._extended(v, self.bias_v, time)]
             masks = [_widened_by(mask, extra) for mask in masks]
-        rate = self.dropout if self.training else 0.0
-        rng = self.next_key() if rate else None
-        heads, weights = _attend(q, k, v, masks, None, rate, rng)
 
-        heads = jnp.moveaxis(heads, -2, self._time_axis(heads.ndim - 1))
-        output = self.out_proj(heads.reshape(*heads.shape[:-2], self.embed_dim))
+        rate = self.dropout if self.training else 0.0
+        options = Options(time, 1 / math.sqrt(self.head_dim), bool(is_causal), extra, rate)
+        arguments = _in_one_dtype(*heads), masks, self.next_key() if rate else None, options
+        attended = attention(*arguments)
+        output = self.out_proj(attended.reshape(*attended.shape[:-2], self.embed_dim))
         if not need_weights:
             return output, None
+        weights = attention_weights(*arguments)
         return output, weights.mean(-3) if average_attn_weights else weights
+
+    def _extra_keys(self) -> int:
+        return (self.bias_k is not None) + self.add_zero_attn
+
+    def _projects_at_once(self, x: jax.Array) -> bool:
+        """Whether one product makes all the heads. Only compiled kernels read that in place."""
+        if self.in_proj_weight is None or self._extra_keys():
+            return False
+        return usable_target(x, self.in_proj_weight) is not None
 
     def _time_axis(self, rank: int) -> int:
         return 1 if self.batch_first and rank == 3 else 0
@@ -266,8 +264,6 @@ class MultiheadAttention(Module):
         return [~mask if mask.dtype == bool else mask for mask in masks]
 
     def _project(self, *inputs: jax.Array) -> list[jax.Array]:
-        require_rank(self.in_proj_weight, 2, "in_proj_weight")
-        require_rank(self.in_proj_bias, 1, "in_proj_bias")
         weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         if self.in_proj_weight is not None:
             weights = jnp.split(self.in_proj_weight, 3)
@@ -275,20 +271,20 @@ class MultiheadAttention(Module):
         return [linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
 
     def _split_heads(self, x: jax.Array) -> jax.Array:
-        """From the layout of the inputs to `(batch, heads, time, head_dim)`."""
-        heads = divisible(x, self.num_heads).reshape(*x.shape[:-1], self.num_heads, self.head_dim)
-        return jnp.moveaxis(heads, self._time_axis(x.ndim), -2)
+        heads: jax.Array = divisible(x, self.num_heads)
+        return heads.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
 
-    def _extended(self, x: jax.Array, learned: jax.Array | None) -> jax.Array:
+    def _extended(self, x: jax.Array, learned: jax.Array | None, time: int) -> jax.Array:
         """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
-        keys, extra = x.shape[-2], (learned is not None) + self.add_zero_attn
-        leading = [(0, 0)] * (x.ndim - 2)
-        if extra:
-            x = jnp.pad(x, [*leading, (0, extra), (0, 0)])
+
+        def padded(array: jax.Array, before: int, after: int) -> jax.Array:
+            return jnp.pad(array, [(before, after) if i == time else (0, 0) for i in range(x.ndim)])
+
+        extended = padded(x, 0, self._extra_keys())
         if learned is not None:
-            row = learned.reshape(*[1] * (x.ndim - 3), self.num_heads, 1, self.head_dim)
-            x += jnp.pad(row.astype(x.dtype), [*leading, (keys, extra - 1), (0, 0)])
-        return x
+            row = learned.reshape(*[1] * (x.ndim - 2), self.num_heads, self.head_dim)
+            extended += padded(row.astype(x.dtype), x.shape[time], self._extra_keys() - 1)
+        return extended
 
     def extra_repr(self) -> str:
         size = self.embed_dim
