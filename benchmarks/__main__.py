@@ -30,8 +30,9 @@ def parse() -> argparse.Namespace:
         "mode",
         nargs="?",
         default="steps",
-        choices=("steps", "kernels", "sweep"),
-        help="training steps (the default), single kernels, or convolutions of random shapes",
+        choices=("steps", "kernels", "sweep", "code_memory"),
+        help="training steps (the default), single kernels, convolutions of random shapes, or the "
+        "memory that the machine code for such convolutions keeps",
     )
     parser.add_argument(
         "--only",
@@ -52,8 +53,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--times-only", action="store_true", help="steps: skip compile time and temporary memory"
     )
-    parser.add_argument("--count", type=int, default=60, help="sweep: shapes (default 60)")
-    parser.add_argument("--seed", type=int, default=0, help="sweep: which shapes (default 0)")
+    parser.add_argument("--count", type=int, help="shapes (default 60 for sweep, else 1000)")
+    parser.add_argument("--seed", type=int, default=0, help="which shapes (default 0)")
     parser.add_argument(
         "--algorithms", action="store_true", help="sweep: time every algorithm for every map"
     )
@@ -67,6 +68,8 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if args.rounds is None:
         args.rounds = 5 if args.mode == "steps" else 7
+    if args.count is None:
+        args.count = 60 if args.mode == "sweep" else 1000
     if args.rounds < 1 or args.count < 1:
         parser.error("--rounds and --count must be at least 1")
     if args.libraries is None:
@@ -100,8 +103,12 @@ def main() -> None:
         steps.main(args.only or list(WORKLOADS), args.libraries, args.rounds, args.times_only)
         return
 
-    from benchmarks import kernels, sweep  # these import JAX, which the steps leave to workers
+    # These import JAX, which the steps leave to workers.
+    from benchmarks import code_memory, kernels, sweep
 
+    if args.mode == "code_memory":
+        code_memory.main(args.count, args.seed)
+        return
     if heap_is_kept:
         np.ones(2**30, np.uint8)  # take the heap's page faults now, and not in someone's turn
     if args.mode == "kernels":

@@ -28,5 +28,13 @@ def checked(request, compiled):
 
 @pytest.fixture
 def jax_backend():
+    """JAX's own operations, as other platforms get them."""
     with kernels.use_backend("jax"):
         yield
+
+
+@pytest.fixture(params=["llvm", "jax"])
+def backend(request):
+    """Each back end in turn. Gives its name."""
+    request.getfixturevalue("compiled" if request.param == "llvm" else "jax_backend")
+    return request.param

@@ -1,5 +1,6 @@
 """Asking for the algorithm, overriding it, and what other platforms get."""
 
+import itertools
 import threading
 from functools import partial
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pytreenet import kernels
+from pytreenet import kernels, nn
 
 OPTIONS = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1), "groups": 1}
 X, W = jax.ShapeDtypeStruct((9, 64, 19, 22), "f"), jax.ShapeDtypeStruct((48, 64, 3, 3), "f")
@@ -25,7 +26,7 @@ def convolutions(f, platform, *args):
     return text.count("stablehlo.convolution")
 
 
-def test_each_family_of_shapes_gets_its_algorithm():
+def test_each_family_of_shapes_gets_its_algorithm(jax_backend):
     assert set(chosen()) == {"winograd"}
     assert set(chosen(w=(48, 64, 1, 1))) == {"patches"}
     assert set(chosen(w=(64, 1, 3, 3), groups=64)) == {"taps"}
@@ -34,13 +35,58 @@ def test_each_family_of_shapes_gets_its_algorithm():
     assert set(chosen(dilation=(2, 2))) == {"xla"}
 
 
-def test_a_large_weight_gets_patches_on_an_image_smaller_than_its_kernel():
+def test_each_family_of_shapes_gets_its_compiled_kernel(compiled):
+    assert set(chosen()) == {"winograd"}
+    assert set(chosen(w=(48, 64, 1, 1))) == {"patches"}
+    assert set(chosen(w=(64, 1, 3, 3), groups=64)) == {"taps"}
+    assert set(chosen(stride=(2, 2))) == {"patches"}
+    assert set(chosen(dilation=(2, 2))) == {"patches"}
+
+
+@pytest.mark.parametrize("taps", [2, 3, 5, 7])
+@pytest.mark.parametrize("shape", [(0,), (0, 1), (1, 0), (1, 0, 1)])
+def test_winograd_runs_along_a_single_axis_only_on_request(backend, shape, taps):
+    kernel, ones = [size or taps for size in shape], (1,) * len(shape)
+    options = {"stride": ones, "padding": ((0, 0),) * len(shape), "dilation": ones}
+    for batch, channels, side in itertools.product((1, 32), (16, 64, 512), (12, 200)):
+        x, w = (batch, channels, *[side] * len(shape)), (channels, channels, *kernel)
+        assert "winograd" not in chosen(x, w, **options)
+        if taps <= 3:
+            with kernels.use_conv_algorithm("winograd"):
+                assert set(chosen(x, w, **options)) == {"winograd"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dilation": 2}, {"stride": 2}, {"groups": 4}, {"groups": 128}],
+    ids=["plain", "dilated", "strided", "grouped", "depthwise"],
+)
+def test_a_causal_convolutions_past_is_exactly_independent_of_its_future(backend, options):
+    layer, now = nn.Conv1d(128, 128, 5, **options).init(0), 101
+    reach, past = 4 * options.get("dilation", 1), -(-now // options.get("stride", 1))
+    x = np.random.default_rng(0).standard_normal((8, 128, 200), "f")
+
+    @jax.jit
+    def output_and_gradient(x):
+        y, pull_back = jax.vjp(lambda x: layer(jnp.pad(x, ((0, 0), (0, 0), (reach, 0)))), x)
+        return y, *pull_back(jnp.zeros_like(y).at[..., :past].set(1))
+
+    y, gradient = jax.device_get(output_and_gradient(x))
+    assert gradient[..., :now].any() and not gradient[..., now:].any()
+    for future in (1e6, np.nan):
+        x[..., now:] = future
+        changed, _ = jax.device_get(output_and_gradient(x))
+        np.testing.assert_array_equal(changed[..., :past], y[..., :past])
+        assert (changed[..., past:] != y[..., past:]).all()
+
+
+def test_a_large_weight_gets_patches_on_an_image_smaller_than_its_kernel(jax_backend):
     same = {"w": (192, 192, 3, 3), "padding": ((3, 3), (3, 3)), "dilation": (3, 3)}
     assert chosen(x=(16, 192, 4, 4), **same)[:2] == ("patches", "patches")
     assert "patches" not in chosen(x=(16, 192, 16, 16), **same)[:2]
 
 
-def test_a_wide_kernels_weight_gradient_is_right_on_a_batch_that_does_not_halve():
+def test_a_wide_kernels_weight_gradient_is_right_on_a_batch_that_does_not_halve(jax_backend):
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((33, 24, n, n), "f") for n in (24, 20))
     w, valid = jnp.zeros((24, 24, 5, 5)), ((0, 0), (0, 0))
@@ -51,14 +97,14 @@ def test_a_wide_kernels_weight_gradient_is_right_on_a_batch_that_does_not_halve(
     np.testing.assert_allclose(ours(w), wanted, atol=1e-4 * abs(wanted).max())
 
 
-def test_float64_and_the_highest_precision_get_direct_arithmetic():
+def test_float64_and_the_highest_precision_get_direct_arithmetic(backend):
     with kernels.use_conv_algorithm("winograd"):
         assert "winograd" not in chosen(dtype="float64")
         with jax.default_matmul_precision("highest"):
             assert "winograd" not in chosen()
 
 
-def test_the_highest_precision_is_exact_on_integers_even_after_a_fast_call():
+def test_the_highest_precision_is_exact_on_integers_even_after_a_fast_call(backend):
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-9, 9, v.shape).astype("f") for v in (X, W))
     exact = jax.lax.conv(x, w, (1, 1), "SAME")
@@ -67,7 +113,7 @@ def test_the_highest_precision_is_exact_on_integers_even_after_a_fast_call():
         np.testing.assert_array_equal(conv(x, w), exact)
 
 
-def test_the_highest_precision_is_exact_inside_a_folded_convolution():
+def test_the_highest_precision_is_exact_inside_a_folded_convolution(backend):
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-9, 9, s).astype("f") for s in ((9, 32, 35, 38), (48, 32, 7, 7)))
     exact = jax.lax.conv(x, w, (2, 2), ((1, 1), (1, 1)))
@@ -78,7 +124,7 @@ def test_the_highest_precision_is_exact_inside_a_folded_convolution():
     assert 0 < abs(fast - exact).max() <= 1e-4 * abs(exact).max()
 
 
-def test_an_override_reaches_a_function_that_jit_has_already_traced():
+def test_an_override_reaches_a_function_that_jit_has_already_traced(backend):
     assert convolutions(gradients, "cpu", X, W) == 0
     with kernels.use_conv_algorithm("xla"):
         assert convolutions(gradients, "cpu", X, W) == 3
@@ -87,7 +133,7 @@ def test_an_override_reaches_a_function_that_jit_has_already_traced():
     assert convolutions(gradients, "cpu", X, W) == 0
 
 
-def test_an_override_reaches_a_function_that_jit_has_already_run():
+def test_an_override_reaches_a_function_that_jit_has_already_run(backend):
     x, w = jnp.zeros((64, 1, 8, 8)).at[0, 0, 0, 0].set(jnp.nan), jnp.ones((1, 1, 3, 3))
     spoiled = jax.jit(lambda: jnp.isnan(conv(x, w)).sum())
     assert spoiled() == 4
@@ -96,7 +142,7 @@ def test_an_override_reaches_a_function_that_jit_has_already_run():
     assert spoiled() == 4
 
 
-def test_gradients_keep_an_override_made_inside_the_function():
+def test_gradients_keep_an_override_made_inside_the_function(backend):
     def loss(x, w):
         with kernels.use_conv_algorithm("xla"):
             return (conv(x, w) ** 2).sum()
@@ -104,16 +150,21 @@ def test_gradients_keep_an_override_made_inside_the_function():
     assert convolutions(jax.jit(jax.grad(loss, (0, 1))), "cpu", X, W) == 3
 
 
-def test_an_override_that_does_not_apply_leaves_the_automatic_choice():
+def test_an_override_that_does_not_apply_leaves_the_automatic_choice(backend):
     automatic = chosen(stride=(2, 2))
     with kernels.use_conv_algorithm("winograd"):
         assert chosen(stride=(2, 2)) == automatic
 
 
-def test_an_override_stays_in_its_thread():
+def test_an_override_stays_in_its_thread(backend):
     seen = []
+
+    def look():
+        with kernels.use_backend(backend):
+            seen.extend(chosen())
+
     with kernels.use_conv_algorithm("xla"):
-        thread = threading.Thread(target=lambda: seen.extend(chosen()))
+        thread = threading.Thread(target=look)
         thread.start()
         thread.join()
     assert set(seen) == {"winograd"}
@@ -128,7 +179,7 @@ def test_an_unknown_algorithm_is_an_error_that_lists_the_known():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_xlas_own_convolution(platform):
+def test_accelerators_get_xlas_own_convolution(backend, platform):
     assert set(chosen(platform=platform)) == {"xla"}
     text = jax.export.export(gradients, platforms=[platform])(X, W).mlir_module()
     assert text.count("stablehlo.convolution") == 3
@@ -138,7 +189,7 @@ def test_accelerators_get_xlas_own_convolution(platform):
     assert "stablehlo.while" not in text.mlir_module()
 
 
-def test_an_export_for_any_batch_size_runs():
+def test_an_export_for_any_batch_size_runs(backend):
     def net(x):
         y = kernels.batch_norm(conv(x, jnp.ones((3, 2, 3, 3)), jnp.ones(3)), None, None, eps=1e-5)[
             0

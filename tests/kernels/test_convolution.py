@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from pytreenet import kernels
-from pytreenet.kernels import execute
+from pytreenet.kernels.algorithms import split
 
 ALGORITHMS = ("xla", "patches", "taps", "winograd", "folded")
 
@@ -68,7 +68,8 @@ def random_case(algorithm, seed):
 
 
 @pytest.fixture(params=ALGORITHMS)
-def algorithm(request):
+def algorithm(request, backend):
+    """Each algorithm name on each back end."""
     with kernels.use_conv_algorithm(request.param):
         yield request.param
 
@@ -118,7 +119,7 @@ def test_value_and_gradients_match_lax_on_random_shapes(algorithm, seed):
         "long",
     ],
 )
-def test_the_automatic_choice_matches_lax(x, w, options):
+def test_the_automatic_choice_matches_lax(backend, x, w, options):
     arrays = normal(0, *x), normal(1, *w), normal(2, w[0])
     assert_close(
         value_and_pullback(partial(kernels.conv, **options), *arrays),
@@ -127,13 +128,23 @@ def test_the_automatic_choice_matches_lax(x, w, options):
 
 
 @pytest.mark.parametrize("kernel", [(5, 5), (7, 7), (3, 3, 3)])
-def test_winograd_keeps_its_error_bound_on_data_far_from_zero(kernel):
+def test_winograd_keeps_its_error_bound_on_data_far_from_zero(backend, kernel):
     x, w = normal(0, 4, 32, *[13] * len(kernel)) + 3, normal(1, 8, 32, *kernel) - 0.3
     options = plain(len(kernel))
     with kernels.use_conv_algorithm("winograd"):
         assert set(kernels.conv_algorithms(x.shape, w.shape, **options)) == {"winograd"}
         actual = value_and_pullback(partial(kernels.conv, **options), x, w)
     assert_close(actual, value_and_pullback(partial(reference, **options), x, w))
+
+
+def test_an_export_holds_no_compiled_kernel_and_matches_lax(backend, algorithm):
+    x, w, ours, theirs = small_case(algorithm)
+    f, is_compiled = jax.jit(ours), backend == "llvm" and algorithm != "xla"
+    assert ("@pytreenet_" in f.lower(x, w).as_text()) == is_compiled
+    exported = jax.export.export(f)(x, w)
+    assert "@pytreenet_" not in exported.mlir_module() + exported.vjp().mlir_module()
+    assert_close(*(value_and_pullback(g, x, w) for g in (exported.call, theirs)))
+    assert ("@pytreenet_" in f.lower(x, w).as_text()) == is_compiled
 
 
 def test_jvp_and_grad_of_grad_match_lax(algorithm):
@@ -164,7 +175,7 @@ def test_vmap_in_any_argument_matches_lax_inside_and_outside_grad(algorithm, axe
 
 @pytest.mark.parametrize("name", ["xla", "patches"])
 @pytest.mark.parametrize("axes", [((0, None), (None, 0)), ((None, 0), (0, None)), ((0, 0), (0, 0))])
-def test_nested_vmaps_match_lax(name, axes):
+def test_nested_vmaps_match_lax(backend, name, axes):
     with kernels.use_conv_algorithm(name):
         *args, ours, theirs = small_case(name)
         for count, level in enumerate(axes, 2):
@@ -188,8 +199,9 @@ def test_scan_and_checkpoint_match_lax(algorithm):
 
 @pytest.mark.parametrize("name", ["patches", "winograd"])
 @pytest.mark.parametrize("batch", [6, 7])
+@pytest.mark.usefixtures("jax_backend")
 def test_batches_and_members_too_large_for_the_cache_are_split(name, batch, monkeypatch):
-    monkeypatch.setattr(execute, "_SCRATCH", 1300)
+    monkeypatch.setattr(split, "SCRATCH", 1300)
     x, w = normal(0, 2, batch, 2, 5, 4), normal(1, 2, 3, 2, 3, 3)
     ours, theirs = (jax.vmap(partial(f, **plain())) for f in (kernels.conv, reference))
     with kernels.use_conv_algorithm(name):
@@ -220,21 +232,21 @@ def test_float64_keeps_its_precision(algorithm):
         assert_close(*(value_and_pullback(f, x, w) for f in maps), 1e-14)
 
 
-def test_complex_values_match_lax():
+def test_complex_values_match_lax(backend):
     x, w = normal(0, 2, 2, 7) * (1 + 2j), normal(1, 3, 2, 3) + 1j
     assert_close(
         *(value_and_pullback(partial(f, **plain(1)), x, w) for f in (kernels.conv, reference))
     )
 
 
-def test_an_empty_batch_gives_an_empty_result_and_zero_gradients():
+def test_an_empty_batch_gives_an_empty_result_and_zero_gradients(backend):
     x, w, b = jnp.zeros((0, 2, 5, 4)), normal(1, 3, 2, 3, 3), normal(2, 3)
     y, (_, dw, db) = value_and_pullback(partial(kernels.conv, **plain()), x, w, b)
     assert y.shape == (0, 3, 5, 4)
     assert not dw.any() and not db.any()
 
 
-def test_it_runs_with_jit_disabled():
+def test_it_runs_with_jit_disabled(backend):
     x, w = normal(0, 2, 1, 5), normal(1, 3, 1, 2)
     with jax.disable_jit():
         actual = value_and_pullback(partial(kernels.conv, **plain(1)), x, w)

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from pytreenet import kernels
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 ALGORITHMS = ("xla", "patches", "taps", "winograd")
 EDGES = ((1, 1), (0, 1))
 rng = np.random.default_rng(0)
@@ -35,7 +37,7 @@ def mesh_of(kind):
 
 
 def assert_as_on_one_device(actual, f=step, args=(PARAMS, X)):
-    with kernels.use_conv_algorithm("xla"):
+    with kernels.use_backend("jax"), kernels.use_conv_algorithm("xla"):
         expected = f(*args)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, e, rtol=0, atol=1e-4 * abs(e).max())
@@ -95,13 +97,17 @@ def test_a_vmapped_axis_may_be_sharded(kind, axes):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_shard_map_sums_the_gradient_of_replicated_weights(algorithm):
+def test_shard_map_sums_the_gradient_of_replicated_weights(backend, algorithm):
     @partial(jax.shard_map, in_specs=(P(), P("data")), out_specs=P())
     def total(params, x):
         return jax.lax.psum(loss(params, x, "data"), "data")
 
     with jax.set_mesh(mesh_of(AxisType.Explicit)), kernels.use_conv_algorithm(algorithm):
-        actual = jax.jit(jax.value_and_grad(total, (0, 1)))(PARAMS, jax.device_put(X, P("data")))
+        args = PARAMS, jax.device_put(X, P("data"))
+        lowered = jax.jit(jax.value_and_grad(total, (0, 1))).lower(*args)
+        actual = lowered.compile()(*args)
+    if algorithm != "xla":
+        assert ("@pytreenet_" in lowered.as_text()) == (backend == "llvm")
     assert_as_on_one_device(actual)
 
 

@@ -46,20 +46,24 @@ def assemble(program: Program, name: str, levels: tuple[Level, ...], cores: int)
         end = tasks + members * phase.tasks
         entries.append(f"{{i64, i64, ptr}} {{i64 {tasks}, i64 {end}, ptr @phase{number}}}")
         tasks = end
+    shared, private = _room(program.buffers["shared"]), _room(program.buffers["private"])
+    scratch = max(1, members * shared + threads * private)
+    outputs = program.buffers["output"]
+    sizes = [members * each.size * each.dtype.itemsize for each in outputs] + [4 * scratch]
     message = f"The kernel {name} went outside one of its buffers."
-    arguments = f"ptr %frame, ptr @phases, i64 {tasks}, i64 {threads}, ptr @message"
+    arguments = f"ptr %frame, ptr @phases, i64 {tasks}, i64 {threads}, ptr @sizes, ptr @message"
     handler = f"""
         @phases = private constant [{len(entries)} x {{i64, i64, ptr}}] [{", ".join(entries)}]
+        @sizes = private constant [{len(sizes)} x i64] [{", ".join(f"i64 {n}" for n in sizes)}]
         @message = private constant [{len(message.encode()) + 1} x i8] c"{message}\\00"
-        declare ptr @pytreenet_handle(ptr, ptr, i64, i64, ptr)
+        declare ptr @pytreenet_handle(ptr, ptr, i64, i64, ptr, ptr)
         define ptr @handler(ptr %frame) nounwind {{
             %error = call ptr @pytreenet_handle({arguments})
             ret ptr %error
         }}
     """
     text = "\n".join([*program.code.declarations.values(), *functions, handler])
-    shared, private = _room(program.buffers["shared"]), _room(program.buffers["private"])
-    return Module(text, max(1, members * shared + threads * private))
+    return Module(text, scratch)
 
 
 def _room(buffers: list[Buffer]) -> int:

@@ -3,8 +3,6 @@
 llvmlite has an object model for this too, but building it takes about as long as compiling it.
 """
 
-import itertools
-
 from pytreenet.kernels.llvm.target import Target
 
 
@@ -19,11 +17,12 @@ class Code:
         self.declarations: dict[str, str] = {}
         self.variables: list[str] = []
         self.lines: list[str] = []
-        self._numbers = itertools.count()
+        self._names = 0
 
     def name(self) -> str:
         """A name that nothing in the module has yet."""
-        return f"n{next(self._numbers)}"
+        self._names += 1
+        return f"n{self._names}"
 
     def do(self, line: str) -> None:
         """Add an instruction that has no result, or a label."""

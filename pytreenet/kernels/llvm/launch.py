@@ -4,6 +4,7 @@ A launch can be traced and vmapped, but not differentiated, sharded or exported.
 while a primitive is lowered for a single CPU device: see `primitives.py` and `operation.py`.
 """
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -56,11 +57,13 @@ def result_type(like: ShapedArray, shape: Sequence[int], dtype: Any) -> ShapedAr
 
 @functools.lru_cache(64)  # enough to last from a call's tracing to its lowering
 def _program(call: _Call) -> Program:
+    """What the kernel writes for one member. All threads share it, so nothing may change it."""
     program = Program(call.target)
     buffers = [None if t is None else program.input(t.shape, t.dtype) for t in call.inputs]
     call.kernel(program, *buffers, **dict(call.options))
     if call.target.checked:
         program.poison()
+    program.code.lines, program.code.variables = [], []  # the last phase has its own copy
     return program
 
 
@@ -75,6 +78,7 @@ def _abstract(*inputs: ShapedArray, call: _Call) -> list[ShapedArray]:
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Any:
+    """A `vmap` adds a level of members to the same call."""
     pairs = list(zip(arrays, axes, strict=True))
     count = next(a.shape[axis] for a, axis in pairs if axis is not None)
     level = Level(count, tuple(axis is not None for axis in axes))
@@ -84,10 +88,13 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: _Call) 
 
 
 def _run(*arrays: Array, call: _Call) -> Sequence[Array]:
+    """Compile the kernel and call it. XLA provides the scratch memory, as one more result."""
     results = _results(call)
     if any(level.count == 0 for level in call.levels):
         return [jnp.zeros(each.shape, each.dtype) for each in results]
-    program, name = _program(replace(call, levels=())), call.kernel.__name__.strip("_")
+    # Assembling writes to the program. With a copy, the text and its hash depend on the call alone.
+    program = copy.deepcopy(_program(replace(call, levels=())))
+    name = call.kernel.__name__.strip("_")
     module = assemble(program, name, call.levels, cores=len(os.sched_getaffinity(0)))
     symbol = machine.register(name, module.text, call.target)
     # An input that all members share cannot become their results.

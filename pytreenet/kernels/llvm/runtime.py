@@ -212,6 +212,45 @@ done:
 }}
 """
 
+_HUGE_PAGE = 2**21
+_MADV_HUGEPAGE = 14
+_LARGE_RESULT = 2**18  # bytes from which a result is worth a system call
+
+# XLA takes fresh memory from the system for each call of a large program, and touching that one
+# small page at a time can take a fifth of a training step. So a kernel asks for huge pages under
+# its large results, as NumPy does under its arrays. It is a hint, which the system may ignore.
+_ASK_FOR_HUGE_PAGES = f"""
+define internal void @ask_for_huge_pages(ptr %addresses, ptr %sizes, i64 %count) {{
+start:
+    br label %look
+look:
+    %i = phi i64 [0, %start], [%next, %go_on]
+    %size.at = getelementptr i64, ptr %sizes, i64 %i
+    %size = load i64, ptr %size.at
+    %is_large = icmp sge i64 %size, {_LARGE_RESULT}
+    br i1 %is_large, label %ask, label %go_on
+ask:
+    %address.at = getelementptr i64, ptr %addresses, i64 %i
+    %address = load i64, ptr %address.at
+    %first_page = and i64 %address, {-_HUGE_PAGE}
+    %end = add i64 %address, %size
+    %beyond = add i64 %end, {_HUGE_PAGE - 1}
+    %after_last_page = and i64 %beyond, {-_HUGE_PAGE}
+    %length = sub i64 %after_last_page, %first_page
+    call i32 @madvise(i64 %first_page, i64 %length, i32 {_MADV_HUGEPAGE})
+    br label %go_on
+go_on:
+    %next = add i64 %i, 1
+    %more = icmp slt i64 %next, %count
+    br i1 %more, label %look, label %done
+done:
+    ret void
+}}
+"""
+
+# What a kernel tells the runtime about itself. `sizes` has the bytes of each result.
+_KERNEL = "ptr %phases, i64 %tasks, i64 %threads, ptr %sizes, ptr %message"
+
 _REPORT = {"message": "ptr %message", "code": f"i32 {frame.INTERNAL_ERROR}"}
 
 _ERROR = f"""
@@ -223,7 +262,7 @@ define internal ptr @error(ptr %frame, ptr %message) {{
 """
 
 _EXECUTE = f"""
-define internal ptr @execute(ptr %frame, ptr %phases, i64 %tasks, i64 %threads, ptr %message) {{
+define internal ptr @execute(ptr %frame, {_KERNEL}) {{
 start:
     {_field("arguments", "frame", frame.CallFrame, "arguments")}
     {_field("results", "frame", frame.CallFrame, "results")}
@@ -243,6 +282,7 @@ prepare:
     %output_addresses = getelementptr ptr, ptr %input_addresses, i64 %inputs
     call void @copy_addresses(ptr %arguments, ptr %input_addresses)
     call void @copy_addresses(ptr %results, ptr %output_addresses)
+    call void @ask_for_huge_pages(ptr %output_addresses, ptr %sizes, i64 %outputs)
     br label %count
 count:
     %working = phi i64 [1, %prepare], [%one_more, %recruit]
@@ -268,7 +308,7 @@ done:
 """
 
 _HANDLE = f"""
-define ptr @pytreenet_handle(ptr %frame, ptr %phases, i64 %tasks, i64 %threads, ptr %message) {{
+define ptr @pytreenet_handle(ptr %frame, {_KERNEL}) {{
     {_get("extension", "ptr", "frame", frame.CallFrame, "extension_start")}
     %is_plain = icmp eq ptr %extension, null
     br i1 %is_plain, label %run, label %look
@@ -282,7 +322,7 @@ answer:
     {_set("version", frame.Version, major=f"i32 {frame.MAJOR}", minor=f"i32 {frame.MINOR}")}
     ret ptr null
 run:
-    %error = call ptr @execute(ptr %frame, ptr %phases, i64 %tasks, i64 %threads, ptr %message)
+    %error = call ptr @execute(ptr %frame, {_KERNEL})
     ret ptr %error
 }}
 """
@@ -291,6 +331,7 @@ _DECLARATIONS = r"""
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
+declare i32 @madvise(i64, i64, i32)
 declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
 @out_of_memory = private constant [14 x i8] c"Out of memory\00"
@@ -307,6 +348,7 @@ TEXT = "".join(
         _HELP,
         _ASK_FOR_HELP,
         _COPY_ADDRESSES,
+        _ASK_FOR_HUGE_PAGES,
         _ERROR,
         _EXECUTE,
         _HANDLE,

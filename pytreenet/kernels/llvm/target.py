@@ -1,6 +1,7 @@
 """What the machine code is made for, and whether this computer can run any."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import platform
 import re
@@ -12,6 +13,9 @@ import jax
 
 # The versions of XLA's foreign function interface whose call frame `frame.py` describes.
 _KNOWN_VERSIONS = {(0, 3), (0, 4), (0, 5), (0, 6)}
+
+# The bound in `pyproject.toml`. Installing Numba later can still bring in an older llvmlite.
+_OLDEST_LLVMLITE = 0, 45
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,10 @@ def obstacle() -> str | None:
         return "they need a processor with AVX2"
     if importlib.util.find_spec("llvmlite") is None:
         return "llvmlite is not installed. Run: pip install llvmlite"
-    if ffi_version() not in _KNOWN_VERSIONS:
-        return f"jaxlib {jax.__version__} calls them in an unknown way. Upgrade pytreenet"
+    if _llvmlite_is_too_old():
+        return "llvmlite is too old. Run: pip install --upgrade llvmlite"
+    if _ffi_version() not in _KNOWN_VERSIONS:
+        return f"JAX {jax.__version__} calls them in an unknown way. Upgrade pytreenet"
     return None
 
 
@@ -53,7 +59,15 @@ def host() -> Target | None:
     return AVX512 if {"avx512f", "avx512bw", "avx512vl"} <= _processor_flags() else AVX2
 
 
-def ffi_version() -> tuple[int, ...]:
+def _llvmlite_is_too_old() -> bool:
+    try:
+        version = importlib.metadata.version("llvmlite")
+    except importlib.metadata.PackageNotFoundError:  # as in an application that bundles it
+        return False
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_LLVMLITE
+
+
+def _ffi_version() -> tuple[int, ...]:
     """The version of the foreign function interface, from the header that jaxlib ships."""
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
     text = header.read_text(encoding="utf-8") if header.exists() else ""
