@@ -100,7 +100,8 @@ class _Recurrence(Operation):
         arrays = weight, gates, bypass, running, cotangents[0], *before, *d_last
         found = launch(compiled.backward, target, *arrays, mode=self.mode, reverse=self.reverse)
         d_bypass = None if bypass is None else found.pop()
-        d_gates, dh, dc = (*found, None)[:3]
+        d_gates, *d_state = found
+        dh, dc = (*d_state, None)[:2]
         only_weight = False, wanted[-1], False
         _, d_weight, _ = dense_gradients(target, d_gates, before[0], weight, only_weight)
         return d_gates, d_bypass, None, dh, dc, d_weight
