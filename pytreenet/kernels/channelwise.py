@@ -19,7 +19,7 @@ from pytreenet.kernels.geometry import Geometry, channels_first, channels_last, 
 from pytreenet.kernels.llvm import channelwise as compiled
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
-from pytreenet.kernels.operation import Arrays, Operation, usable_target
+from pytreenet.kernels.operation import Arrays, Operation, have_shape, usable_target
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Channelwise(Operation):
         return (y if self.windows is None else pool.plain_max(y, self.windows),)
 
     def suits(self, target: Target, *inputs: Any) -> bool:
-        return pool.is_worth_compiling(target, inputs[0])
+        x, *parameters = inputs
+        return pool.is_worth_compiling(target, x) and have_shape(x.shape[-1:], parameters)
 
     def saved(self, *inputs: Any) -> tuple[Array, ...]:
         if self.windows is None:

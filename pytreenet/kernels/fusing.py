@@ -14,7 +14,9 @@ In `relu(scale(x, gain))` nothing then reads the result of `_scale`, so the comp
 still the true value, and is computed if a hook or another layer does read it.
 """
 
+import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,8 +33,19 @@ class _Offer:
     steps: dict[str, Callable[..., Array | None]]
 
 
-# By the `id` of a tracer. An offer goes when its tracer does, and lets go of the inputs it held.
-_offers: dict[int, _Offer] = {}
+# An offer lets go of its inputs when its tracer is freed. But after a trace that raised an error,
+# those inputs keep the tracer alive in turn. So a thread remembers only this many offers.
+_MOST_OFFERS = 32
+
+
+class _Recent(threading.local):
+    """The running thread's offers, newest first."""
+
+    def __init__(self) -> None:
+        self.offers: deque[_Offer] = deque(maxlen=_MOST_OFFERS)
+
+
+_recent = _Recent()
 
 
 def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
@@ -41,15 +54,14 @@ def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
     Such a function takes the step's options, and may give None to decline. It must not refer to y.
     """
     if isinstance(y, jax.core.Tracer) and _is_staging():
-        key, forget = id(y), _offers.pop
-        tracer = weakref.ref(y, lambda _: forget(key, None))
-        _offers[key] = _Offer(tracer, get_opaque_trace_state(), steps)
+        tracer = weakref.ref(y, lambda _: steps.clear())
+        _recent.offers.appendleft(_Offer(tracer, get_opaque_trace_state(), steps))
     return y
 
 
 def fused(step: str, y: Array, **options: Any) -> Array | None:
     """The result of `step` on y, if what made y offered it. Otherwise None."""
-    found = _offers.get(id(y))
+    found = next((each for each in _recent.offers if each.tracer() is y), None)
     # Under another transform, such as a scan's body, y must stay the value that crosses into it.
     if found is None or step not in found.steps or found.trace != get_opaque_trace_state():
         return None

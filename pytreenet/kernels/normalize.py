@@ -18,7 +18,7 @@ from pytreenet.kernels.llvm import layer_norm as layer_kernels
 from pytreenet.kernels.llvm.group_norm import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
-from pytreenet.kernels.operation import Arrays, Operation
+from pytreenet.kernels.operation import Arrays, Operation, have_shape
 
 _FEWEST_ELEMENTS = 1024  # XLA is as fast on a smaller input
 _SHORTEST_ROW = 8  # and on rows, or on examples of a group norm, that are shorter than a vector
@@ -66,8 +66,9 @@ class _LayerNorm(Operation):
         return x * lax.rsqrt(square + self.eps), jnp.zeros_like(square), square
 
     def suits(self, target: Target, *inputs: Any) -> bool:
-        x = inputs[0]
-        fits = _SHORTEST_ROW <= math.prod(x.shape[-self.rank :]) <= _LONGEST_ROW
+        x, *affine = inputs
+        row = x.shape[-self.rank :]
+        fits = _SHORTEST_ROW <= math.prod(row) <= _LONGEST_ROW and have_shape(row, affine)
         return fits and x.size >= _FEWEST_ELEMENTS and super().suits(target, *inputs)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
@@ -141,9 +142,9 @@ class _GroupNorm(Operation):
         return y, mean.squeeze(axes), var.squeeze(axes)
 
     def suits(self, target: Target, *inputs: Any) -> bool:
-        x = inputs[0]
+        x, *affine = inputs
         is_large = x.size >= _FEWEST_ELEMENTS and math.prod(x.shape[1:]) >= _SHORTEST_ROW
-        return is_large and super().suits(target, *inputs)
+        return is_large and have_shape(x.shape[1:2], affine) and super().suits(target, *inputs)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
         x, weight, bias = inputs

@@ -37,7 +37,7 @@ from pytreenet.kernels.steps import (
     with_zeros,
 )
 
-__all__ = ["Arrays", "Operation", "usable_target"]
+__all__ = ["Arrays", "Operation", "have_shape", "usable_target"]
 
 
 class Operation(abc.ABC):
@@ -92,6 +92,11 @@ class Operation(abc.ABC):
         if target is None or not self.suits(target, *inputs):
             return self.reference(*inputs)
         return tuple(_value(self, target, *varying_alike(*inputs)))
+
+
+def have_shape(shape: tuple[int, ...], arrays: Arrays) -> bool:
+    """For `suits`. JAX would broadcast a smaller array, but a kernel would read past its end."""
+    return all(x.shape == shape for x in arrays if x is not None)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

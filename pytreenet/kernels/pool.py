@@ -28,6 +28,7 @@ _FEWEST_ELEMENTS = 8192  # for which a kernel repays its compilation
 _FEWEST_CHANNELS = 2  # the kernels' vectors lie along the channels
 _MOST_OVERLAP = 27  # windows over one pixel, beyond which a pass for each axis is faster
 _MOST_TAPS = 2**24  # a kernel counts them in float32
+_LONGEST_SUM = 1024  # a kernel adds one tap after another, and can lose 1e-8 of the sum with each
 
 
 def max_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs, dilation: Ints) -> Array:
@@ -162,6 +163,9 @@ class _Max(_Pool):
 class _Sum(_Pool):
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         return (_plain_sum(*inputs, self.g),)
+
+    def suits(self, target: Target, *inputs: Any) -> bool:
+        return self.g.taps <= _LONGEST_SUM and super().suits(target, *inputs)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Any:
         return launch(compiled.sum_pool, target, *inputs, g=self.g)

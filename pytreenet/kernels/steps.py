@@ -61,7 +61,7 @@ class Step(abc.ABC):
 
     def transposed(self, arguments: Any, cotangents: Arrays) -> list[Array]:
         """The cotangent of each argument that is an `Unknown`. The step is linear in those."""
-        leaves, tree = jax.tree.flatten(arguments)
+        leaves, tree = _flatten(arguments)
         function, unknowns = function_of_some(
             lambda *each: self.plain(*tree.unflatten(each)),
             leaves,
@@ -73,7 +73,7 @@ class Step(abc.ABC):
 
     def __call__(self, *arguments: Any, results: Sequence[Any]) -> list[Array]:
         """Apply the step. Its results have the shapes and dtypes of `results`."""
-        leaves, tree = jax.tree.flatten(arguments)
+        leaves, tree = _flatten(arguments)
         return [*_step_p.bind(*leaves, step=self, tree=tree, results=_types(results))]
 
 
@@ -92,7 +92,7 @@ class _Mapped(Step):
     axes: tuple[int | None, ...]
 
     def _map(self, function: Callable[..., list[Array]], arguments: Any) -> list[Array]:
-        leaves, tree = jax.tree.flatten(arguments)
+        leaves, tree = _flatten(arguments)
         return jax.vmap(lambda *each: function(*tree.unflatten(each)), self.axes)(*leaves)
 
     def plain(self, *arguments: Any) -> list[Array]:
@@ -102,7 +102,7 @@ class _Mapped(Step):
         return self._map(self.step.compiled, arguments)
 
     def pays(self, members: int, *arguments: Any) -> bool:
-        leaves, tree = jax.tree.flatten(arguments)
+        leaves, tree = _flatten(arguments)
         pairs = list(zip(leaves, self.axes, strict=True))
         of_one_member = [
             x if axis is None else jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x, axis in pairs
@@ -111,7 +111,7 @@ class _Mapped(Step):
 
     def transposed(self, arguments: Any, cotangents: Arrays) -> list[Array]:
         """Transpose each member. An unknown that they share gets the sum of their results."""
-        leaves, tree = jax.tree.flatten(arguments)
+        leaves, tree = _flatten(arguments)
         pairs = list(zip(leaves, self.axes, strict=True))
         unknown_axes = [axis for x, axis in pairs if isinstance(x, Unknown)]
         known_axes = [axis for x, axis in pairs if not isinstance(x, Unknown)]
@@ -124,6 +124,11 @@ class _Mapped(Step):
         return [
             x.sum(0) if axis is None else x for x, axis in zip(found, unknown_axes, strict=True)
         ]
+
+
+def _flatten(arguments: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose annotations hide the methods of its second result."""
+    return jax.tree.flatten(arguments)
 
 
 def _of_one_member(x: Any, axis: int | None) -> Any:

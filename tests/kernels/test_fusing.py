@@ -1,5 +1,9 @@
 """When a step takes up the offer of the step before it, and that offers hold on to nothing."""
 
+import contextlib
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,10 +44,37 @@ STAGED = {
 
 @pytest.mark.parametrize("name", STAGED)
 def test_a_staged_step_takes_the_offer_and_leaks_no_tracer(name):
-    before = set(fusing._offers)
+    inputs = []
+
+    def watched(x):
+        inputs.append(weakref.ref(x))
+        return chain(x)
+
     with jax.checking_leaks():
-        np.testing.assert_array_equal(STAGED[name](chain)(X), 10 * np.maximum(X, 0))
-    assert set(fusing._offers) <= before
+        np.testing.assert_array_equal(STAGED[name](watched)(X), 10 * np.maximum(X, 0))
+    gc.collect()
+    assert inputs and all(x() is None for x in inputs)
+
+
+def test_traces_that_raised_an_error_do_not_pile_up():
+    inputs = []
+
+    def failing(x):
+        inputs.append(weakref.ref(x))
+        raise KeyError(doubled(x).sum().shape)
+
+    for _ in range(100):
+        with contextlib.suppress(KeyError):
+            jax.jit(failing)(X)
+    gc.collect()
+    assert len(inputs) == 100 and all(x() is None for x in inputs[:50])
+
+
+def test_an_offer_waits_while_other_branches_make_theirs():
+    def branches(x):
+        return sum(map(F.relu, [doubled(x) for _ in range(8)]))
+
+    np.testing.assert_array_equal(jax.jit(branches)(X), 80 * np.maximum(X, 0))
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, slope, jax.vmap], ids=["call", "grad", "vmap"])

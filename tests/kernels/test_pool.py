@@ -103,6 +103,13 @@ def test_bfloat16_sums_accumulate_in_float32():
     assert y.item() == 264
 
 
+@pytest.mark.parametrize("side", [32, 224, 1000])
+def test_the_sum_of_a_large_window_of_equal_values_is_accurate(backend, side):
+    x, window = np.full((1, 8, side, side), 0.7, "f"), (side, side)
+    y = kernels.sum_pool(x, window=window, stride=window, padding=((0, 0), (0, 0)))
+    np.testing.assert_allclose(y, 0.7 * side**2, rtol=3e-5)
+
+
 def value_and_gradient(f):
     def run(x, g):
         y, pull_back = jax.vjp(f, x)

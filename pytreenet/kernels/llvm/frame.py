@@ -10,7 +10,7 @@ MAJOR, MINOR = 0, 3  # the version that our handlers declare
 METADATA_EXTENSION = 1
 INTERNAL_ERROR = 13
 
-_HEADER = [("struct_size", c_size_t), ("extension_start", c_void_p)]
+_HEADER = ("struct_size", c_size_t), ("extension_start", c_void_p)
 
 
 class Version(Structure):

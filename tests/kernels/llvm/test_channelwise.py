@@ -62,7 +62,12 @@ def pools(window, stride, edge):
     return ours, theirs
 
 
-LATER = {"relu": (F.relu, jax.nn.relu), "halve": pools(2, 2, 0), "overlap": pools(3, 2, 1)}
+LATER = {
+    "relu": (F.relu, jax.nn.relu),
+    "halve": pools(2, 2, 0),
+    "overlap": pools(3, 2, 1),
+    "same": pools(3, 1, 1),
+}
 
 
 def chains(steps):
@@ -168,6 +173,26 @@ def test_constant_data_gives_the_bias_and_no_variance(checked):
     y, _, var = kernels.batch_norm(jnp.full((1001, 3), 12345.678), None, bias, eps=EPS)
     np.testing.assert_array_equal(var, 0)
     np.testing.assert_array_equal(y, np.tile(bias, (1001, 1)))
+
+
+@pytest.mark.parametrize("steps", ["batch relu", "given relu halve"])
+def test_one_value_for_all_channels_is_broadcast_and_not_read_past_its_end(checked, steps):
+    (ours, theirs), (x, *parameters) = chains(steps), inputs((2, 11, 6, 5))
+    arrays = x, *(v[:1] for v in parameters)
+    assert_close(*(jax.jit(with_gradients(f))(*arrays) for f in (ours, theirs)))
+
+
+@pytest.mark.parametrize("steps", ["bias relu", "batch", "batch relu", "given relu", "batch same"])
+def test_the_input_may_be_its_own_cotangent(compiled, steps):
+    """A kernel overwrites one of these two arguments while it still reads the other."""
+
+    def pulled_back(f, x, *parameters):
+        x = jnp.moveaxis(jnp.sin(x), -1, 1)
+        return jax.vjp(f, x, *parameters)[1](x)
+
+    x, *parameters = inputs((4, 20, 16, 14))
+    arrays = np.moveaxis(x, 1, -1), *parameters
+    assert_close(*(jax.jit(partial(pulled_back, f))(*arrays) for f in chains(steps)))
 
 
 def test_the_statistics_have_gradients(compiled):

@@ -161,6 +161,26 @@ def test_a_constant_input_gives_the_bias(compiled):
     assert (var == 0).all()
 
 
+@pytest.mark.parametrize("name", NORMS)
+def test_one_weight_for_all_is_broadcast_and_not_read_past_its_end(checked, name):
+    (ours, formula), (x, weight, bias) = NORMS[name], example(name)
+    assert_close(ours(x, weight[:1], bias), in_float64(formula, x, weight[:1], bias))
+
+
+def test_the_input_of_a_group_norm_may_be_its_own_cotangent(compiled):
+    """The kernel's first pass overwrites the cotangent, and its second reads the input."""
+
+    def pulled_back(norm):
+        def run(x, *others):
+            x = jnp.moveaxis(jnp.sin(x), -1, 1)
+            return jax.vjp(norm, x, *others)[1](x)
+
+        return run
+
+    ours, formula = map(pulled_back, NORMS["group"])
+    assert_close(jax.jit(ours)(*example("group")), in_float64(formula, *example("group")))
+
+
 def test_the_statistics_alone_have_a_gradient(compiled):
     ours, formula = by_groups(4)
     assert_kernels_match(lambda *a: ours(*a)[1:], lambda *a: formula(*a)[1:], *example("group"))
