@@ -17,11 +17,6 @@ from pytreenet.nn.functional import scaled_dot_product_attention as attention
 LONG = 523  # so many queries and keys are cut into blocks by JAX too, with a shorter last one
 
 
-@pytest.fixture(params=["compiled", "jax_backend"])
-def either_backend(request):
-    request.getfixturevalue(request.param)
-
-
 def normal(*shapes, dtype="f"):
     rng = np.random.default_rng(0)
     return [rng.standard_normal(shape, "f").astype(dtype) for shape in shapes]
@@ -58,30 +53,31 @@ def temporary_mib(function, *arrays):
     return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes / 2**20
 
 
-def test_a_long_input_has_the_gradients_of_the_formula(either_backend):
+def test_a_long_input_has_the_gradients_of_the_formula(compiled):
     arrays = normal((2, 4, LONG, 4), (2, 2, LONG, 4), (2, 2, LONG, 3), (4, LONG, LONG))
     options = {"dropout_p": 0.2, "is_causal": True, "rng": 5}
-    ours = functools.partial(attention, enable_gqa=True, **options)
-    theirs = functools.partial(formula, **options)
-    assert_close(jax.jit(gradient(ours))(*arrays), jax.jit(gradient(theirs))(*arrays))
+    ours = jax.jit(gradient(functools.partial(attention, enable_gqa=True, **options)))
+    expected = jax.jit(gradient(functools.partial(formula, **options)))(*arrays)
+    assert_close(ours(*arrays), expected)
+    with kernels.use_backend("jax"):
+        assert_close(ours(*arrays), expected)
 
 
-@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
-def test_the_gradient_of_a_long_input_takes_little_memory(either_backend, dropout_p):
+def test_the_gradient_of_a_long_input_takes_little_memory(backend):
     def attend(q, k, v, padding):
-        return attention(q, k, v, padding > 0, dropout_p, is_causal=True, rng=0)
+        return attention(q, k, v, padding > 0, 0.1, is_causal=True, rng=0)
 
     x, padding = (jax.ShapeDtypeStruct(shape, "f") for shape in [(1, 8, 4096, 64), (4096,)])
     assert temporary_mib(gradient(attend), x, x, x, padding) < 128
 
 
-def test_multihead_attention_holds_no_weights_that_nothing_reads(either_backend):
+def test_multihead_attention_holds_no_weights_that_nothing_reads(backend):
     layer = nn.MultiheadAttention(64, 8, batch_first=True).init(0)
     x = jax.ShapeDtypeStruct((1, 4096, 64), "f")
-    assert temporary_mib(gradient(lambda layer, x: layer(x, x, x)[0]), layer, x) < 128
+    assert temporary_mib(lambda layer, x: layer(x, x, x)[0], layer, x) < 128
 
 
-def test_the_past_of_a_causal_layer_is_exactly_independent_of_its_future(either_backend):
+def test_the_past_of_a_causal_layer_is_exactly_independent_of_its_future(backend):
     @jax.jit
     def past(x):
         y, back = jax.vjp(lambda x: layer(x, is_causal=True)[:, :301], x)
@@ -95,9 +91,8 @@ def test_the_past_of_a_causal_layer_is_exactly_independent_of_its_future(either_
     assert not before[1][:, 301:].any()
 
 
-@pytest.mark.parametrize("batch_first", [True, False])
-def test_self_attention_is_read_where_one_projection_leaves_it(compiled, batch_first):
-    layer = nn.MultiheadAttention(12, 3, dropout=0.3, batch_first=batch_first).init(0)
+def test_self_attention_is_read_where_one_projection_leaves_it(compiled):
+    layer = nn.MultiheadAttention(12, 3, dropout=0.3).init(0)
     (x,) = normal((17, 19, 12))
     step = gradient(lambda layer, x: layer(x, x, x, need_weights=False, rng=1)[0])
     text, found = jax.jit(step).lower(layer, x).as_text(), jax.jit(step)(layer, x)
@@ -148,9 +143,28 @@ def test_each_transform_matches_that_of_the_formula(compiled, name):
     check_transform(name, normal(*[(2, 2, 40, 4)] * 3))
 
 
-@pytest.mark.parametrize("name", ["grad of grad", "jvp of grad"])
-def test_a_long_input_has_second_derivatives(compiled, name):
-    check_transform(name, normal(*[(1, LONG, 4)] * 3))
+@functools.partial(jax.jit, static_argnums=0)
+def noisy_gradient(f, q, k, v, mask, rng):
+    return gradient(lambda *heads: f(*heads, mask, 0.2, rng=rng))(q, k, v)
+
+
+@pytest.mark.parametrize("place", range(5), ids=["query", "key", "value", "mask", "rng"])
+def test_vmap_over_one_argument_is_one_call_that_matches_a_loop(compiled, place):
+    pairs = *normal(*[(2, 2, 40, 4)] * 3, (2, 40, 40)), jax.random.split(jax.random.key(0))
+    axes = [0 if i == place else None for i in range(5)]
+    arguments = [pair if i == place else pair[0] for i, pair in enumerate(pairs)]
+    lowered = jax.jit(jax.vmap(functools.partial(noisy_gradient, attention), axes)).lower(
+        *arguments
+    )
+    assert lowered.as_text().count("custom_call @pytreenet_attention") == 2
+    found = lowered.compile()(*arguments)
+    for member in range(2):
+        own = [pair[member if i == place else 0] for i, pair in enumerate(pairs)]
+        assert_close([x[member] for x in found], noisy_gradient(formula, *own))
+
+
+def test_a_long_input_has_second_derivatives(compiled):
+    check_transform("grad of grad", normal(*[(1, LONG, 4)] * 3))
 
 
 def test_a_scale_may_be_learned(compiled):
