@@ -9,7 +9,7 @@ MAY_IMPORT = {
     "kernels": {"kernels"},
     "nn": {"nn", "kernels", "core"},
     "checkpoint": {"checkpoint", "core"},
-    "inspection": {"inspection", "nn", "core"},
+    "inspection": {"inspection", "nn", "kernels", "core"},
     "training": {"training", "inspection", "checkpoint", "nn", "kernels", "core"},
     "models": {"models", "checkpoint", "nn", "kernels", "core"},
 }

@@ -27,6 +27,7 @@ from pytreenet.core.randomness import Turn
 from pytreenet.inspection import flops
 from pytreenet.inspection.costs import Cost, Costs, Summary
 from pytreenet.inspection.recorder import Args, Kwargs, base_of, name_of, observed
+from pytreenet.kernels import use_backend
 from pytreenet.nn.depth import Scan
 from pytreenet.nn.ensemble import Ensemble
 
@@ -60,7 +61,8 @@ def summary(model: Module, /, *inputs: Any, **kwargs: Any) -> Summary:
 
     try:
         model = _as_shapes(model, given.unpack())
-        jaxpr, outputs = jax.make_jaxpr(run, return_shape=True)(model, given)
+        with use_backend("jax"):  # or a layer would count again in the one that it is fused with
+            jaxpr, outputs = jax.make_jaxpr(run, return_shape=True)(model, given)
     except Exception as error:
         _advise(error, inputs, kwargs)
         raise

@@ -12,6 +12,8 @@ A function that could also do the step after it says so with `offer`, and that s
 
 In `relu(scale(x, gain))` nothing then reads the result of `_scale`, so the compiler drops it. It is
 still the true value, and is computed if a hook or another layer does read it.
+
+The JAX back end makes no offers, since XLA fuses its own operations.
 """
 
 import threading
@@ -24,6 +26,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
+
+from pytreenet.kernels.backends import current_target
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
 
     Such a function takes the step's options, and may give None to decline. It must not refer to y.
     """
-    if isinstance(y, jax.core.Tracer) and _is_staging():
+    if isinstance(y, jax.core.Tracer) and current_target() is not None and _is_staging():
         tracer = weakref.ref(y, lambda _: steps.clear())
         _recent.offers.appendleft(_Offer(tracer, get_opaque_trace_state(), steps))
     return y

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pytreenet.kernels.backends import current_target
 from pytreenet.kernels.fusing import offer
 from pytreenet.kernels.geometry import channels_first, channels_last
 from pytreenet.kernels.llvm import group_norm as group_kernels
@@ -100,7 +99,7 @@ def group_norm(
     """
     normalise = partial(_group_norm, x, weight, bias, groups=groups, eps=eps)
     y, mean, var = normalise(activation=None)
-    if x.dtype == jnp.float32 and current_target() is not None:
+    if x.dtype == jnp.float32:
         y = offer(
             y,
             relu=lambda: normalise(activation="relu")[0],

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pytreenet import kernels
 from pytreenet.kernels import fusing
 from pytreenet.nn import functional as F
+
+pytestmark = pytest.mark.usefixtures("compiled")
 
 X = np.array([[-1, 2, 3], [4, -5, 6]], "f")
 
@@ -80,6 +83,11 @@ def test_an_offer_waits_while_other_branches_make_theirs():
 @pytest.mark.parametrize("transform", [lambda f: f, slope, jax.vmap], ids=["call", "grad", "vmap"])
 def test_an_eager_step_does_not_repeat_the_work(transform):
     np.testing.assert_array_equal(transform(chain)(jnp.asarray(X)), 2 * np.maximum(X, 0))
+
+
+def test_the_jax_back_end_makes_no_offer():
+    with kernels.use_backend("jax"):
+        np.testing.assert_array_equal(jax.jit(chain)(X), 2 * np.maximum(X, 0))
 
 
 def test_an_offer_does_not_cross_into_another_transform():
