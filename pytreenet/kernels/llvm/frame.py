@@ -1,6 +1,6 @@
 """The structures of XLA's foreign function interface (`xla/ffi/api/c_api.h`) that we touch.
 
-Each is described only as far as its last field that we use. They are never made in Python: `runtime`
+Each is described only as far as its last field that we use. None is made in Python: `runtime`
 takes the offsets of their fields from here. `target.py` lists the versions that they hold for.
 """
 

@@ -98,6 +98,8 @@ def _engine() -> Any:
     llvm = _llvm()
     # An engine takes its machine for itself, so it cannot have one of the shared ones.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(AVX2))
+    # XLA keeps the addresses of this code, so the engine must outlive even a reload of this module.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     _load(engine, runtime.TEXT, AVX2)
     return engine
 

@@ -5,10 +5,13 @@ This file is also the script of the processes that its tests start.
 
 import contextlib
 import functools
+import gc
 import hashlib
+import importlib
 import itertools
 import json
 import mmap
+import multiprocessing
 import os
 import pickle
 import re
@@ -26,6 +29,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 from pytreenet import kernels, nn
+from pytreenet.kernels.llvm import machine
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import host, obstacle
 from pytreenet.nn import functional as F
@@ -312,6 +316,38 @@ def test_a_process_goes_on_after_ctrl_c_in_a_compilation_and_in_a_loop_of_steps(
     assert found["stopped"] == [True, True] and found["calls"] > 10
     assert found["steps"] < 900
     assert found["bits"] == bits(train(found["steps"]))
+
+
+def fork_and_leave_in_mid_step():
+    """A child, like a data loader's worker, must leave JAX alone. The parent goes on using it."""
+    before = bits(train(1))
+    pending = train(3)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        total = pool.apply(sum, ([1, 2, 3],))
+    jax.block_until_ready(launch(doubled_in_place, host(), X))  # a new kernel
+    found = {"total": total, "before": before, "during": bits(pending), "after": bits(train(1))}
+    train(30)  # nothing waits for the last of these steps
+    return found
+
+
+def test_a_process_can_fork_and_can_exit_while_kernels_run():
+    found = in_a_process(fork_and_leave_in_mid_step)
+    one, three = bits(train(1)), bits(train(3))
+    assert found == {"total": 6, "before": one, "during": three, "after": one}
+
+
+def run_after_a_reload():
+    """IPython reloads a module whose file has changed, as in an upgrade."""
+    double = jax.jit(lambda x: launch(doubled_in_place, host(), x)[0])
+    x = np.arange(3, dtype="f")
+    jax.block_until_ready(double(x))
+    importlib.reload(machine)
+    gc.collect()
+    return double(x).tolist()
+
+
+def test_machine_code_outlives_a_reload_of_the_compiler():
+    assert in_a_process(run_after_a_reload) == [0, 2, 4]
 
 
 def load_executables(path):
