@@ -48,7 +48,7 @@ def race(calls: dict[str, Callable[[], object]], rounds: int, turn: float) -> di
 
 
 def every_algorithm(conv: Conv, rounds: int) -> None:
-    """A row for each map: the data to which the rules in `kernels/choice.py` are fitted."""
+    """A row for each map: the data to which each algorithm's `wins` is fitted."""
     pair = conv.pair()
     for i, role in enumerate(ROLES):
         calls = {"stock": pair.call("stock", role)}

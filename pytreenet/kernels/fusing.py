@@ -57,7 +57,7 @@ def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
 
     Such a function takes the step's options, and may give None to decline. It must not refer to y.
     """
-    if isinstance(y, jax.core.Tracer) and current_target() is not None and _is_staging():
+    if isinstance(y, jax.core.Tracer) and current_target() is not None and is_staging():
         tracer = weakref.ref(y, lambda _: steps.clear())
         _recent.offers.appendleft(_Offer(tracer, get_opaque_trace_state(), steps))
     return y
@@ -72,7 +72,7 @@ def fused(step: str, y: Array, **options: Any) -> Array | None:
     return found.steps[step](**options)
 
 
-def _is_staging() -> bool:
+def is_staging() -> bool:
     """Whether operations are being recorded for the compiler.
 
     Under `grad` or `vmap` alone they run at once, and a fused step would repeat their work.

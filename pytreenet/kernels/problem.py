@@ -42,6 +42,11 @@ class Problem:
         return self.dtype.itemsize > 4 or self.precision in ("highest", "float32", "F32_F32_F32")
 
     @property
+    def lanes(self) -> int:
+        """How many float32 a vector of a compiled kernel holds."""
+        return 1 if self.target is None else self.target.width
+
+    @property
     def windows(self) -> int:
         """The number of output pixels in the whole batch."""
         return self.batch * math.prod(self.geometry.out)

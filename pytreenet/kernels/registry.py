@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Literal
 
 from pytreenet.kernels.algorithms import folded, patches, taps, winograd, xla
-from pytreenet.kernels.llvm import depthwise, direct
-from pytreenet.kernels.llvm import winograd as compiled_winograd
+from pytreenet.kernels.llvm.conv import depthwise, direct
+from pytreenet.kernels.llvm.conv import winograd as compiled_winograd
 from pytreenet.kernels.problem import Problem
 
 Name = Literal["xla", "patches", "taps", "winograd", "folded"]

@@ -151,9 +151,9 @@ def test_gradients_keep_an_override_made_inside_the_function(backend):
 
 
 def test_an_override_that_does_not_apply_leaves_the_automatic_choice(backend):
-    automatic = chosen(stride=(2, 2))
+    automatic = chosen(dilation=(2, 2))
     with kernels.use_conv_algorithm("winograd"):
-        assert chosen(stride=(2, 2)) == automatic
+        assert chosen(dilation=(2, 2)) == automatic
 
 
 def test_an_override_stays_in_its_thread(backend):

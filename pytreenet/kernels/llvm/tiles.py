@@ -11,7 +11,10 @@ _MOST_ROWS = 12  # more would only lengthen the code: twelve sums keep both mult
 
 def tile_shape(p: Program, columns: int) -> tuple[int, int]:
     """The rows and columns of the best `Tile` for a result with so many columns."""
-    vectors = even_size(ceil_div(columns, p.width), p.registers // 8)
+    in_all = ceil_div(columns, p.width)
+    vectors = even_size(in_all, p.registers // 8)
+    if in_all % vectors and in_all % 3 == 0:  # three across is nearly as fast, and leaves no rest
+        vectors = 3
     # Besides the sums, registers hold a row of the right operand and one element of the left.
     rows = min(_MOST_ROWS, (p.registers - vectors - 1) // vectors)
     return rows, vectors * p.width

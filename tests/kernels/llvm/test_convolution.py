@@ -52,12 +52,13 @@ def assert_matches_lax(algorithm, x_shape, w_shape, options):
 def random_case(algorithm, seed):
     rng = random.Random(f"{algorithm} {seed}")
     rank, groups = (2, 1, 2, 3)[seed % 4], (1, 1, 3)[seed % 3]
-    most = 1 if algorithm == "winograd" else 3
+    is_winograd = algorithm == "winograd"
+    most_stride, most_dilation = (rng.choice((1, 1, 2, 3)), 1) if is_winograd else (3, 3)
     while True:
         options = {
-            "stride": tuple(rng.randint(1, most) for _ in range(rank)),
+            "stride": tuple(rng.randint(1, most_stride) for _ in range(rank)),
             "padding": tuple((rng.randint(-1, 4), rng.randint(-1, 4)) for _ in range(rank)),
-            "dilation": tuple(rng.choice((1, 1, most)) for _ in range(rank)),
+            "dilation": tuple(rng.choice((1, 1, most_dilation)) for _ in range(rank)),
             "groups": groups,
         }
         kernel = [rng.randint(1, 7 if rank < 3 else 3) for _ in range(rank)]
@@ -65,6 +66,9 @@ def random_case(algorithm, seed):
         inputs, outputs = (rng.choice((1, 3, 8, 16, 20, 33, 64, 83, 150)) for _ in range(2))
         x, w = (rng.randint(1, 5), groups * inputs, *size), (groups * outputs, inputs, *kernel)
         if any(n + low + high < 1 for n, (low, high) in zip(size, options["padding"], strict=True)):
+            continue
+        spare_taps = np.subtract(kernel, options["stride"])
+        if is_winograd and (spare_taps.min() < 0 or spare_taps.max() == 0):
             continue
         y = jax.eval_shape(partial(reference, **options), jnp.empty(x), jnp.empty(w))
         is_small = max(np.prod(y.shape) * np.prod(w[1:]), np.prod(x) * outputs) < 3e7
@@ -88,6 +92,8 @@ EITHER = {
     ),
     "large image": ((1, 2, 301, 1403), (3, 2, 3, 3), options_for(2)),
     "many channels": ((3, 300, 5, 4), (270, 300, 3, 3), options_for(2)),
+    "two outputs of many channels": ((2, 1100, 5, 7), (2, 1100, 3, 3), options_for(2)),
+    "three inputs, strided": ((2, 3, 17, 16), (37, 3, 4, 5), options_for(2, stride=(2, 3))),
     "whole vectors, no padding": ((2, 32, 26, 14), (16, 32, 3, 3), options_for(2, padding=NONE)),
 }
 STRIDED = {

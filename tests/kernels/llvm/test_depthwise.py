@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from pytreenet.kernels.geometry import Geometry
-from pytreenet.kernels.llvm import depthwise
+from pytreenet.kernels.llvm.conv import depthwise
 from pytreenet.kernels.llvm.target import AVX2, AVX512
 
 

@@ -30,6 +30,8 @@ class Transforms(NamedTuple):
 @functools.cache
 def transforms(tile: int, kernel: int) -> Transforms:
     """The matrices for `tile` outputs under `kernel` taps."""
+    if kernel == 1:
+        return Transforms(np.eye(tile), np.ones((tile, 1)), np.eye(tile))
     count = tile + kernel - 1
     points = [0.0] * (count % 2 == 0) + [s * a for a in _PAIRS[(count - 1) // 2] for s in (1, -1)]
 
@@ -42,6 +44,54 @@ def transforms(tile: int, kernel: int) -> Transforms:
     # Each row is scaled to end in 1, which saves a multiplication. The weights make up for it.
     scale = np.array([[row[np.flatnonzero(row)[-1]]] for row in inputs])
     return Transforms((inputs / scale).round(10), evaluation(kernel) * scale, evaluation(tile))
+
+
+class Axis(NamedTuple):
+    """Tile `i` transforms the source's pixels from `origin + i * step` on by these matrices."""
+
+    origin: int
+    step: int
+    matrices: Transforms
+
+
+class _Phase(NamedTuple):
+    """A plain correlation: result `writes[i]` is the sum of `taps[j]` times `reads[i + j]`."""
+
+    reads: range
+    taps: range
+    writes: range
+
+
+@functools.cache
+def along_axis(tile: int, kernel: int, stride: int, low: int, backward: bool) -> Axis:
+    """One axis of the forward pass, or with `backward` of the input gradient.
+
+    A stride splits either into as many phases, each with every `stride`-th tap and a stride of 1.
+    Each phase has its own points, and the matrices are those of all phases stacked.
+    """
+    phases = []
+    for first_tap in range(stride):
+        taps = range(first_tap, kernel, stride)
+        count = tile + len(taps) - 1
+        if backward:
+            # Output i sends to input `stride * i + tap - low`, so later taps read earlier outputs.
+            shift, pixel = divmod(taps[-1] - low, stride)
+            writes = range(pixel, stride * tile, stride)
+            phases.append(_Phase(range(-shift, count - shift), taps[::-1], writes))
+        else:
+            pixel = first_tap - low
+            phases.append(_Phase(range(pixel, pixel + stride * count, stride), taps, range(tile)))
+
+    origin = min(phase.reads[0] for phase in phases)
+    span = max(phase.reads[-1] for phase in phases) + 1 - origin
+    length, step = (stride * tile, tile) if backward else (tile, stride * tile)
+    inputs, weights, outputs = [], [], []
+    for phase in phases:
+        own = transforms(tile, len(phase.taps))
+        inputs.append(own.inputs @ np.eye(span)[[read - origin for read in phase.reads]])
+        weights.append(own.weights @ np.eye(kernel)[list(phase.taps)])
+        outputs.append(own.outputs @ np.eye(length)[list(phase.writes)])
+    return Axis(origin, step, Transforms(np.vstack(inputs), np.vstack(weights), np.vstack(outputs)))
 
 
 def _combination(factors: Matrix, values: Sequence[Vector]) -> Vector:

@@ -10,12 +10,11 @@ loaded once for a whole row of taps. Direct arithmetic, with the padding as zero
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from jax import Array
 
 from pytreenet.kernels.geometry import Geometry
-from pytreenet.kernels.llvm.depthwise_plan import (
+from pytreenet.kernels.llvm.conv.depthwise_plan import (
     Lanes,
     Plan,
     Span,
@@ -39,20 +38,21 @@ from pytreenet.kernels.llvm.values import (
     smaller,
     unravel,
 )
+from pytreenet.kernels.problem import Problem
 
 _SUMS_IN_FLIGHT = 8  # independent sums that it takes to keep both multipliers busy
 _WEIGHT_TASKS = 16  # about so many tasks share a weight gradient, each with its own partial sums
 
 
-def applies(role: str, problem: Any) -> bool:
+def applies(role: str, problem: Problem) -> bool:
     """Whether a group's channels fit in a vector."""
-    return bool(max(problem.inputs, problem.outputs) <= problem.target.width)
+    return max(problem.inputs, problem.outputs) <= problem.lanes
 
 
-def wins(role: str, problem: Any) -> bool:
+def wins(role: str, problem: Problem) -> bool:
     """Whether a vector holds several groups, where the direct kernel's holds only one."""
     results = problem.inputs if role == "input_grad" else problem.outputs
-    return bool(min(problem.geometry.groups, problem.target.width // results) > 1)
+    return min(problem.geometry.groups, problem.lanes // results) > 1
 
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import overload
 
 from pytreenet.kernels.geometry import Ints
 from pytreenet.kernels.llvm.memory import Buffer
@@ -11,6 +12,7 @@ from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import (
     Int,
     Truth,
+    Vector,
     ceil_div,
     even_size,
     larger,
@@ -21,13 +23,21 @@ from pytreenet.kernels.llvm.values import (
     within,
 )
 
+_PATCH = 65_536  # values in a patch, which stays in the second-level cache
+_FEWEST_WINDOWS = 96  # in a block, however large their patch is
+
 
 def strides_of(shape: Sequence[int], element: int = 1) -> Ints:
     """The distance between neighbours along each axis of a row-major array."""
     return tuple(element * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@overload
+def dot(position: Sequence[int], strides: Sequence[int]) -> int: ...
+@overload
+def dot(position: Sequence[Int], strides: Sequence[int]) -> Int: ...
 def dot(position: Sequence[Int], strides: Sequence[int]) -> Int:
+    """The offset of a position."""
     return sum(index * stride for index, stride in zip(position, strides, strict=True))
 
 
@@ -93,6 +103,22 @@ class Reach:
         return (windows[0], *((count - 1) * step + span for count, step, span in axes))
 
 
+def blocks_in_cache(grid: Ints, reach: Reach, chunk: int, most: int, multiple: int = 1) -> Blocks:
+    """Blocks of `most` windows, or of fewer if their patch would not stay in the cache."""
+    while True:
+        blocks = Blocks.cut(grid, most, multiple)
+        if most <= _FEWEST_WINDOWS or math.prod(reach.extent(blocks.shape)) * chunk <= _PATCH:
+            return blocks
+        most = most * 3 // 4
+
+
+def chunk_size(p: Program, channels: int, most: int) -> int:
+    """How many channels to take at a time: all, or an even share in whole vectors if it can be."""
+    if channels <= most or most < p.width:
+        return even_size(channels, most)
+    return even_size(ceil_div(channels, p.width), most // p.width) * p.width
+
+
 class Patch:
     """The pixels that a block reads from `source`, `(N, *size, C)`, for `chunk` of the channels.
 
@@ -129,6 +155,11 @@ class Patch:
     def window_offsets(self, shape: Sequence[int]) -> list[int]:
         """Where each window of a box starts, in row-major order."""
         return offsets_of(shape, self.window_strides)
+
+    def offset_of(self, pixel: Ints) -> int:
+        """How far from a window's start it reads, where the first window reads this pixel."""
+        axes = zip(pixel, self._reach.origin, strict=True)
+        return dot([index - origin for index, origin in axes], self.strides[1:])
 
     def load(self, corner: Sequence[Int], channel: Int, channels: int) -> None:
         """Bring in `channels` channels from `channel` on, for the block at this corner."""
@@ -177,6 +208,37 @@ class Patch:
             to, of = target.at(pixel * self._chunk), source.at(pixel * all_channels)
             for at, count in vectors_of(p, channels):
                 to.store(at, of.load(at, count), count)
+
+
+class Places:
+    """Places in a buffer, one for each row of a tile. Rows a constant apart share a register."""
+
+    def __init__(self, buffer: Buffer, offsets: Sequence[Int]) -> None:
+        bases: dict[str, Buffer] = {}
+        self._places: list[tuple[Buffer, int]] = []
+        for offset in offsets:
+            if isinstance(offset, int):
+                self._places.append((buffer, offset))
+                continue
+            if offset.name not in bases:
+                bases[offset.name] = buffer.at(offset - offset.constant)
+            self._places.append((bases[offset.name], offset.constant))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def at(self, row: int) -> Buffer:
+        base, constant = self._places[row]
+        return base.at(constant)
+
+    def reader(self, offset: Int) -> Callable[[int], Vector]:
+        """A function that broadcasts the element at `offset` in a row."""
+
+        def read(row: int) -> Vector:
+            base, constant = self._places[row]
+            return base.broadcast(offset + constant)
+
+        return read
 
 
 def offsets_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 from jax import Array
 
+from pytreenet.kernels.llvm.conv.windows import vectors_of
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import transpose
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
-from pytreenet.kernels.llvm.windows import vectors_of
 
 Span = tuple[Int, int]  # a start and a length
 

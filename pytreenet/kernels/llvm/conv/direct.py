@@ -1,0 +1,170 @@
+"""The compiled form of `patches`: a matrix product over windows that are never laid out as rows.
+
+`y[window, out] = sum(patch[window's offset + step's offset] * panel[step, out])`, where a step is
+a channel and a tap. Tables of offsets stand for any rank, stride and dilation. The input gradient
+is the same sum over y. In the weight gradient, windows and steps change places.
+
+It is direct arithmetic, and it is faster than any algorithm in JAX on every kind of shape.
+"""
+
+import math
+
+from jax import Array
+
+from pytreenet.kernels.geometry import Geometry, Ints, flipped
+from pytreenet.kernels.llvm.conv import weights
+from pytreenet.kernels.llvm.conv.direct_phases import WindowTable, divides_rows, phases_of, reach_of
+from pytreenet.kernels.llvm.conv.direct_products import AlongColumns, best_product
+from pytreenet.kernels.llvm.conv.direct_weight_grad import correlate
+from pytreenet.kernels.llvm.conv.windows import Blocks, Patch, Places, blocks_in_cache, dot
+from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.memory import Buffer
+from pytreenet.kernels.llvm.program import Program
+from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
+from pytreenet.kernels.problem import Problem
+
+_WINDOWS = 512  # windows in a block, over which packing a panel is spread
+_FEWEST_HALVED = 256  # a block of fewer windows is not halved just to make more tasks
+_COLUMNS = 256  # result channels in a task, over which copying a patch is spread
+_FEWEST_ROWS = 6  # a tile with fewer would keep the multipliers waiting
+_MOST_SPAN = 100_000  # pixels under one window, which a patch must hold
+
+
+def applies(role: str, problem: Problem) -> bool:
+    g = problem.geometry
+    return math.prod(g.span) <= _MOST_SPAN and math.prod(g.stride) <= _MOST_SPAN
+
+
+def wins(role: str, problem: Problem) -> bool:
+    return True
+
+
+def cycles(role: str, problem: Problem) -> float:
+    """A rough time for one group, for other algorithms to compare theirs with."""
+    g, lanes = problem.geometry, problem.lanes
+    channels, columns = problem.inputs, problem.outputs
+    if role == "input_grad" or (role == "weight_grad" and _mirrors(g, channels, columns, lanes)):
+        channels, columns = columns, channels
+    sizes = lanes, g.taps, channels, columns
+    product = AlongColumns if role == "weight_grad" else best_product(*sizes)
+    packing = 8  # packing the weights takes as long as this many windows
+    return (problem.windows + packing) * product.cycles(*sizes)
+
+
+def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
+    flat = _flattened(g, len(x))
+    source = x.reshape(-1, *flat.size, x.shape[-1])
+    y: Array = launch(_convolve, target, source, weights.as_stored(w), g=flat, backward=False)[0]
+    return y.reshape(len(x), *g.out, -1)
+
+
+def input_grad(y: Array, w: Array, g: Geometry, target: Target) -> Array:
+    flat = _flattened(g, len(y))
+    source = y.reshape(-1, *flat.out, y.shape[-1])
+    x: Array = launch(_convolve, target, source, weights.as_stored(w), g=flat, backward=True)[0]
+    return x.reshape(len(y), *g.size, -1)
+
+
+def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
+    if _mirrors(g, x.shape[-1] // g.groups, y.shape[-1] // g.groups, target.width):
+        return flipped(weight_grad(y, x, g.mirrored(), target), g.groups)
+    flat = _flattened(g, len(x))
+    x, y = x.reshape(-1, *flat.size, x.shape[-1]), y.reshape(-1, *flat.out, y.shape[-1])
+    return weights.from_stored(launch(correlate, target, x, y, g=flat)[0], g.kernel)
+
+
+def _mirrors(g: Geometry, inputs: int, outputs: int, lanes: int) -> bool:
+    """Whether x and y should change places in a weight gradient, to fill the vectors along y."""
+    as_it_is = inputs * ceil_div(outputs, lanes) * math.prod(g.out)
+    mirrored = outputs * ceil_div(inputs, lanes) * math.prod(g.size)
+    return max(g.stride) == 1 and outputs < lanes and mirrored < 0.75 * as_it_is
+
+
+def _flattened(g: Geometry, batch: int) -> Geometry:
+    """A pointwise convolution sees the whole batch as one row of pixels."""
+    if g.taps > 1 or max(g.stride) > 1 or any(edges != (0, 0) for edges in g.padding):
+        return g
+    return Geometry((batch * math.prod(g.size),), (1,), (1,), ((0, 0),), (1,), g.groups)
+
+
+class _Plan:
+    """How `_convolve` is cut up. A task computes some panels for one block of windows."""
+
+    def __init__(self, p: Program, source: Buffer, w: Buffer, g: Geometry, backward: bool) -> None:
+        self._p = p
+        self.channels, self.columns = w.shape[1], w.shape[0] // g.groups
+        if backward:
+            self.channels, self.columns = self.columns, self.channels
+        size, step = (g.size, (1,) * g.rank) if backward else (g.out, g.stride)
+        self.result = p.output((source.shape[0], *size, self.columns * g.groups))
+        self._phases = phases_of(g, backward)
+        self._reach = reach_of(self._phases, step)
+
+        sizes = g.taps, self.channels, self.columns
+        self.product = best_product(p.width, *sizes)(p, *sizes)
+        self._rows = self._tile_height()
+        grid = (source.shape[0], *self._phases[0].windows)
+        self.cycles = g.groups * math.prod(grid) * self.product.cycles(p.width, *sizes)
+        self.panels = ceil_div(self.columns, self.product.width)
+        self.blocks, self.panels_in_task = self._divide(grid, g.groups)
+
+        self.patch = Patch(p, source, self.blocks, self._reach, self.product.chunk, may_alias=True)
+        self.windows = WindowTable(
+            p, self._phases, self.blocks, self.patch, self.result, self._rows
+        )
+        self.product.list_steps(self._phases, self.patch)
+
+    def _tile_height(self) -> int:
+        """A somewhat lower tile is the faster if it divides the rows of the result."""
+        most = self.product.rows
+        heights = range(max(_FEWEST_ROWS, most * 3 // 5), most + 1)
+        return max((rows for rows in heights if divides_rows(rows, self._phases)), default=most)
+
+    def _divide(self, grid: Ints, groups: int) -> tuple[Blocks, int]:
+        """Large tasks repeat the least work, so they are halved only until there are enough."""
+        most, together = _WINDOWS, even_size(self.panels, _COLUMNS // self.product.width)
+        while True:
+            blocks = blocks_in_cache(grid, self._reach, self.product.chunk, most, self._rows)
+            tasks = groups * blocks.count * ceil_div(self.panels, together)
+            if tasks >= weights.tasks_for(self.cycles):
+                return blocks, together
+            if together > 1:
+                together = ceil_div(together, 2)
+            elif blocks.size >= _FEWEST_HALVED or (tasks % 2 and blocks.size > 4 * self._rows):
+                most = ceil_div(min(most, blocks.size), 2)
+            else:
+                return blocks, together
+
+    def multiply(
+        self, corner: tuple[Int, ...], patch: Buffer, result: Buffer, chunk: Int, columns: int
+    ) -> None:
+        """Multiply every window of a block by the panel."""
+        with self._p.loop(len(self._phases)) as phase:
+            count = self.windows.count(phase, corner)
+            with self._p.loop(count, step=self._rows) as window:
+                reads, writes = self.windows.tile(phase, window, count)
+                places = Places(patch, reads), Places(result, writes)
+                self.product.multiply(phase, chunk, *places, columns)
+
+
+def _convolve(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:
+    """The forward pass of x, or with `backward` the input gradient of y."""
+    plan = _Plan(p, source, w, g, backward)
+    product = plan.product
+    counts = plan.blocks.count, g.groups, ceil_div(plan.panels, plan.panels_in_task)
+    with p.tasks(*counts, cycles=plan.cycles) as (block, group, part):
+        corner = plan.blocks.corner(block)
+        group_weights = w.at(group * (w.size // g.groups))
+        result = plan.result.at(dot(corner, plan.windows.result_strides) + group * plan.columns)
+        first_panel = part * plan.panels_in_task
+        with p.loop(ceil_div(plan.channels, product.chunk)) as chunk:
+            channel = group * plan.channels + chunk * product.chunk
+            for _, count in p.block(chunk, plan.channels, product.chunk):
+                plan.patch.load(corner, channel, count)
+            patch = plan.patch.place(corner, channel)
+            with p.loop(plan.panels_in_task) as turn, p.when(first_panel + turn < plan.panels):
+                for column, columns in p.block(first_panel + turn, plan.columns, product.width):
+                    for channels in p.block(chunk, plan.channels, product.chunk):
+                        product.pack(group_weights, channels, (column, columns), backward)
+                    plan.multiply(corner, patch, result.at(column), chunk, columns)
