@@ -122,9 +122,12 @@ def _max_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tupl
     y = materialize(_max(x, g))
     parts = g.shifted(g.padded(x, fill=lowest(x)))
     inside = g.shifted(g.padded(jnp.ones((1, *g.size, 1), bool)))
-    winner = jnp.full(y.shape, -1, np.int32)
+    # The winner is not found by comparing with y. XLA may compute x once for y and again here,
+    # with other roundings, and then no tap would equal y.
+    winner, best = jnp.full(y.shape, -1, np.int32), jnp.full_like(y, lowest(x))
     for tap in reversed(range(g.taps)):
-        winner = jnp.where(((parts[tap] == y) & inside[tap]) | jnp.isnan(parts[tap]), tap, winner)
+        wins = ((parts[tap] >= best) & inside[tap]) | jnp.isnan(parts[tap])
+        winner, best = jnp.where(wins, tap, winner), jnp.maximum(best, parts[tap])
     return y, _collect(t, y, g, winner)
 
 

@@ -90,6 +90,21 @@ def test_a_nan_wins_and_padding_never_does(k):
     assert np.flatnonzero(pullback(jnp.ones_like(y))[0]).tolist() == [0, k]
 
 
+def test_every_window_has_a_winner_however_xla_rounds_the_input(jax_backend):
+    """Without optimisation, XLA rounds this norm differently in each loop that reads it."""
+    rng = np.random.default_rng(0)
+    x, (gain, shift) = rng.standard_normal((7, 33, 133), "f"), rng.standard_normal((2, 33), "f")
+    f = pool("max", (None, (2,), (1,), ((1, 0),), (1,)))
+
+    def loss(x, gain, shift):
+        y, _, _ = kernels.batch_norm(x, gain, shift, eps=1e-3)
+        return f(y).sum()
+
+    lowered = jax.jit(jax.grad(loss, 2)).lower(x, gain, shift)
+    program = lowered.compile({"xla_backend_optimization_level": 0})
+    np.testing.assert_array_equal(program(x, gain, shift), 7 * 133)
+
+
 def test_integers_can_be_pooled():
     x, case = -jnp.arange(1, 6).reshape(1, 1, 5), (None, (2,), (2,), ((1, 0),), (1,))
     assert pool("max", case)(x).ravel().tolist() == [-1, -2, -4]
