@@ -20,6 +20,16 @@ from pytreenet.kernels.operation import Arrays, Operation
 
 _DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
+# A kernel spends about as long on reading a weight as on multiplying it by so many rows.
+_ROWS_FOR_READING = 8
+
+# With fewer multiplications than this, a kernel saves too little to be worth compiling.
+_LEAST_WORK = 2**19
+
+# With fewer rows or outputs, XLA is faster at the gradients: it fuses them into what reads them.
+_FEWEST_ROWS = 8
+_FEWEST_OUTPUTS = 4
+
 
 @jax.jit
 def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -54,7 +64,7 @@ class _Dense(Operation):
 
     def pays(self, target: Target, members: int, *inputs: Any) -> bool:
         x, weight, _ = inputs
-        return bool(members * (_rows(x) + 8) * weight.size >= 2**19)
+        return bool(members * (_rows(x) + _ROWS_FOR_READING) * weight.size >= _LEAST_WORK)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
         x, weight, bias = inputs
@@ -74,26 +84,35 @@ class _Dense(Operation):
         dy = cotangents[0].astype(jnp.float32)
         if self.relu:
             dy = jnp.where(results[0] > 0, dy, 0)
-        found = dense_gradients(target, dy, x, weight, wanted)
+        found = dense_gradients(target, dy, x, weight, wanted, has_zeros=self.relu)
         return [
             d.astype(v.dtype) if w else None for d, v, w in zip(found, inputs, wanted, strict=True)
         ]
 
 
 def dense_gradients(
-    target: Target, dy: Array, x: Array, weight: Array, wanted: tuple[bool, ...]
+    target: Target,
+    dy: Array,
+    x: Array,
+    weight: Array,
+    wanted: tuple[bool, ...],
+    has_zeros: bool = False,
 ) -> Arrays:
     """The `wanted` gradients of x, the weight and the bias, in float32, for an `Operation`."""
     of_x, of_weight, of_bias = wanted
     dx = d_weight = d_bias = None
     leading = tuple(range(dy.ndim - 1))
-    if of_weight and _rows(x) < 4:  # XLA fuses so short a sum into whatever reads it
-        d_weight = jnp.tensordot(dy, x.astype(dy.dtype), (leading, leading))
-        of_weight = False
+    if _rows(x) < _FEWEST_ROWS or len(weight) < _FEWEST_OUTPUTS:
+        if of_weight:
+            d_weight, of_weight = jnp.tensordot(dy, x.astype(dy.dtype), (leading, leading)), False
+        if of_x and weight.dtype == dy.dtype:  # XLA would first widen all of a narrow weight
+            dx, of_x = jnp.tensordot(dy, weight, 1), False
     if of_x or of_weight:
         operands = weight if of_x else None, x if of_weight else None
-        found = launch(compiled.gradients, target, dy, *operands, of_bias=of_bias)
-        dx = found.pop(0) if of_x else None
+        found = launch(
+            compiled.gradients, target, dy, *operands, of_bias=of_bias, has_zeros=has_zeros
+        )
+        dx = found.pop(0) if of_x else dx
         d_weight = found.pop(0) if of_weight else d_weight
         d_bias = found.pop(0) if found else None
     return dx, d_weight, dy.sum(leading) if of_bias and d_bias is None else d_bias

@@ -1,22 +1,25 @@
 """The products of a dense layer: `y = x @ weight.T + bias`, and its gradients.
 
-There are two methods. That of `products.py` copies the right operand into panels, and sweeps
+The method of `products.py` copies the right operand into panels, and sweeps
 register tiles of the result over them. `by_dots` copies nothing, and is for results with too few
-rows to pay for that copy, or too few columns to fill a tile.
+rows to pay for that copy, or too few columns to fill a tile. Behind a ReLU, the gradients go to
+`sparse.py`, which skips zeros.
 
-Both are direct arithmetic in float32. The weight is widened as it is loaded, whatever its dtype.
+All are direct arithmetic in float32. The weight is widened as it is loaded, whatever its dtype.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 
-from pytreenet.kernels.llvm import functions
+from pytreenet.kernels.llvm import functions, sparse
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.products import TASK_CYCLES, Matrix, multiply, multiply_columns
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Vector, ceil_div, even_size, round_up, smaller
 
 _MOST_TASKS = 64  # of `by_dots`, whose tasks cost nothing to start
+_LINE = 64  # bytes in a cache line
 
 
 def by_panels(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu: bool) -> None:
@@ -26,16 +29,34 @@ def by_panels(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, rel
 
 
 def gradients(
-    p: Program, dy: Buffer, weight: Buffer | None, x: Buffer | None, *, of_bias: bool
+    p: Program,
+    dy: Buffer,
+    weight: Buffer | None,
+    x: Buffer | None,
+    *,
+    of_bias: bool,
+    has_zeros: bool = False,
 ) -> None:
-    """`dy @ weight` if there is a weight. Then, if there is an x, `dy.T @ x` and `dy.sum(0)`."""
+    """`dy @ weight` if there is a weight. Then, if there is an x, `dy.T @ x` and `dy.sum(0)`.
+
+    `has_zeros` says that much of `dy` is likely to be zero. It is only a hint, for speed.
+    """
     outputs = dy.shape[-1]
     if weight is not None:
         dx = p.output((*dy.shape[:-1], weight.shape[1]))
-        multiply(p, dx, Matrix(dy), Matrix(weight), bias=None, relu=False)
+        left, right = Matrix(dy), Matrix(weight)
+        if has_zeros and sparse.suits(p, left, right):
+            sparse.multiply(p, dx, None, left, right)
+        else:
+            multiply(p, dx, left, right, bias=None, relu=False)
     if x is not None:
         d_weight = p.output((outputs, x.shape[-1]))
-        multiply_columns(p, d_weight, p.output((outputs,)) if of_bias else None, dy, x)
+        d_bias = p.output((outputs,)) if of_bias else None
+        left, right = Matrix(dy, transposed=True), Matrix(x)
+        if has_zeros and sparse.suits(p, left, right):
+            sparse.multiply(p, d_weight, d_bias, left, right)
+        else:
+            multiply_columns(p, d_weight, d_bias, dy, x)
 
 
 def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu: bool) -> None:
@@ -45,9 +66,10 @@ def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu:
     """
     (outputs, depth), rows = weight.shape, Matrix(x).shape[0]
     y = p.output((*x.shape[:-1], outputs))
-    # Besides the sums, registers hold a vector of each row and one of the weight.
-    tile_rows = even_size(rows, 4 if p.registers > 16 else 3)
-    tile_outputs = even_size(outputs, min(8, (p.registers - 1) // tile_rows - 1))
+    tile_rows = even_size(rows, 4)
+    # Besides the sums, registers hold the vectors of a tile's shorter side, and one more.
+    fitting = [n for n in range(1, 9) if tile_rows * n + min(tile_rows, n) < p.registers]
+    tile_outputs = even_size(outputs, max(fitting))
     cycles = ceil_div(depth, p.width) * (rows * outputs / 2 + 4 * (rows + outputs))
     tasks = max(1, min(_MOST_TASKS, int(2 * cycles // TASK_CYCLES)))
     band = round_up(ceil_div(rows, tasks if rows > outputs else 1), tile_rows)
@@ -71,14 +93,20 @@ def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu:
 def _dots(p: Program, x: Buffer, weight: Buffer, rows: int, outputs: int) -> list[Vector]:
     """For each of some rows of x, a vector of its dot products with some rows of the weight."""
     depth = weight.shape[1]
+    following, line_size = weight.at(outputs * depth), _LINE // weight.dtype.itemsize
     sums = [[p.variable() for _ in range(outputs)] for _ in range(rows)]
+    pairs = [*itertools.product(range(rows), range(outputs))]
+    if rows < outputs:  # the shorter side is the one that stays in registers
+        pairs.sort(key=lambda pair: pair[1])
     for at, count in p.blocks(depth, p.width):
-        values = [x.load(at + row * depth, count) for row in range(rows)]
-        for output in range(outputs):
-            factor = weight.load(at + output * depth, count)
-            weight.prefetch(at + (output + outputs) * depth)
-            for value, running in zip(values, sums, strict=True):
-                running[output].value = value.intrinsic("fma", factor, running[output].value)
+        # With one row, the loads run far enough ahead by themselves.
+        for line in range(0, outputs * p.width, line_size) if rows > 1 else ():
+            following.prefetch(at * outputs + line)
+        values = functools.cache(x.at(at).load)  # each vector is loaded when it is first needed
+        factors = functools.cache(weight.at(at).load)
+        for row, output in pairs:
+            value, factor = values(row * depth, count), factors(output * depth, count)
+            sums[row][output].value = value.intrinsic("fma", factor, sums[row][output].value)
     return [_sum_of_each(p, [each.value for each in row]) for row in sums]
 
 

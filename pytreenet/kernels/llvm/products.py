@@ -26,9 +26,9 @@ from pytreenet.kernels.llvm.values import (
 )
 
 TASK_CYCLES = 40_000  # a smaller task is not worth handing to another thread
+LINE = 16  # float32 in a cache line
+AHEAD = 8  # rows that a copy asks for early: the processor cannot foresee such long strides
 
-_LINE = 16  # float32 in a cache line
-_AHEAD = 8  # rows that a copy asks for early: the processor cannot foresee such long strides
 _WIDEST_GROUP = 128
 _LONGEST_STEP = 256  # the panels of a group then take 128 KB
 _TALLEST_BAND = 512
@@ -190,7 +190,7 @@ class _Product:
         # A spare row here, and an odd number of lines below, keep rows in different cache sets.
         self.panels = p.private(cut.group // cut.tile_columns, cut.step + 1, cut.tile_columns)
         if left.transposed:
-            stride = (ceil_div(cut.band, _LINE) | 1) * _LINE
+            stride = (ceil_div(cut.band, LINE) | 1) * LINE
             self.band, self.band_sums = p.private(cut.step, stride), p.private(stride)
 
     def write(self, results: Buffer, row_sums: Buffer | None) -> None:
@@ -240,7 +240,7 @@ class _Product:
         with p.loop(length) as row:
             for panel, column, width in self.each_panel(group):
                 source, target = self.right.at(k + row, column), panel.at(row * cut.tile_columns)
-                source.buffer.prefetch(_AHEAD * source.stride)
+                source.buffer.prefetch(AHEAD * source.stride)
                 source.pack(p, target, cut.tile_columns, 1, width)
 
     def pack_left(self, corner: Matrix, band: Int, length: Int, add_up: bool) -> Matrix:
@@ -250,7 +250,7 @@ class _Product:
             with p.loop(length) as k:
                 source, target = corner.at(0, k).buffer, copy.at(0, k).buffer
                 for row, count in p.blocks(height, p.width):
-                    source.prefetch(row + _AHEAD * corner.stride)
+                    source.prefetch(row + AHEAD * corner.stride)
                     value = source.load(row, count)
                     target.store(row, value)
                     if add_up:
@@ -262,7 +262,7 @@ class _Product:
         for panel, column, width in self.each_panel(group):
             tile = Tile(self.p, height, width)
             places = [rows.at(column + row * self.columns) for row in range(height)]
-            for place, line in itertools.product(places, range(0, width, _LINE)):
+            for place, line in itertools.product(places, range(0, width, LINE)):
                 place.prefetch(line)
             add_products(self.p, tile, left, panel, self.cut.tile_columns, step.length)
             self.store(tile, places, column, step)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from pytreenet import kernels, nn
-from pytreenet.kernels.llvm import dense
+from pytreenet.kernels.llvm import dense, sparse
 from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.products import Matrix
 from pytreenet.nn import functional as F
 
 
@@ -50,6 +51,39 @@ def test_nan_and_infinity_reach_only_their_own_results(checked, kernel):
     with np.errstate(invalid="ignore"):
         expected = np.maximum((x[:, None] * w).sum(-1), 0)
     assert_close(launch(kernel, checked, x, w, None, relu=True), [expected])
+
+
+def skipping_zeros(p, dy, w, x):
+    """The gradients of a layer, at any size."""
+    sparse.multiply(p, p.output(x.shape), None, Matrix(dy), Matrix(w))
+    results = p.output(w.shape), p.output(w.shape[:1])
+    sparse.multiply(p, *results, Matrix(dy, transposed=True), Matrix(x))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (64, 128, 32), (271, 70, 150), (69, 601, 263)]
+)
+def test_skipping_zeros_matches_numpy(checked, rows, inputs, outputs):
+    x, w, dy = normal((rows, inputs), (outputs, inputs), (rows, outputs))
+    dy[dy < 0], dy[1::7], dy[:, 3::9], dy[2::11] = 0, 0, -0.0, -1.5  # some rows empty, some full
+    assert_close(launch(skipping_zeros, checked, dy, w, x), [dy @ w, dy.T @ x, dy.sum(0)])
+
+
+def test_a_zero_times_nan_or_infinity_is_not_skipped(checked):
+    x, w, dy = normal((70, 150), (75, 150), (70, 75))
+    dy[dy < 0], dy[5, 63], dy[69, 74] = 0, np.nan, np.inf
+    x[69, 149], x[0, 3], w[74, 140], w[31, 0] = np.inf, np.nan, np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = (dy[..., None] * w).sum(1), (dy[..., None] * x[:, None]).sum(0), dy.sum(0)
+    assert_close(launch(skipping_zeros, checked, dy, w, x), expected)
+
+
+def test_the_gradients_behind_a_relu_skip_its_zeros(compiled, monkeypatch):
+    calls, multiply = [], sparse.multiply
+    monkeypatch.setattr(sparse, "multiply", lambda *each: calls.append(multiply(*each)))
+    arrays = normal((2, 67, 260), (130, 260), 130)
+    assert_close(jax.jit(gradient(ours))(*arrays), jax.jit(gradient(theirs))(*arrays))
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 2), ("bfloat16", 70), ("float16", 37)])
@@ -131,6 +165,13 @@ def test_small_layers_use_the_kernels_only_in_a_large_ensemble(compiled):
     x, w, b = normal((16, 32), (64, 32, 32), (64, 32))
     assert kernel_calls(gradient(ours), x, w[0], b[0]) == 0
     assert kernel_calls(jax.vmap(gradient(ours), (None, 0, 0)), x, w, b) == 2
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 250), (1100, 2)])
+def test_the_gradients_of_a_thin_product_are_left_to_xla(compiled, rows, outputs):
+    arrays = normal((rows, 260), (outputs, 260), outputs)
+    assert_close(jax.jit(gradient(ours))(*arrays), jax.jit(gradient(theirs))(*arrays))
+    assert kernel_calls(gradient(ours), *arrays) == 1
 
 
 def test_a_product_can_be_transposed_in_either_operand(compiled):
