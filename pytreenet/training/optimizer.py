@@ -14,6 +14,7 @@ from pytreenet.core.meshes import mapped_alike
 from pytreenet.core.module import Module
 from pytreenet.core.static import Static
 from pytreenet.core.walking import leaves
+from pytreenet.kernels.updates import updated
 from pytreenet.training.members import is_ensemble
 
 M = TypeVar("M", bound=Module)
@@ -79,11 +80,14 @@ class Optimizer(Module):
         rows = {k: v for k, v in extra.items() if getattr(v, "shape", ())[:1] == size}
 
         def update(own: Any, gradients: Any, state: Any, rows: Any) -> Any:
-            updates, state = self.tx.update(gradients, state, own, **extra | rows)
-            return optax.apply_updates(own, updates), state
+            def apply_rule(own: Any, state: Any) -> tuple[Any, Any]:
+                updates, state = self.tx.update(gradients, state, own, **extra | rows)
+                return optax.apply_updates(own, updates), state
 
-        updated, state = self._mapped(update)(own, gradients, self.state, rows)
-        model = model.with_arrays(dict(zip(parameters, map(updated.get, own), strict=True)))
+            return updated(apply_rule, own, state)
+
+        new, state = self._mapped(update)(own, gradients, self.state, rows)
+        model = model.with_arrays(dict(zip(parameters, map(new.get, own), strict=True)))
         warn_if_discarded("step", "opt, model", "opt")
         return self.replace(optax=_hold(state)), model
 

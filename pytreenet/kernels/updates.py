@@ -1,0 +1,144 @@
+"""Run an optimizer's arithmetic on a convolution's weights as one compiled kernel.
+
+XLA vectorises a loop along its last axis. In PyTorch's layout that is a kernel's side, such as 3,
+so Adam's roots and quotients would be taken one number at a time. Here the update is traced, the
+elementwise operations behind each such weight are read off the jaxpr, and a kernel computes them.
+Whatever else the rule does, such as clipping by a norm, stays with XLA and feeds the kernel.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+
+from pytreenet.kernels.fusing import is_staging
+from pytreenet.kernels.llvm.elementwise import ON_ARRAYS, Formula, elementwise
+from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.steps import Step, usable_target
+
+Parameters = TypeVar("Parameters")
+State = TypeVar("State")
+
+_FEWEST_ELEMENTS = 32_768  # a smaller weight would not repay the time to compile
+_SHORTEST_AXIS = 8  # that XLA vectorises well
+_SLOW_OPERATIONS = {"div", "sqrt", "rsqrt"}
+
+
+def updated(
+    update: Callable[[Parameters, State], tuple[Parameters, State]],
+    parameters: Parameters,
+    state: State,
+) -> tuple[Parameters, State]:
+    """`update(parameters, state)`, which gives the next parameters and state."""
+    weights = {i: x for i, x in enumerate(jax.tree.leaves(parameters)) if _has_short_rows(x)}
+    target = usable_target(*weights.values()) if weights and is_staging() else None
+    if target is None:
+        return update(parameters, state)
+
+    traced, shapes = jax.make_jaxpr(update, return_shape=True)(parameters, state)
+    graph = _Graph(traced.jaxpr)
+    parts = [part for number in weights if (part := graph.part_behind(number)) is not None]
+    # JAX drops the operations that the kernels replace, since nothing reads their results.
+    wanted = [*traced.jaxpr.outvars, *(value for part in parts for value in part.inputs)]
+    unnamed = traced.jaxpr.debug_info._replace(result_paths=None)
+    longer = ClosedJaxpr(traced.jaxpr.replace(outvars=wanted, debug_info=unnamed), traced.consts)
+    values = iter(jaxpr_as_fun(longer)(*jax.tree.leaves((parameters, state))))
+
+    results = [next(values) for _ in traced.jaxpr.outvars]
+    for part in parts:
+        inputs = [next(values) for _ in part.inputs]
+        found = _Update(part.formula, target)(*inputs, results=[results[i] for i in part.outputs])
+        for number, value in zip(part.outputs, found, strict=True):
+            results[number] = value
+    next_ones: tuple[Parameters, State] = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return next_ones
+
+
+def _has_short_rows(x: Any) -> bool:
+    kind = jax.typeof(x)
+    if kind.dtype != "float32" or not kind.sharding.mesh.empty or usable_target(x) is None:
+        return False
+    sizes = [size for size in kind.shape if size > 1]
+    return bool(kind.size >= _FEWEST_ELEMENTS and sizes[-1] < _SHORTEST_AXIS)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A formula that gives the jaxpr's outputs with these numbers, from these values in it."""
+
+    formula: Formula
+    inputs: list[Var | Literal]
+    outputs: list[int]
+
+
+class _Graph:
+    """A jaxpr whose outputs are the next values of its inputs."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._jaxpr = jaxpr
+        self._order = {eqn.outvars[0]: i for i, eqn in enumerate(jaxpr.eqns) if _operation(eqn)}
+        outputs = enumerate(jaxpr.outvars)
+        self._outputs = {value: i for i, value in outputs if isinstance(value, Var)}
+
+    def part_behind(self, output: int) -> _Part | None:
+        """The elementwise operations that lead to an output, if any of them is slow in XLA."""
+        eqns = self._eqns_behind(self._jaxpr.outvars[output])
+        if not any(_operation(eqn) in _SLOW_OPERATIONS for eqn in eqns):
+            return None
+        # Values go by `id`, since a literal cannot be hashed.
+        computed = {id(eqn.outvars[0]): eqn.outvars[0] for eqn in eqns}
+        inputs = {id(x): x for eqn in eqns for x in eqn.invars if id(x) not in computed}
+        numbers = {key: number for number, key in enumerate([*inputs, *computed])}
+
+        terms = []
+        for eqn in eqns:
+            terms.append((_operation(eqn) or "", tuple(numbers[id(x)] for x in eqn.invars)))
+        outputs = [self._outputs[value] for value in computed.values() if value in self._outputs]
+        results = []
+        for number in outputs:
+            new = self._jaxpr.outvars[number]
+            old = self._jaxpr.invars[number] if number < len(self._jaxpr.invars) else None
+            is_replaced = old is not None and id(old) in inputs and old.aval.shape == new.aval.shape
+            results.append((numbers[id(new)], numbers[id(old)] if is_replaced else None))
+        return _Part(Formula(tuple(terms), tuple(results)), [*inputs.values()], outputs)
+
+    def _eqns_behind(self, result: Var | Literal) -> list[JaxprEqn]:
+        """Those that a kernel can compute, in the jaxpr's order."""
+        found: set[int] = set()
+        waiting = [result]
+        while waiting:
+            value = waiting.pop()
+            position = self._order.get(value) if isinstance(value, Var) else None
+            if position is not None and position not in found:
+                found.add(position)
+                waiting += self._jaxpr.eqns[position].invars
+        return [self._jaxpr.eqns[position] for position in sorted(found)]
+
+
+def _operation(eqn: Any) -> str | None:
+    """The name of what an equation does, if it takes float32 arrays of one shape, and scalars."""
+    name: str = eqn.primitive.name
+    if name == "integer_pow" and eqn.params["y"] == 2:
+        name = "square"
+    if name not in ON_ARRAYS:
+        return None
+    result = eqn.outvars[0].aval
+    kinds = [result, *(x.aval for x in eqn.invars)]
+    fits = all(kind.dtype == "float32" and kind.shape in ((), result.shape) for kind in kinds)
+    return name if fits and result.shape else None
+
+
+@dataclass(frozen=True)
+class _Update(Step):
+    formula: Formula
+    target: Target
+
+    def plain(self, *inputs: Any) -> list[Array]:
+        return [*self.formula.evaluate(inputs, ON_ARRAYS)]
+
+    def compiled(self, *inputs: Any) -> list[Array]:
+        return [*launch(elementwise, self.target, *inputs, formula=self.formula)]
