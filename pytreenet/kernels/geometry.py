@@ -25,6 +25,20 @@ class Geometry:
     dilation: Ints
     groups: int = 1
 
+    def __post_init__(self) -> None:
+        """A compiled kernel trusts these numbers to keep it within its arrays."""
+        given = self.kernel, self.stride, self.padding, self.dilation
+        if any(len(each) != self.rank for each in given):
+            raise ValueError(
+                f"Expected a window, stride, padding and dilation with one entry for each of the "
+                f"input's {self.rank} spatial axes, got {given}."
+            )
+        if any(step < 1 for step in (*self.stride, *self.dilation)):
+            raise ValueError(
+                f"Expected a stride and a dilation of at least 1, got {self.stride} and "
+                f"{self.dilation}."
+            )
+
     @property
     def rank(self) -> int:
         """The number of spatial axes."""

@@ -32,8 +32,9 @@ class Problem:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether the numbers are real and floating, and no size is symbolic or zero."""
-        sizes = (self.batch, self.inputs, self.outputs, *self.geometry.size, *self.geometry.out)
+        """Whether the numbers are real and floating, and every size is known and positive."""
+        g = self.geometry
+        sizes = (self.batch, self.inputs, self.outputs, *g.size, *g.out, *g.kernel)
         known = all(isinstance(n, int) and n > 0 for n in sizes)
         return known and bool(jnp.issubdtype(self.dtype, jnp.floating))
 

@@ -1,5 +1,6 @@
 """Stream through a channels-last array with full vectors, however few its channels are."""
 
+import math
 from collections.abc import Iterator
 
 from pytreenet.kernels.llvm.memory import Buffer
@@ -10,6 +11,7 @@ _LONGEST_ROW = 256  # unless one pixel is longer
 _ELEMENTS_IN_A_TASK = 32_768
 _FEWEST_ROWS_IN_A_TASK = 8
 _MOST_TASKS = 32  # each has a row of partial sums, and one thread adds those up
+_SHORT_SUM = 1024  # rows
 
 
 class Rows:
@@ -31,7 +33,8 @@ class Rows:
             _FEWEST_ROWS_IN_A_TASK,
             ceil_div(self._rows, _MOST_TASKS),
         )
-        self._share = even_size(self._rows, share)
+        # Rounding errors grow with the length of a sum, so a huge one is cut into more tasks.
+        self._share = even_size(self._rows, min(share, max(_SHORT_SUM, math.isqrt(self.pixels))))
         self.tasks = ceil_div(self._rows, self._share)
         self.vectors = self._rows * ceil_div(self._length, p.width)
         self._table_size = round_up(self._length, 16)  # so that tasks share no cache line

@@ -283,3 +283,11 @@ def test_an_empty_batch_has_an_empty_result_and_no_gradient(checked):
     )
     assert y.shape == (0, 3, 2, 3)
     np.testing.assert_array_equal(dbias, 0)
+
+
+def test_the_gradient_of_a_bias_stays_accurate_over_millions_of_pixels(compiled):
+    pixels = 2_000_003  # a prime, so that no two pixels share a vector
+    x = jnp.zeros((1, 1, pixels))
+    gradient = jax.jit(lambda b: jax.vjp(lambda b: add_bias(x, b), b)[1](x + 0.1)[0])
+    assert "@pytreenet_channelwise_gradient" in gradient.lower(jnp.zeros(1)).as_text()
+    np.testing.assert_allclose(gradient(jnp.zeros(1)), 0.1 * pixels, rtol=3e-5)

@@ -142,3 +142,21 @@ def test_members_are_one_call_for_each_map(checked, algorithm, axes):
         for actual, expected in zip(ours(x, w, dy), theirs(x, w, dy), strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-3)
     assert text.count("custom_call @pytreenet_") == 3 and "stablehlo.while" not in text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"dilation": (-1, 1)}, "at least 1"),
+        ({"dilation": (1, 0)}, "at least 1"),
+        ({"stride": (0, 1)}, "at least 1"),
+        ({"stride": (1,)}, "2 spatial axes"),
+    ],
+)
+def test_impossible_windows_are_refused_before_any_kernel_runs(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        kernels.conv(normal(0, 1, 2, 5, 5), normal(1, 3, 2, 3, 3), **options_for(2, **change))
+    options = options_for(2, **change)
+    del options["groups"]
+    with pytest.raises(ValueError, match=cause):
+        kernels.max_pool(normal(0, 1, 2, 5, 5), window=(2, 2), **options)
