@@ -15,7 +15,7 @@ from pytreenet.kernels.llvm.conv.windows import (
     Places,
     blocks_in_cache,
     chunk_size,
-    vectors_of,
+    length_of,
 )
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
@@ -31,13 +31,14 @@ _WINDOWS_IN_A_PART = 256  # fewer would not repay adding up the parts
 
 
 class _Panel:
-    """The running sums for `chunk` inputs and `width` outputs."""
+    """The running sums for `chunk` inputs and a panel's share of the `outputs`."""
 
     def __init__(
         self, p: Program, phase: Phase, blocks: Blocks, patch: Patch, chunk: int, outputs: int
     ) -> None:
-        most_rows, width = tile_shape(p, outputs)
-        self._p, self._width, self._steps = p, width, chunk * len(phase.taps)
+        most_rows, self._tile_width = tile_shape(p, outputs)
+        self._is_whole, width = outputs % self._tile_width == 0, weights.panel_width(p, outputs)
+        self._p, self._steps = p, chunk * len(phase.taps)
         self._rows = even_size(self._steps, min(most_rows, _MOST_ROWS))
         # A tile's rows are neighbouring channels under one tap, so that they share a cache line.
         # The rows that fill up the last tile are summed into a spare row of the panel.
@@ -48,28 +49,33 @@ class _Panel:
         self._reads = p.table(reads + [0] * spare)
         self._writes = p.table(writes + [len(steps) * width] * spare)
         self._windows = p.table(patch.window_offsets(blocks.shape))
-        self._y = p.private(blocks.size, width)
+        self._y = p.private(blocks.size, self._tile_width)
         self.sums = p.private(len(steps) + 1, width)
 
-    def load_y(self, y: Buffer, windows: Int, columns: int) -> None:
-        """Bring together the outputs of a block that belong to this panel."""
-        with self._p.loop(windows) as window:
-            for at, count in vectors_of(self._p, columns):
-                self._y.store(window * self._width + at, y.load(window * y.shape[-1] + at, count))
-
-    def add(self, patch: Buffer, windows: Int) -> None:
-        """Add a block's products. They are summed from zero, which keeps a long sum accurate."""
-        p, rows = self._p, range(self._rows)
-        with p.loop(self._steps, step=self._rows) as step:
-            left = Places(patch, [self._reads.integer(step + row) for row in rows])
-            tile = Tile(p, self._rows, self._width)
+    def add(self, patch: Buffer, y: Buffer, windows: Int, columns: Int) -> None:
+        """Add a block's products, for so many columns of y."""
+        p, width = self._p, self._tile_width
+        with p.loop(columns, step=width) as column:
             with p.loop(windows) as window:
-                right = self._y.at(window * self._width)
-                tile.add_product(left.reader(self._windows.integer(window)), right)
-            for row in rows:
-                running = self.sums.at(self._writes.integer(step + row))
-                for at, _, value in tile.row(row):
-                    running.store(at, running.load(at) + value)
+                row = y.at(window * y.shape[-1] + column)
+                for at in range(0, width, p.width):
+                    lanes = None if self._is_whole else columns - column - at
+                    self._y.store(window * width + at, row.load(at, lanes))
+            with p.loop(self._steps, step=self._rows) as step:
+                self._add_tile(patch, windows, step, column)
+
+    def _add_tile(self, patch: Buffer, windows: Int, step: Int, column: Int) -> None:
+        """The block is summed from zero, which keeps the error of a long sum small."""
+        p, rows = self._p, range(self._rows)
+        left = Places(patch, [self._reads.integer(step + row) for row in rows])
+        tile = Tile(p, self._rows, self._tile_width)
+        with p.loop(windows) as window:
+            right = self._y.at(window * self._tile_width)
+            tile.add_product(left.reader(self._windows.integer(window)), right)
+        for row in rows:
+            running = self.sums.at(self._writes.integer(step + row) + column)
+            for at, _, value in tile.row(row):
+                running.store(at, running.load(at) + value)
 
 
 def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
@@ -77,9 +83,9 @@ def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
     inputs, outputs, grid = x.shape[-1] // g.groups, y.shape[-1] // g.groups, y.shape[:-1]
     (phase,) = phases_of(g, backward=False)
     reach = reach_of([phase], g.stride)
-    _, width = tile_shape(p, outputs)
+    width, (_, tile_width) = weights.panel_width(p, outputs), tile_shape(p, outputs)
     chunk = chunk_size(p, inputs, min(_MOST_CHANNELS, _SUMS // (g.taps * width)))
-    blocks = blocks_in_cache(grid, reach, chunk, min(_MOST_WINDOWS, _BLOCK_OF_Y // width))
+    blocks = blocks_in_cache(grid, reach, chunk, min(_MOST_WINDOWS, _BLOCK_OF_Y // tile_width))
     # A last chunk that is short is multiplied as a whole one, which only a copy can bear.
     patch = Patch(p, x, blocks, reach, chunk, may_alias=inputs % chunk == 0)
     panel = _Panel(p, phase, blocks, patch, chunk, outputs)
@@ -98,10 +104,9 @@ def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
             windows = blocks.windows(corner)
             for _, count in p.block(in_block, inputs, chunk):
                 patch.load(corner, channel, count)
-            first_pixel = y.at(ravel(corner, grid) * y.shape[-1] + group * outputs)
-            for column, columns in p.block(out_block, outputs, width):
-                panel.load_y(first_pixel.at(column), windows, columns)
-            panel.add(patch.place(corner, channel), windows)
+            first = y.at(ravel(corner, grid) * y.shape[-1] + group * outputs + out_block * width)
+            length = length_of(out_block, outputs, width)
+            panel.add(patch.place(corner, channel), first, windows, length)
         for channels in p.block(in_block, inputs, chunk):
             for column, columns in p.block(out_block, outputs, width):
                 gradient.store(part, panel.sums, channels, (group * outputs + column, columns))

@@ -13,11 +13,12 @@ from jax import Array
 from pytreenet.kernels.llvm.conv.windows import vectors_of
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
-from pytreenet.kernels.llvm.tiles import transpose
+from pytreenet.kernels.llvm.tiles import tile_shape, transpose
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
 
 Span = tuple[Int, int]  # a start and a length
 
+COLUMNS = 64  # of a wide panel, over which preparing a block's input is spread
 _CYCLES_IN_A_TASK = 50_000  # with less, handing out the tasks would cost more than it saves
 _ENOUGH_TASKS = 8
 
@@ -25,6 +26,12 @@ _ENOUGH_TASKS = 8
 def tasks_for(cycles: float) -> int:
     """How many tasks it is worth making smaller ones for. It is one or an even number."""
     return max(1, min(_ENOUGH_TASKS, int(cycles // (2 * _CYCLES_IN_A_TASK)) * 2))
+
+
+def panel_width(p: Program, columns: int) -> int:
+    """The columns of a wide panel, for a result with so many: a whole number of register tiles."""
+    _, width = tile_shape(p, columns)
+    return even_size(ceil_div(columns, width), COLUMNS // width) * width
 
 
 def as_stored(w: Array) -> Array:

@@ -119,6 +119,13 @@ def chunk_size(p: Program, channels: int, most: int) -> int:
     return even_size(ceil_div(channels, p.width), most // p.width) * p.width
 
 
+def length_of(block: Int, total: int, size: int) -> Int:
+    """The length of the block with this number, where `total` is cut into blocks of `size`."""
+    if total <= size or total % size == 0:
+        return min(total, size)
+    return smaller(size, total - block * size)
+
+
 class Patch:
     """The pixels that a block reads from `source`, `(N, *size, C)`, for `chunk` of the channels.
 

@@ -16,11 +16,10 @@ from jax import Array
 from pytreenet.kernels.algorithms.winograd import may_be_causal, most_points
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import direct, weights
-from pytreenet.kernels.llvm.conv.windows import Blocks, Reach, dot, strides_of
+from pytreenet.kernels.llvm.conv.windows import Blocks, Reach, dot, length_of, strides_of
 from pytreenet.kernels.llvm.conv.winograd_matrices import Position, Separable
-from pytreenet.kernels.llvm.conv.winograd_planes import Box, Planes, TransformedTiles, length_of
+from pytreenet.kernels.llvm.conv.winograd_planes import Box, Planes, TransformedTiles
 from pytreenet.kernels.llvm.conv.winograd_tiling import (
-    COLUMNS,
     MOST_POINTS,
     Tiling,
     taps_of_a_phase,
@@ -29,7 +28,6 @@ from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.target import Target
-from pytreenet.kernels.llvm.tiles import tile_shape
 from pytreenet.kernels.llvm.values import Int, Truth, Vector, ceil_div, even_size, ravel, unravel
 from pytreenet.kernels.problem import Problem
 
@@ -59,7 +57,9 @@ def wins(role: str, problem: Problem) -> bool:
     if backward:
         channels, columns = columns, channels
     tiling = Tiling.best(g, backward, problem.batch, channels, columns, problem.lanes)
-    return tiling.cycles < 0.9 * direct.cycles(role, problem)
+    # A near tie goes to direct arithmetic, which is more accurate and compiles faster.
+    margin = 0.9 if max(g.stride) == 1 else 0.8
+    return tiling.cycles < margin * direct.cycles(role, problem)
 
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
@@ -74,12 +74,6 @@ def input_grad(y: Array, w: Array, g: Geometry, target: Target) -> Array:
 
 def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
     return weights.from_stored(launch(_winograd_weights, target, x, y, g=g)[0], g.kernel)
-
-
-def _panel_width(p: Program, columns: int) -> int:
-    """How many result channels a task has: a whole number of register tiles."""
-    _, width = tile_shape(p, columns)
-    return even_size(ceil_div(columns, width), COLUMNS // width) * width
 
 
 def _chunk_size(p: Program, channels: int, most: int) -> int:
@@ -159,7 +153,7 @@ def _winograd(p: Program, x: Buffer, w: Buffer, *, g: Geometry, backward: bool) 
     channels = x.shape[-1] // g.groups
     columns = w.shape[1] if backward else w.shape[0] // g.groups
     tiling = Tiling.best(g, backward, x.shape[0], channels, columns, p.width)
-    cycles, width = g.groups * tiling.cycles, _panel_width(p, columns)
+    cycles, width = g.groups * tiling.cycles, weights.panel_width(p, columns)
     row = math.prod(tiling.points) * width  # the values of one channel or tile, at all points
 
     # If a panel for all channels stays in the cache, a task keeps it for many small blocks.
@@ -198,7 +192,7 @@ def _winograd_weights(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
     """The weight gradient. A task sums one panel over some of the blocks."""
     channels, columns = x.shape[-1] // g.groups, y.shape[-1] // g.groups
     tiling = Tiling.best(g, False, x.shape[0], channels, columns, p.width)
-    cycles, width = g.groups * tiling.cycles, _panel_width(p, columns)
+    cycles, width = g.groups * tiling.cycles, weights.panel_width(p, columns)
     points = math.prod(tiling.points)
     chunk = _chunk_size(p, channels, min(_MOST_CHANNELS, _KEPT // (points * width)))
     blocks = Blocks.cut(tiling.grid, max(1, _PASSING // (points * max(width, chunk))))

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from pytreenet.kernels.geometry import Ints
-from pytreenet.kernels.llvm.conv.windows import Blocks, Patch, Reach, dot, strides_of
+from pytreenet.kernels.llvm.conv.windows import Blocks, Patch, Reach, dot, length_of, strides_of
 from pytreenet.kernels.llvm.conv.winograd_matrices import Matrix, Position, Separable
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape
-from pytreenet.kernels.llvm.values import Int, Truth, Vector, ceil_div, even_size, smaller
+from pytreenet.kernels.llvm.values import Int, Truth, Vector, ceil_div, even_size
 
 _LINE = 16  # values in a cache line
 
@@ -111,10 +111,3 @@ class TransformedTiles:
             with p.loop(length_of(chunk, self._channels, self._chunk), step=p.width) as channel:
                 source = Box(pixels.at(channel), self._patch.strides[1:])
                 self._transform.apply(source.read, self.planes.box(tile, channel).write)
-
-
-def length_of(block: Int, total: int, size: int) -> Int:
-    """The length of the block with this number, where `total` is cut into blocks of `size`."""
-    if total <= size or total % size == 0:
-        return min(total, size)
-    return smaller(size, total - block * size)

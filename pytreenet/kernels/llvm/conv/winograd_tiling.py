@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from pytreenet.kernels.algorithms.winograd import most_points
 from pytreenet.kernels.geometry import Geometry, Ints
+from pytreenet.kernels.llvm.conv.weights import COLUMNS
 from pytreenet.kernels.llvm.conv.windows import Reach
 from pytreenet.kernels.llvm.conv.winograd_matrices import Axis, Transforms, along_axis
 from pytreenet.kernels.llvm.values import ceil_div, round_up
 
-COLUMNS = 64  # result channels in a task, over which transforming the inputs is spread
 MOST_POINTS = 216  # in a whole tile. More would not stay in the cache
 _LONGEST_TILE = 4
 _TILES_FOR_A_PANEL = 128  # about so many tiles share one transform of the weights
