@@ -38,18 +38,24 @@ def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
     On a CPU, compiled kernels compute all but small products, and read the weight as it is stored.
     bfloat16 and float16 accumulate in float32 and are rounded once, after the bias.
     """
-    return _Dense(relu=False)(x, weight, bias)[0]
+    return _Dense()(x, weight, bias)[0]
 
 
-@jax.jit
-def dense_relu(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`relu(dense(x, weight, bias))`, without a pass of its own for the ReLU."""
-    return _Dense(relu=True)(x, weight, bias)[0]
+@partial(jax.jit, static_argnames=("relu", "after_relu"))
+def dense_beside_relu(
+    x: Array, weight: Array, bias: Array | None, *, relu: bool, after_relu: bool
+) -> Array:
+    """`dense`, and with `relu` its ReLU in the same pass.
+
+    `after_relu` says that x is the result of a ReLU, so that its zeros are worth skipping.
+    """
+    return _Dense(relu, after_relu)(x, weight, bias)[0]
 
 
 @dataclass(frozen=True)
 class _Dense(Operation):
-    relu: bool
+    relu: bool = False
+    after_relu: bool = False
     example_inputs = 1
 
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
@@ -68,8 +74,12 @@ class _Dense(Operation):
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
         x, weight, bias = inputs
-        kernel = compiled.by_dots if _prefers_dots(target, x, weight) else compiled.by_panels
-        (y,) = launch(kernel, target, x.astype(jnp.float32), weight, bias, relu=self.relu)
+        arrays = x.astype(jnp.float32), weight, bias
+        if _prefers_dots(target, x, weight):
+            (y,) = launch(compiled.by_dots, target, *arrays, relu=self.relu)
+        else:
+            options = {"relu": self.relu, "has_zeros": self.after_relu}
+            (y,) = launch(compiled.by_panels, target, *arrays, **options)
         return [y.astype(x.dtype)]
 
     def backward(

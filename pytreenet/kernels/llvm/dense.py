@@ -2,8 +2,8 @@
 
 The method of `products.py` copies the right operand into panels, and sweeps
 register tiles of the result over them. `by_dots` copies nothing, and is for results with too few
-rows to pay for that copy, or too few columns to fill a tile. Behind a ReLU, the gradients go to
-`sparse.py`, which skips zeros.
+rows to pay for that copy, or too few columns to fill a tile. An operand that has come through a
+ReLU goes to `sparse.py`, which skips its zeros.
 
 All are direct arithmetic in float32. The weight is widened as it is loaded, whatever its dtype.
 """
@@ -12,9 +12,9 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from pytreenet.kernels.llvm import functions, sparse
+from pytreenet.kernels.llvm import functions, products, sparse
 from pytreenet.kernels.llvm.memory import Buffer
-from pytreenet.kernels.llvm.products import TASK_CYCLES, Matrix, multiply, multiply_columns
+from pytreenet.kernels.llvm.products import TASK_CYCLES, Ending, Matrix
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Vector, ceil_div, even_size, round_up, smaller
 
@@ -22,10 +22,21 @@ _MOST_TASKS = 64  # of `by_dots`, whose tasks cost nothing to start
 _LINE = 64  # bytes in a cache line
 
 
-def by_panels(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu: bool) -> None:
-    """`x @ weight.T + bias`, and perhaps its ReLU, for many rows and outputs."""
+def by_panels(
+    p: Program,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    *,
+    relu: bool,
+    has_zeros: bool = False,
+) -> None:
+    """`x @ weight.T + bias`, and perhaps its ReLU, for many rows and outputs.
+
+    `has_zeros` says that much of `x` is likely to be zero. It is only a hint, for speed.
+    """
     y = p.output((*x.shape[:-1], weight.shape[0]))
-    multiply(p, y, Matrix(x), Matrix(weight, transposed=True), bias, relu)
+    _multiply(p, y, Matrix(x), Matrix(weight, transposed=True), Ending(bias, relu), None, has_zeros)
 
 
 def gradients(
@@ -39,24 +50,29 @@ def gradients(
 ) -> None:
     """`dy @ weight` if there is a weight. Then, if there is an x, `dy.T @ x` and `dy.sum(0)`.
 
-    `has_zeros` says that much of `dy` is likely to be zero. It is only a hint, for speed.
+    `has_zeros` is the hint of `by_panels`, about `dy`.
     """
     outputs = dy.shape[-1]
     if weight is not None:
         dx = p.output((*dy.shape[:-1], weight.shape[1]))
-        left, right = Matrix(dy), Matrix(weight)
-        if has_zeros and sparse.suits(p, left, right):
-            sparse.multiply(p, dx, None, left, right)
-        else:
-            multiply(p, dx, left, right, bias=None, relu=False)
+        _multiply(p, dx, Matrix(dy), Matrix(weight), Ending(), None, has_zeros)
     if x is not None:
         d_weight = p.output((outputs, x.shape[-1]))
         d_bias = p.output((outputs,)) if of_bias else None
-        left, right = Matrix(dy, transposed=True), Matrix(x)
-        if has_zeros and sparse.suits(p, left, right):
-            sparse.multiply(p, d_weight, d_bias, left, right)
-        else:
-            multiply_columns(p, d_weight, d_bias, dy, x)
+        _multiply(p, d_weight, Matrix(dy, transposed=True), Matrix(x), Ending(), d_bias, has_zeros)
+
+
+def _multiply(
+    p: Program,
+    result: Buffer,
+    left: Matrix,
+    right: Matrix,
+    ending: Ending,
+    sums: Buffer | None,
+    has_zeros: bool,
+) -> None:
+    skips = has_zeros and sparse.suits(p, left, right)
+    (sparse.multiply if skips else products.multiply)(p, result, left, right, ending, sums)
 
 
 def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu: bool) -> None:

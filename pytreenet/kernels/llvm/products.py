@@ -86,20 +86,57 @@ def add_products(
         tile.add_product(lambda row: column.broadcast(left.offset(row, 0)), panel.at(k * stride))
 
 
+@dataclass(frozen=True)
+class Step:
+    """A stretch of the inner dimension. It `goes_on` if another came before it in the task."""
+
+    length: Int
+    goes_on: Truth
+    is_last: Truth
+
+    @staticmethod
+    def of(start: Int, size: int, first: Int, stop: Int) -> "Step":
+        """The step at `start`, among those of this `size` from `first` to `stop`."""
+        return Step(smaller(size, stop - start), start > first, start + size >= stop)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What follows a product: the addition of a `bias` to each row, and then a ReLU."""
+
+    bias: Buffer | None = None
+    relu: bool = False
+
+    def store(
+        self, p: Program, tile: Tile, places: Sequence[Buffer], column: Int, step: Step
+    ) -> None:
+        """Write each row of a tile, added to the sum of the earlier steps or else to the bias."""
+        for goes_on in p.branches(step.goes_on):
+            for row, place in enumerate(places):
+                for at, count, value in tile.row(row):
+                    if goes_on:
+                        value += place.load(at, count)
+                    elif self.bias is not None:
+                        value += self.bias.load(column + at, count)
+                    if self.relu:
+                        value = where(step.is_last, functions.relu(value), value)
+                    place.store(at, value, count)
+
+
 def multiply(
-    p: Program, result: Buffer, left: Matrix, right: Matrix, bias: Buffer | None, relu: bool
+    p: Program,
+    result: Buffer,
+    left: Matrix,
+    right: Matrix,
+    ending: Ending,
+    sums: Buffer | None = None,
 ) -> None:
-    """Add a phase that sets `result` to `left @ right + bias`, or to the ReLU of that."""
-    _Product(p, left, right, _Cut.of(p, left, right), bias, relu).write(result, None)
+    """Add phases that give `left @ right` with its `ending`, and `left.sum(1)` as the `sums`.
 
-
-def multiply_columns(
-    p: Program, result: Buffer, sums: Buffer | None, first: Buffer, second: Buffer
-) -> None:
-    """Add phases that set `result` to `first.T @ second`, and `sums` to `first.sum(0)`."""
-    left, right = Matrix(first, transposed=True), Matrix(second)
+    Only a transposed `left` can give `sums`, and its `ending` must be empty.
+    """
     cut = _Cut.of(p, left, right)
-    product = _Product(p, left, right, cut)
+    product = _Product(p, left, right, cut, ending)
     if cut.parts == 1:
         product.write(result, sums)
         return
@@ -163,29 +200,11 @@ class _Cut:
         )
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A stretch of the inner dimension. It `goes_on` if another came before it in the task."""
-
-    length: Int
-    goes_on: Truth
-    is_last: Truth
-
-
 class _Product:
     """The phase of one product. A transposed `left` is copied, since its rows lie far apart."""
 
-    def __init__(
-        self,
-        p: Program,
-        left: Matrix,
-        right: Matrix,
-        cut: _Cut,
-        bias: Buffer | None = None,
-        relu: bool = False,
-    ) -> None:
-        self.p, self.left, self.right, self.cut = p, left, right, cut
-        self.bias, self.relu = bias, relu
+    def __init__(self, p: Program, left: Matrix, right: Matrix, cut: _Cut, ending: Ending) -> None:
+        self.p, self.left, self.right, self.cut, self.ending = p, left, right, cut, ending
         (self.rows, self.depth), self.columns = left.shape, right.shape[1]
         # A spare row here, and an odd number of lines below, keep rows in different cache sets.
         self.panels = p.private(cut.group // cut.tile_columns, cut.step + 1, cut.tile_columns)
@@ -203,12 +222,11 @@ class _Product:
             if row_sums is not None:
                 self.band_sums.fill(0, self.band_sums.size)
             with p.loop(last, start=first, step=cut.step) as k:
-                length = smaller(cut.step, last - k)
-                self.pack_right(group, k, length)
+                step = Step.of(k, cut.step, first, last)
+                self.pack_right(group, k, step.length)
                 left = self.left.at(top, k)
                 if left.transposed:
-                    left = self.pack_left(left, band, length, add_up=row_sums is not None)
-                step = _Step(length, goes_on=k > first, is_last=k + cut.step >= last)
+                    left = self.pack_left(left, band, step.length, add_up=row_sums is not None)
                 with p.loop(smaller(cut.band, self.rows - top), step=cut.tile_rows) as at:
                     number = (top + at) // cut.tile_rows
                     for row, height in p.block(number, self.rows, cut.tile_rows):
@@ -257,7 +275,7 @@ class _Product:
                         self.band_sums.store(row, self.band_sums.load(row) + value)
         return copy
 
-    def sweep(self, rows: Buffer, left: Matrix, height: int, group: Int, step: _Step) -> None:
+    def sweep(self, rows: Buffer, left: Matrix, height: int, group: Int, step: Step) -> None:
         """Multiply `height` rows of `left` by each panel, into the same `rows` of the result."""
         for panel, column, width in self.each_panel(group):
             tile = Tile(self.p, height, width)
@@ -265,17 +283,4 @@ class _Product:
             for place, line in itertools.product(places, range(0, width, LINE)):
                 place.prefetch(line)
             add_products(self.p, tile, left, panel, self.cut.tile_columns, step.length)
-            self.store(tile, places, column, step)
-
-    def store(self, tile: Tile, places: Sequence[Buffer], column: Int, step: _Step) -> None:
-        """Write each row of a tile, added to the sum of the earlier steps or else to the bias."""
-        for goes_on in self.p.branches(step.goes_on):
-            for row, place in enumerate(places):
-                for at, count, value in tile.row(row):
-                    if goes_on:
-                        value += place.load(at, count)
-                    elif self.bias is not None:
-                        value += self.bias.load(column + at, count)
-                    if self.relu:
-                        value = where(step.is_last, functions.relu(value), value)
-                    place.store(at, value, count)
+            self.ending.store(self.p, tile, places, column, step)

@@ -9,14 +9,13 @@ a fifth slower. Nothing is skipped against a panel that holds NaN or infinity, s
 same results as in a plain product.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from pytreenet.kernels.llvm.functions import sum_of_lanes, total
 from pytreenet.kernels.llvm.memory import Buffer
-from pytreenet.kernels.llvm.products import AHEAD, LINE, Matrix
+from pytreenet.kernels.llvm.products import AHEAD, LINE, Ending, Matrix, Step
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, transpose
 from pytreenet.kernels.llvm.values import (
@@ -46,12 +45,16 @@ def suits(p: Program, left: Matrix, right: Matrix) -> bool:
     return depth >= _step(p) and rows // _FEWEST_ROWS * panels >= _ENOUGH_TASKS // 2
 
 
-def multiply(p: Program, result: Buffer, sums: Buffer | None, left: Matrix, right: Matrix) -> None:
-    """Add a phase that sets `result` to `left @ right`, and `sums` to `left.sum(1)`.
-
-    `right` must not be transposed.
-    """
-    _Product(p, left, right).write(result, sums)
+def multiply(
+    p: Program,
+    result: Buffer,
+    left: Matrix,
+    right: Matrix,
+    ending: Ending,
+    sums: Buffer | None = None,
+) -> None:
+    """Add a phase that does what `products.multiply` does."""
+    _Product(p, left, right, ending).write(result, sums)
 
 
 def _step(p: Program) -> int:
@@ -74,8 +77,8 @@ def _band_and_group(rows: int, panels: int, stride: int) -> tuple[int, int]:
 
 
 class _Product:
-    def __init__(self, p: Program, left: Matrix, right: Matrix) -> None:
-        self.p, self.left, self.right = p, left, right
+    def __init__(self, p: Program, left: Matrix, right: Matrix, ending: Ending) -> None:
+        self.p, self.left, self.right, self.ending = p, left, right, ending
         (self.rows, self.depth), self.columns = left.shape, right.shape[1]
         self.stride = even_size(ceil_div(self.columns, p.width), _VECTORS) * p.width
         self.step, self.panels = _step(p), ceil_div(self.columns, self.stride)
@@ -95,14 +98,17 @@ class _Product:
             if sums is not None:
                 self.sums.fill(0, self.sums.size)
             with p.loop(self.depth, step=self.step) as k:
+                step = Step.of(k, self.step, 0, self.depth)
                 self.pack_left(band, k)
                 self.mark_elements(height, add_up=sums is not None)
                 with p.loop(smaller(first + self.group, self.panels), start=first) as number:
                     for column, width in p.block(number, self.columns, self.stride):
-                        needed = self.pack_right(k, column, width)
+                        needed = self.pack_right(k, step.length, column, width)
                         with p.loop(height) as row:
                             place = result.at((top + row) * self.columns + column)
-                            self.add_row(place, row, width, needed, k)
+                            _prefetch(place.at(self.columns), width)
+                            tile = self.multiply_row(row, width, needed)
+                            self.ending.store(p, tile, [place], column, step)
             if sums is not None:
                 with p.when(equal(group, 0)), p.loop(height) as row:
                     sums.store(top + row, sum_of_lanes(self.sums.load(row * p.width)), 1)
@@ -134,41 +140,46 @@ class _Product:
                 running = self.sums.at(row * p.width)
                 running.store(0, running.load() + total([*vectors.values()]))
 
-    def pack_right(self, k: Int, column: Int, width: int) -> Int:
+    def pack_right(self, k: Int, length: Int, column: Int, width: int) -> Int:
         """Fill the panel. Gives a word with a bit for each row that no zero may skip."""
-        p, length = self.p, smaller(self.step, self.depth - k)
+        p = self.p
+        if self.right.transposed:
+            with p.loop(width) as ahead:  # what the next panel will need
+                _prefetch(self.right.at(k, column + self.stride + ahead).buffer, self.step)
+            for start, count in p.block(k // self.step, self.depth, self.step):
+                self.right.at(start, column).pack(p, self.panel, self.stride, count, width)
         zero_if_finite = p.variable()
         with p.loop(length) as row:
-            target, source = self.panel.at(row * self.stride), self.right.at(k + row, column)
-            zero_if_finite.value += total(_copy_row(p, target, source, width)) * 0.0
+            target = self.panel.at(row * self.stride)
+            if not self.right.transposed:
+                _copy_row(p, target, self.right.at(k + row, column), width)
+            vectors = [target.load(at) for at in range(0, width, p.width)]
+            zero_if_finite.value += total(vectors) * 0.0
         every_row = Index(p.code, p.code.let(f"lshr i64 -1, {64 - length}"))
         return pick(_bits(zero_if_finite.value.is_nan()) > 0, every_row, 0)
 
-    def add_row(self, place: Buffer, row: Int, width: int, needed: Int, k: Int) -> None:
-        """Add the product of a row of the block and the panel to that of the earlier steps."""
+    def multiply_row(self, row: Int, width: int, needed: Int) -> Tile:
+        """The product of a row of the block and the panel."""
         p, code = self.p, self.p.code
         words = replace(self.words, shape=(self.band,), dtype=np.dtype("int64"))
         word = Variable(Index(code, code.let(f"or i64 {words.integer(row)}, {needed}")))
         tile, elements = Tile(p, 1, width), self.block.at(row * self.step)
-        for at in range(0, width, LINE):
-            place.prefetch(at + self.columns)
         with p.loop(_count_bits(word.value)):
             lowest = _take_lowest_bit(word)
             element = elements.broadcast(lowest)
             tile.add_product(lambda _: element, self.panel.at(lowest * self.stride))
-        for goes_on in p.branches(k > 0):
-            for at, count, value in tile.row(0):
-                place.store(at, value + place.load(at, count) if goes_on else value, count)
+        return tile
 
 
-def _copy_row(p: Program, target: Buffer, source: Matrix, length: int) -> Sequence[Vector]:
-    """Copy the start of a row in whole vectors, and give them."""
+def _copy_row(p: Program, target: Buffer, source: Matrix, length: int) -> None:
+    """Copy the start of a row in whole vectors."""
+    _prefetch(source.at(AHEAD, 0).buffer, length)
+    source.pack(p, target, length, 1, length)
+
+
+def _prefetch(place: Buffer, length: int) -> None:
     for at in range(0, length, LINE):
-        source.buffer.prefetch(at + AHEAD * source.stride)
-    vectors = {at: source.buffer.load(at, length - at) for at in range(0, length, p.width)}
-    for at, vector in vectors.items():
-        target.store(at, vector)
-    return [*vectors.values()]
+        place.prefetch(at)
 
 
 def _bits(condition: Condition) -> Index:

@@ -8,7 +8,7 @@ import pytest
 from pytreenet import kernels, nn
 from pytreenet.kernels.llvm import dense, sparse
 from pytreenet.kernels.llvm.launch import launch
-from pytreenet.kernels.llvm.products import Matrix
+from pytreenet.kernels.llvm.products import Ending, Matrix
 from pytreenet.nn import functional as F
 
 
@@ -55,9 +55,14 @@ def test_nan_and_infinity_reach_only_their_own_results(checked, kernel):
 
 def skipping_zeros(p, dy, w, x):
     """The gradients of a layer, at any size."""
-    sparse.multiply(p, p.output(x.shape), None, Matrix(dy), Matrix(w))
-    results = p.output(w.shape), p.output(w.shape[:1])
-    sparse.multiply(p, *results, Matrix(dy, transposed=True), Matrix(x))
+    sparse.multiply(p, p.output(x.shape), Matrix(dy), Matrix(w), Ending())
+    d_weight, d_bias = p.output(w.shape), p.output(w.shape[:1])
+    sparse.multiply(p, d_weight, Matrix(dy, transposed=True), Matrix(x), Ending(), d_bias)
+
+
+def layer_skipping_zeros(p, x, w, b):
+    y = p.output((x.shape[0], w.shape[0]))
+    sparse.multiply(p, y, Matrix(x), Matrix(w, transposed=True), Ending(b, relu=True))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +72,8 @@ def test_skipping_zeros_matches_numpy(checked, rows, inputs, outputs):
     x, w, dy = normal((rows, inputs), (outputs, inputs), (rows, outputs))
     dy[dy < 0], dy[1::7], dy[:, 3::9], dy[2::11] = 0, 0, -0.0, -1.5  # some rows empty, some full
     assert_close(launch(skipping_zeros, checked, dy, w, x), [dy @ w, dy.T @ x, dy.sum(0)])
+    y = launch(layer_skipping_zeros, checked, dy, w.T, x[0])
+    assert_close(y, [np.maximum(dy @ w + x[0], 0)])
 
 
 def test_a_zero_times_nan_or_infinity_is_not_skipped(checked):
@@ -76,14 +83,18 @@ def test_a_zero_times_nan_or_infinity_is_not_skipped(checked):
     with np.errstate(invalid="ignore"):
         expected = (dy[..., None] * w).sum(1), (dy[..., None] * x[:, None]).sum(0), dy.sum(0)
     assert_close(launch(skipping_zeros, checked, dy, w, x), expected)
+    assert_close(launch(layer_skipping_zeros, checked, dy, w.T, None), [np.maximum(expected[0], 0)])
 
 
-def test_the_gradients_behind_a_relu_skip_its_zeros(compiled, monkeypatch):
+def test_the_products_on_both_sides_of_a_relu_skip_its_zeros(compiled, monkeypatch):
+    def twice(f):
+        return jax.jit(gradient(lambda x, w, b: f(f(x, w, b), w / 16, b)))
+
     calls, multiply = [], sparse.multiply
     monkeypatch.setattr(sparse, "multiply", lambda *each: calls.append(multiply(*each)))
-    arrays = normal((2, 67, 260), (130, 260), 130)
-    assert_close(jax.jit(gradient(ours))(*arrays), jax.jit(gradient(theirs))(*arrays))
-    assert len(calls) == 2
+    arrays = normal((2, 67, 260), (260, 260), 260)
+    assert_close(twice(ours)(*arrays), twice(theirs)(*arrays))
+    assert len(calls) == 3  # the second layer, and the two gradients whose kernel both layers use
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 2), ("bfloat16", 70), ("float16", 37)])
