@@ -32,7 +32,11 @@ FEWEST_TASKS = 8
 SPARE_ROWS = 12
 
 _LONGEST_SPAN = 256
+
+# The keys of a block. Its scores for one panel should stay in the first-level cache.
 _LONGEST_BLOCK = 96
+_LONGEST_BLOCK_FOR_A_NARROW_PANEL = 192
+_NARROW_PANEL = 16
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,10 @@ class Plan:
         self.panels = even_size(panels, most)
         self.span = self.panels * self.panel
         self.spans = ceil_div(q.length, self.span)
-        self.block = min(k.length, _LONGEST_BLOCK)
+        is_narrow = self.panel <= _NARROW_PANEL
+        self.block = min(
+            k.length, _LONGEST_BLOCK_FOR_A_NARROW_PANEL if is_narrow else _LONGEST_BLOCK
+        )
         self.blocks = ceil_div(k.length, self.block)
         self.lanes = range(0, self.panel, p.width)
 

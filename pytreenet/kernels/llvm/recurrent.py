@@ -100,7 +100,10 @@ class _Plan:
         # A weight that outgrows the second-level cache needs more rows to pay for each reading.
         tallest = 8 if p.registers > 16 else 6
         most = tallest if weight.size <= 2**17 else 4 * tallest
-        rows = even_size(sequences, min(most, ceil_div(sequences, 2)))
+        # The spare rows of the last task are multiplied too, and so smaller tasks may be faster.
+        sizes = range(most, 2 * most // 3 - 1, -1)
+        rows = min(sizes, key=lambda size: round_up(sequences, 2 * size))
+        rows = even_size(sequences, min(rows, ceil_div(sequences, 2)))
         tile_rows = even_size(rows, tallest)
         cycles = steps * max(sequences, 4) * weight.size / p.width
         return _Plan(sequences, steps, batch, round_up(rows, tile_rows), tile_rows, cycles)

@@ -36,10 +36,10 @@ CASES = {
     "open keys and dropout": Case((2, 2), 37, 195, 7, 3, 0, causal=True, open_keys=2, rate=0.3),
     "keys that no query sees": Case((9,), 5, 200, 83, 70, 1, causal=True),
     "whole masks": Case(
-        (2, 3), 70, 101, 4, 6, 1, masks=((bool, (2, 1, 70, 101)), (float, (70, 101)))
+        (2, 3), 70, 197, 4, 6, 1, masks=((bool, (2, 1, 70, 197)), (float, (70, 197)))
     ),
     "broadcast masks": Case(
-        (2, 3), 19, 99, 3, 3, 2, masks=((bool, (2, 1, 1, 99)), (bool, (3, 19, 1)), (float, (1,)))
+        (2, 3), 19, 195, 3, 3, 2, masks=((bool, (2, 1, 1, 195)), (bool, (3, 19, 1)), (float, (1,)))
     ),
 }
 
@@ -133,7 +133,7 @@ def test_extreme_masks_and_scores_give_what_the_formula_does(checked):
     mask = np.zeros((6, 200), "f")
     mask[0] = -np.inf  # zeros
     mask[1] = np.finfo("f").min  # swallows the scores, which leaves equal weights
-    mask[2, :150] = -np.inf  # whole blocks pass before the first key is seen
+    mask[2, :195] = -np.inf  # whole blocks pass before the first key is seen
     mask[3, 199], mask[4, 0] = 1e30, 1e30
     found = with_kernels([q, k, v], d_output, Options(1, 0.5), [mask])
     assert_close(found, in_numpy(q, k, v, d_output, mask, 0.5))
@@ -141,8 +141,8 @@ def test_extreme_masks_and_scores_give_what_the_formula_does(checked):
 
 
 def test_nan_and_infinity_reach_the_results_that_depend_on_them(checked):
-    q, k, v, d_output = normal((4, 21, 5), (4, 130, 5), (4, 130, 3), (4, 21, 3))
-    q[0, 20, 4], k[1, 129, 0], v[2, 7, 1], q[3, 0, 0] = np.nan, np.nan, np.inf, np.inf
+    q, k, v, d_output = normal((4, 21, 5), (4, 230, 5), (4, 230, 3), (4, 21, 3))
+    q[0, 20, 4], k[1, 229, 0], v[2, 7, 1], q[3, 0, 0] = np.nan, np.nan, np.inf, np.inf
     with np.errstate(invalid="ignore"):
         expected = in_numpy(q, k, v, d_output, 0, 0.5)
     found = with_kernels([q, k, v], d_output, Options(1, 0.5))
