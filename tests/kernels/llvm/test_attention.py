@@ -153,6 +153,14 @@ def test_nan_and_infinity_reach_the_results_that_depend_on_them(checked):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 1e-2), (jnp.float16, 2e-3)])
 def test_half_precision_is_read_as_it_is_stored(checked, dtype, tolerance):
+    check_half_precision(dtype, tolerance)
+
+
+def test_float16_is_read_rightly_by_optimised_code_too(compiled):
+    check_half_precision(jnp.float16, 2e-3)
+
+
+def check_half_precision(dtype, tolerance):
     q, k, v, d_output, mask = (x.astype(dtype) for x in normal(*[(2, 13, 11)] * 4, (13, 13)))
     found = with_kernels([q, k, v], d_output, Options(1, 0.3), [mask])
     assert {x.dtype for x in found} == {np.dtype(dtype)}

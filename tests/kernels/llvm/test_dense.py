@@ -115,6 +115,17 @@ def test_narrow_weights_are_read_as_they_are_and_results_rounded_once(checked, d
     assert "131x523xf32" not in kernels.dense.lower(*narrow[:3]).as_text()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("inputs", [1, 6, 11, 492])
+def test_optimised_code_reads_every_element_of_a_narrow_weight(compiled, dtype, inputs):
+    """Checked mode leaves out LLVM's optimiser, which has lost lanes of float16 before."""
+    weight = jnp.asarray(normal((23, inputs))[0], dtype)
+    x, expected = np.eye(inputs, dtype="f"), np.asarray(weight, "f").T
+    for kernel in (dense.by_panels, dense.by_dots):
+        (found,) = launch(kernel, compiled, x, weight, None, relu=False)
+        np.testing.assert_array_equal(found, expected)
+
+
 def ours(x, w, b):
     return F.relu(F.linear(x, w, b))
 
