@@ -34,6 +34,7 @@ class _Call:
 
     kernel: Kernel
     target: Target
+    cores: int
     inputs: tuple[jax.ShapeDtypeStruct | None, ...]
     options: tuple[tuple[str, Hashable], ...]
     levels: tuple[Level, ...] = ()
@@ -42,7 +43,7 @@ class _Call:
 def launch(kernel: Kernel, target: Target, *arrays: Array | None, **options: Hashable) -> Any:
     """The outputs of `kernel(program, *buffers, **options)`, as a list, in their declared order."""
     inputs = tuple(None if a is None else jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)
-    call = _Call(kernel, target, inputs, tuple(options.items()))
+    call = _Call(kernel, target, len(os.sched_getaffinity(0)), inputs, tuple(options.items()))
     return _launch_p.bind(*(a for a in arrays if a is not None), call=call)
 
 
@@ -58,7 +59,7 @@ def result_type(like: ShapedArray, shape: Sequence[int], dtype: Any) -> ShapedAr
 @functools.lru_cache(64)  # enough to last from a call's tracing to its lowering
 def _program(call: _Call) -> Program:
     """What the kernel writes for one member. All threads share it, so nothing may change it."""
-    program = Program(call.target)
+    program = Program(call.target, call.cores)
     buffers = [None if t is None else program.input(t.shape, t.dtype) for t in call.inputs]
     call.kernel(program, *buffers, **dict(call.options))
     if call.target.checked:
@@ -95,7 +96,7 @@ def _run(*arrays: Array, call: _Call) -> Sequence[Array]:
     # Assembling writes to the program. With a copy, the text and its hash depend on the call alone.
     program = copy.deepcopy(_program(replace(call, levels=())))
     name = call.kernel.__name__.strip("_")
-    module = assemble(program, name, call.levels, cores=len(os.sched_getaffinity(0)))
+    module = assemble(program, name, call.levels, call.cores)
     symbol = machine.register(name, module.text, call.target)
     # An input that all members share cannot become their results.
     reused = {

@@ -52,8 +52,8 @@ class Phase:
 class Program:
     """One kernel, for one set of shapes. It is a series of phases, each a set of tasks."""
 
-    def __init__(self, target: Target) -> None:
-        self.width, self.registers = target.width, target.registers
+    def __init__(self, target: Target, cores: int) -> None:
+        self.width, self.registers, self.cores = target.width, target.registers, cores
         self.code = Code(target)
         self.buffers: dict[Role, list[Buffer]] = {
             role: [] for role in ("input", "output", "shared", "private")
@@ -115,9 +115,10 @@ class Program:
     def tasks(self, *counts: int, cycles: float) -> Iterator[tuple[Int, ...]]:
         """A phase: the body runs once for each position in `counts`, in any order on any thread.
 
-        A phase starts when the one before it has ended. Its tasks must write to different places,
-        and `counts` must follow from shapes alone, so that results never depend on the machine's
-        cores. `cycles` is a rough cost of the whole phase: a thread is woken only for enough work.
+        A phase starts when the one before it has ended. Its tasks must write to different places.
+        How a sum is split among them must follow from shapes alone and never from `cores`, so that
+        its bits are the same on any number. `cycles` is a rough cost of the whole phase: a thread
+        is woken only for enough work.
         """
         code = self.code
         code.lines, code.variables = [], []

@@ -1,5 +1,6 @@
 """The compiled `patches` and `winograd`, in checked mode, against `lax`."""
 
+import os
 import random
 from functools import partial
 
@@ -160,3 +161,18 @@ def test_impossible_windows_are_refused_before_any_kernel_runs(change, cause):
     del options["groups"]
     with pytest.raises(ValueError, match=cause):
         kernels.max_pool(normal(0, 1, 2, 5, 5), window=(2, 2), **options)
+
+
+@pytest.mark.parametrize("algorithm", ["patches", "winograd"])
+def test_the_bits_are_the_same_on_any_number_of_cores(compiled, algorithm, monkeypatch):
+    x, w, dy = normal(0, 2, 40, 30, 27), normal(1, 24, 40, 3, 3), normal(2, 2, 24, 30, 27)
+    texts, results = [], []
+    for cores in (1, 7):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: range(cores))
+        jax.clear_caches()
+        with kernels.use_conv_algorithm(algorithm):
+            lowered = three_maps(partial(kernels.conv, **options_for(2))).lower(x, w, dy)
+        texts.append(lowered.as_text())
+        results.append(lowered.compile()(x, w, dy))
+    assert texts[0] != texts[1]
+    jax.tree.map(np.testing.assert_array_equal, *results)

@@ -17,10 +17,11 @@ from pytreenet.kernels.algorithms.winograd import may_be_causal, most_points
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import direct, weights
 from pytreenet.kernels.llvm.conv.windows import Blocks, Reach, dot, length_of, strides_of
-from pytreenet.kernels.llvm.conv.winograd_matrices import Position, Separable
-from pytreenet.kernels.llvm.conv.winograd_planes import Box, Planes, TransformedTiles
+from pytreenet.kernels.llvm.conv.winograd_matrices import Box, Position, Separable
+from pytreenet.kernels.llvm.conv.winograd_planes import Planes, TransformedTiles
 from pytreenet.kernels.llvm.conv.winograd_tiling import (
     MOST_POINTS,
+    TILES_FOR_A_PANEL,
     Tiling,
     taps_of_a_phase,
 )
@@ -28,7 +29,16 @@ from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.target import Target
-from pytreenet.kernels.llvm.values import Int, Truth, Vector, ceil_div, even_size, ravel, unravel
+from pytreenet.kernels.llvm.values import (
+    Int,
+    Truth,
+    Vector,
+    ceil_div,
+    even_size,
+    ravel,
+    round_up,
+    unravel,
+)
 from pytreenet.kernels.problem import Problem
 
 # These count values at all points. Together they fill about a second-level cache.
@@ -148,6 +158,16 @@ class _Result:
             start.store(dot(position, strides_of(self._y.shape)[1:-1]), value, lanes)
 
 
+def _parts(p: Program, tiling: Tiling, panels: int) -> int:
+    """Among how many tasks to share the tiles of each panel. Each one transforms the panel anew.
+
+    So a part has many tiles, unless that would leave a core idle.
+    """
+    most = ceil_div(max(weights.tasks_for(tiling.g.groups * tiling.cycles), p.cores), panels)
+    parts = max(1, min(most, math.prod(tiling.grid) // TILES_FOR_A_PANEL))
+    return min(most, ceil_div(round_up(parts * panels, p.cores), panels))
+
+
 def _winograd(p: Program, x: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:
     """The forward pass of x, or with `backward` the input gradient of y."""
     channels = x.shape[-1] // g.groups
@@ -161,7 +181,7 @@ def _winograd(p: Program, x: Buffer, w: Buffer, *, g: Geometry, backward: bool) 
     most_channels = channels + p.width if channels * row <= _KEPT else _PASSING // row
     chunk = _chunk_size(p, channels, most_channels)
     chunks, panels = ceil_div(channels, chunk), ceil_div(columns, width)
-    parts = ceil_div(weights.tasks_for(cycles), g.groups * panels)
+    parts = _parts(p, tiling, g.groups * panels)
     in_cache = max(_FEWEST_TILES, _SMALL_BLOCK // row) if chunks == 1 else max(1, _KEPT // row)
     in_part = max(_FEWEST_TILES, ceil_div(math.prod(tiling.grid), parts))
     blocks = Blocks.cut(tiling.grid, min(in_cache, in_part))

@@ -2,21 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from pytreenet.kernels.llvm.conv.windows import dot, strides_of
+from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
-from pytreenet.kernels.llvm.values import Int, Vector, ravel
+from pytreenet.kernels.llvm.values import Int, Vector
 
 Matrix = npt.NDArray[np.float64]
 Position = Sequence[Int]
+Read = Callable[[Position], Vector]
+Write = Callable[[Position, Vector], None]
 
 # Points come in pairs +a and -a, which share half of their arithmetic. The fewer there are, the
 # closer to 1 they can all lie, which keeps rounding errors small.
 _PAIRS = {0: (), 1: (1.0,), 2: (0.625, 1.5), 3: (1.0, 2.0, 0.5)}
+
+_IN_REGISTERS = 9  # a box that starts or ends with so few vectors is transformed without loops
 
 
 class Transforms(NamedTuple):
@@ -32,6 +38,8 @@ def transforms(tile: int, kernel: int) -> Transforms:
     """The matrices for `tile` outputs under `kernel` taps."""
     if kernel == 1:
         return Transforms(np.eye(tile), np.ones((tile, 1)), np.eye(tile))
+    if tile == 1:
+        return Transforms(np.eye(kernel), np.eye(kernel), np.ones((kernel, 1)))
     count = tile + kernel - 1
     points = [0.0] * (count % 2 == 0) + [s * a for a in _PAIRS[(count - 1) // 2] for s in (1, -1)]
 
@@ -138,33 +146,52 @@ def multiply(matrix: Matrix, values: Sequence[Vector]) -> list[Vector]:
     return results
 
 
+class Box:
+    """The same vector at each position of a small box, such as a tile's pixels or points."""
+
+    def __init__(self, first: Buffer, strides: Sequence[int]) -> None:
+        self._first, self._strides = first, strides
+
+    def read(self, position: Position) -> Vector:
+        return self._first.load(dot(position, self._strides))
+
+    def write(self, position: Position, value: Vector) -> None:
+        self._first.store(dot(position, self._strides), value)
+
+
 class Separable:
     """Applies one matrix along each axis of a small box of vectors, one axis after another."""
 
     def __init__(self, p: Program, matrices: Sequence[Matrix]) -> None:
         self._p, self._matrices = p, matrices
-        most = math.prod(max(matrix.shape) for matrix in matrices)
-        self._between = [p.private(most, p.width) for _ in matrices[1:]]
+        self._is_small = math.prod(min(matrix.shape) for matrix in matrices) <= _IN_REGISTERS
 
-    def apply(
-        self, read: Callable[[Position], Vector], write: Callable[[Position, Vector], None]
-    ) -> None:
+    def apply(self, read: Read, write: Write) -> None:
         """Take each vector of the box from `read`, and give each one of the result to `write`."""
-        p, last = self._p, len(self._matrices) - 1
         shape = [matrix.shape[1] for matrix in self._matrices]
         for axis, matrix in enumerate(self._matrices):
-            new_shape = [*shape[:axis], len(matrix), *shape[axis + 1 :]]
-            with p.loops(*shape[:axis], *shape[axis + 1 :]) as others:
+            shape[axis] = len(matrix)
+            is_last = axis == len(shape) - 1
+            next_read, put = (read, write) if is_last else self._room(tuple(shape))
+            for others in self._each([*shape[:axis], *shape[axis + 1 :]]):
                 line = [(*others[:axis], i, *others[axis:]) for i in range(max(matrix.shape))]
-                values = [
-                    self._between[axis - 1].load(ravel(position, shape) * p.width)
-                    if axis
-                    else read(position)
-                    for position in line[: shape[axis]]
-                ]
+                values = [read(position) for position in line[: matrix.shape[1]]]
                 for position, value in zip(line, multiply(matrix, values), strict=False):
-                    if axis == last:
-                        write(position, value)
-                    else:
-                        self._between[axis].store(ravel(position, new_shape) * p.width, value)
-            shape = new_shape
+                    put(position, value)
+            read = next_read
+
+    def _each(self, shape: Sequence[int]) -> Iterator[Position]:
+        if self._is_small:
+            yield from np.ndindex(*shape)
+        else:
+            with self._p.loops(*shape) as position:
+                yield position
+
+    def _room(self, shape: tuple[int, ...]) -> tuple[Read, Write]:
+        """Where the box is between two axes: in registers if it is small, and else in memory."""
+        if self._is_small:
+            vectors: dict[Position, Vector] = {}
+            return vectors.__getitem__, vectors.__setitem__
+        width = self._p.width
+        box = Box(self._p.private(*shape, width), strides_of(shape, width))
+        return box.read, box.write

@@ -4,27 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from pytreenet.kernels.geometry import Ints
-from pytreenet.kernels.llvm.conv.windows import Blocks, Patch, Reach, dot, length_of, strides_of
-from pytreenet.kernels.llvm.conv.winograd_matrices import Matrix, Position, Separable
+from pytreenet.kernels.llvm.conv.windows import Blocks, Patch, Reach, length_of, strides_of
+from pytreenet.kernels.llvm.conv.winograd_matrices import Box, Matrix, Position, Separable
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape
 from pytreenet.kernels.llvm.values import Int, Truth, Vector, ceil_div, even_size
 
 _LINE = 16  # values in a cache line
-
-
-class Box:
-    """The same vector at each position of a small box, such as a tile's pixels or points."""
-
-    def __init__(self, first: Buffer, strides: Sequence[int]) -> None:
-        self._first, self._strides = first, strides
-
-    def read(self, position: Position) -> Vector:
-        return self._first.load(dot(position, self._strides))
-
-    def write(self, position: Position, value: Vector) -> None:
-        self._first.store(dot(position, self._strides), value)
 
 
 class Planes:

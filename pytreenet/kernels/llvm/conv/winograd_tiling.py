@@ -13,9 +13,10 @@ from pytreenet.kernels.llvm.values import ceil_div, round_up
 
 MOST_POINTS = 216  # in a whole tile. More would not stay in the cache
 _LONGEST_TILE = 4
-_TILES_FOR_A_PANEL = 128  # about so many tiles share one transform of the weights
+TILES_FOR_A_PANEL = 128  # about so many tiles share one transform of the weights
 _CYCLES_FOR_A_PRODUCT = 0.55
 _CYCLES_FOR_A_TRANSFORM = 3  # of one vector at one point, for each axis
+_CYCLES_FOR_A_WEIGHT = 2.5  # to pack one vector of a tap, or to make one of a point
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,11 @@ class Tiling:
         tiles, vectors = math.prod(self.grid), ceil_div(self.columns, self.lanes)
         products = round_up(tiles, 2) * self.channels * vectors
         inputs = tiles * ceil_div(self.channels, self.lanes) * ceil_div(self.columns, COLUMNS)
-        panels = self.channels * vectors * ceil_div(tiles, _TILES_FOR_A_PANEL)
-        transforms = self.g.rank * (inputs + panels + tiles * vectors)
+        transforms = self.g.rank * (inputs + tiles * vectors)
         at_one_point = _CYCLES_FOR_A_PRODUCT * products + _CYCLES_FOR_A_TRANSFORM * transforms
-        return math.prod(self.points) * at_one_point
+        points = math.prod(self.points)
+        weights = self.channels * vectors * ceil_div(tiles, TILES_FOR_A_PANEL)
+        return points * at_one_point + _CYCLES_FOR_A_WEIGHT * weights * (points + self.g.taps)
 
     @property
     def matrices(self) -> list[Transforms]:
