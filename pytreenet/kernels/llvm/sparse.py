@@ -36,13 +36,17 @@ _VECTORS = 8  # in a tile: eight sums keep both multipliers busy
 _PANEL_SIZE = 4096  # float32, or half of a small first-level cache
 _LONGEST_SIDE = 256  # of a task's part of the result, which then stays in the second-level cache
 _FEWEST_ROWS = 64  # of a task, to pay for copying each panel
+
+# Smaller tasks copy more in all. So beyond the fewest tasks, no part is made smaller than this.
+_SMALL_PART = 128 * 128
+_FEWEST_TASKS = 4
 _ENOUGH_TASKS = 8
 
 
 def suits(p: Program, left: Matrix, right: Matrix) -> bool:
     """Whether the product has whole tiles and steps, and results enough for a few tasks."""
     (rows, depth), panels = left.shape, right.shape[1] // (_VECTORS * p.width)
-    return depth >= _step(p) and rows // _FEWEST_ROWS * panels >= _ENOUGH_TASKS // 2
+    return depth >= _step(p) and rows // _FEWEST_ROWS * panels >= _FEWEST_TASKS
 
 
 def multiply(
@@ -67,7 +71,9 @@ def _band_and_group(rows: int, panels: int, stride: int) -> tuple[int, int]:
     bands, groups = ceil_div(rows, _LONGEST_SIDE), ceil_div(panels * stride, _LONGEST_SIDE)
     while bands * groups < _ENOUGH_TASKS:
         band, group = rows // bands, panels // groups
-        if group > 1 and band < 2 * group * stride:
+        if bands * groups >= _FEWEST_TASKS and band * group * stride < 2 * _SMALL_PART:
+            break
+        if group > 1 and band < group * stride:
             groups *= 2
         elif band >= 2 * _FEWEST_ROWS:
             bands *= 2
