@@ -100,6 +100,7 @@ class _Graph:
         outputs = [self._outputs[value] for value in computed.values() if value in self._outputs]
         results = []
         for number in outputs:
+            # A next value may take over the memory of the one that it replaces.
             new = self._jaxpr.outvars[number]
             old = self._jaxpr.invars[number] if number < len(self._jaxpr.invars) else None
             is_replaced = old is not None and id(old) in inputs and old.aval.shape == new.aval.shape

@@ -77,6 +77,18 @@ def test_any_other_rule_gives_what_optax_gives(compiled, name):
     assert_follows_optax(OTHERS[name])
 
 
+def test_a_rule_may_keep_one_value_twice_and_the_parameters_that_it_replaces(compiled):
+    def update(grads, state, parameters):
+        updates = jax.tree.map(lambda g, p: g / jnp.sqrt(1 + p * p), grads, parameters)
+        return updates, (updates, updates, parameters)
+
+    def init(parameters):
+        return tuple(jax.tree.map(jnp.zeros_like, parameters) for _ in range(3))
+
+    rule = optax.GradientTransformation(init, update)
+    assert CALL in assert_follows_optax(rule, donate_argnums=(0, 1))
+
+
 def test_the_kernel_stays_within_its_arrays_when_they_are_donated(checked):
     assert CALL in assert_follows_optax(COMPILED["adam"], donate_argnums=(0, 1))
 

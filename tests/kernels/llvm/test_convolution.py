@@ -115,6 +115,29 @@ def test_an_extreme_shape_matches_lax(checked, algorithm, name):
     assert_matches_lax(algorithm, *(EITHER | STRIDED)[name])
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "padding"),
+    [
+        ((8, 128, 64, 64), (128, 128, 4, 4), (2, 2), ((1, 1), (2, 0))),
+        ((2, 128, 16, 32, 32), (128, 128, 3, 3, 3), (2, 1, 1), ((1, 0), (1, 1), (1, 1))),
+    ],
+)
+def test_a_causal_axis_with_a_stride_gets_winograd_only_on_request(compiled, x, w, stride, padding):
+    def chosen(padding):
+        options = options_for(len(stride), stride=stride, padding=padding)
+        return set(kernels.conv_algorithms(x, w, **options))
+
+    assert chosen(((1, 1),) * len(stride)) == {"winograd"}
+    assert chosen(padding) == {"patches"}
+    with kernels.use_conv_algorithm("winograd"):
+        assert chosen(padding) == {"winograd"}
+
+
+def test_a_transposed_convolution_that_doubles_an_image_is_not_taken_for_causal(compiled):
+    options = options_for(2, stride=(2, 2), padding=((1, 0), (1, 0)))
+    assert "winograd" in kernels.conv_algorithms((8, 256, 64, 64), (256, 256, 3, 3), **options)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("algorithm", ["patches", "winograd"])
 def test_nan_and_infinity_reach_what_they_reach_in_lax(checked, algorithm, value):

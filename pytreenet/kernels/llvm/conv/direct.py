@@ -29,6 +29,7 @@ _FEWEST_HALVED = 256  # a block of fewer windows is not halved just to make more
 _COLUMNS = 256  # result channels in a task, over which copying a patch is spread
 _FEWEST_ROWS = 6  # a tile with fewer would keep the multipliers waiting
 _MOST_SPAN = 100_000  # pixels under one window, which a patch must hold
+_WORTH_MIRRORING = 0.75  # the most of the work that may remain, since the result must be flipped
 
 
 def applies(role: str, problem: Problem) -> bool:
@@ -75,10 +76,13 @@ def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
 
 
 def _mirrors(g: Geometry, inputs: int, outputs: int, lanes: int) -> bool:
-    """Whether x and y should change places in a weight gradient, to fill the vectors along y."""
+    """Whether x and y should change places in a weight gradient, to fill the vectors along y.
+
+    At a stride of 1, the convolution from y back to x has the same weight gradient, flipped.
+    """
     as_it_is = inputs * ceil_div(outputs, lanes) * math.prod(g.out)
     mirrored = outputs * ceil_div(inputs, lanes) * math.prod(g.size)
-    return max(g.stride) == 1 and outputs < lanes and mirrored < 0.75 * as_it_is
+    return max(g.stride) == 1 and outputs < lanes and mirrored < _WORTH_MIRRORING * as_it_is
 
 
 def _flattened(g: Geometry, batch: int) -> Geometry:
