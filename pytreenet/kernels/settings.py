@@ -33,7 +33,7 @@ class Settings:
 def use_conv_algorithm(name: Name | None) -> Iterator[None]:
     """Compute convolutions and their gradients with one algorithm, wherever it applies.
 
-    Where it does not (`"winograd"` with a stride, say), the automatic choice stands;
+    Where it does not (`"winograd"` with a dilation, say), the automatic choice stands;
     `conv_algorithms` tells which. `None` restores the automatic choice. The setting belongs to the
     thread, and a jitted function is traced again for each value.
     """

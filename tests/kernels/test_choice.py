@@ -80,6 +80,13 @@ def test_a_causal_convolutions_past_is_exactly_independent_of_its_future(backend
         assert (changed[..., past:] != y[..., past:]).all()
 
 
+def test_a_strided_image_that_is_causal_along_one_axis_is_not_folded(jax_backend):
+    strided = {"x": (8, 128, 64, 64), "w": (128, 128, 4, 4), "stride": (2, 2)}
+    assert "folded" in chosen(padding=((1, 1), (1, 1)), **strided)
+    for edges in ((3, 0), (2, 0)):
+        assert not {"folded", "winograd"} & set(chosen(padding=((1, 1), edges), **strided))
+
+
 def test_a_large_weight_gets_patches_on_an_image_smaller_than_its_kernel(jax_backend):
     same = {"w": (192, 192, 3, 3), "padding": ((3, 3), (3, 3)), "dilation": (3, 3)}
     assert chosen(x=(16, 192, 4, 4), **same)[:2] == ("patches", "patches")

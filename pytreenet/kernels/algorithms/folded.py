@@ -29,6 +29,8 @@ def wins(role: str, p: Problem) -> bool:
         return False
     if g.kernel == g.stride:  # one product, and nothing is copied twice
         return True
+    if winograd.may_be_causal(g):  # it multiplies later inputs by zeros, and may pick Winograd
+        return False
     overlaps = all(k >= 2 * s for k, s in zip(g.kernel, g.stride, strict=True))
     if role == "input_grad" and overlaps and p.outputs <= 16:  # XLA's own is slowest there
         return True

@@ -45,7 +45,18 @@ def may_be_causal(g: Geometry) -> bool:
     one_sided = any(
         k > 1 and edges == (k - 1, 0) for k, edges in zip(g.kernel, g.padding, strict=True)
     )
-    return one_sided or sum(k > 1 for k in g.kernel) < 2
+    return one_sided or _has_causal_stride(g) or sum(k > 1 for k in g.kernel) < 2
+
+
+def _has_causal_stride(g: Geometry) -> bool:
+    """Whether some axis is padded so that each window ends with the last input of its own stride.
+
+    If all axes are, none of them stands for time. That is the padding of the usual transposed
+    convolution, which doubles an image with a kernel of 3 and an output padding of 1.
+    """
+    axes = zip(g.kernel, g.stride, g.padding, strict=True)
+    causal = [k > stride and edges == (k - stride, 0) for k, stride, edges in axes if k > 1]
+    return any(causal) and not all(causal)
 
 
 def gain(p: Problem) -> float:

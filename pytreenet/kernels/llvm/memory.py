@@ -98,6 +98,10 @@ class Buffer:
         code, element = self.code, _ELEMENTS[self.dtype.name][0]
         kind, lanes = f"<{count} x {element}>", 4
         parts = [code.let(f"load {kind}, ptr {self._address(o, count)}, align 1") for o in offsets]
+        is_half = element == "half"
+        if is_half:  # LLVM loses lanes if it shuffles short vectors of these, so they widen first
+            parts = [code.let(f"fpext {kind} {part} to <{count} x float>") for part in parts]
+            element, kind = "float", f"<{count} x float>"
         if count < 4:
             padded = [min(lane, count) for lane in range(4)]
             parts = [code.shuffle(kind, part, "zeroinitializer", padded) for part in parts]
@@ -105,7 +109,7 @@ class Buffer:
             kind, lanes = f"<{lanes} x {element}>", 2 * lanes
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [code.shuffle(kind, *pair, list(range(lanes))) for pair in pairs]
-        return self._widened(parts[0])
+        return Vector(code, parts[0]) if is_half else self._widened(parts[0])
 
     def integer(self, offset: Int = 0) -> Index:
         """One element of an integer array, as an index."""

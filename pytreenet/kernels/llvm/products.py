@@ -69,14 +69,7 @@ class Matrix:
     def pack(self, p: Program, panel: Buffer, stride: int, rows: int, columns: int) -> None:
         """Copy so many rows and columns from here into a panel, in whole vectors."""
         if self.transposed:
-            # LLVM's optimiser loses lanes of a float16 quad that is not full, so those go singly.
-            singly = rows % 4 if self.buffer.dtype == "float16" else 0
-            shape = columns, rows - singly
-            transpose(p, panel, stride, self.buffer, self.stride, shape, padded=True)
-            for row in range(rows - singly, rows):
-                with p.loop(round_up(columns, p.width)) as column:
-                    element = self.buffer.broadcast(self.offset(row, smaller(column, columns - 1)))
-                    panel.store(row * stride + column, element, 1)
+            transpose(p, panel, stride, self.buffer, self.stride, (columns, rows), padded=True)
             return
         with p.loop(rows) as line:
             source, target = self.buffer.at(line * self.stride), panel.at(line * stride)

@@ -7,6 +7,7 @@ import pytest
 
 from pytreenet.kernels.llvm import functions
 from pytreenet.kernels.llvm.launch import launch
+from pytreenet.kernels.llvm.target import AVX2, AVX512
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape, transpose
 
 
@@ -42,6 +43,21 @@ def test_every_dtype_loads_as_float32(checked, dtype):
     x = jnp.arange(-20, 23).astype(dtype)
     (y,) = launch(lanewise, checked, x, function=lambda v: v)
     np.testing.assert_array_equal(y, x.astype("float32"))
+
+
+def corners_transposed(p, x):
+    results = [p.output((columns, rows)) for rows in (1, 5, 19) for columns in (1, 2, 3, 6)]
+    with p.tasks(1, cycles=0):
+        for y in results:
+            transpose(p, y, y.shape[1], x, x.shape[1], y.shape[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("target", [AVX2, AVX512], ids=["8 lanes", "16 lanes"])
+def test_optimised_code_transposes_short_rows_of_every_dtype(compiled, target, dtype):
+    x = np.arange(1, 134).reshape(19, 7)
+    for y in launch(corners_transposed, target, jnp.asarray(x, dtype)):
+        np.testing.assert_array_equal(y, x.T[: y.shape[0], : y.shape[1]])
 
 
 def product(p, a, b):

@@ -62,7 +62,7 @@ def applies(role: str, problem: Problem) -> bool:
 
 def wins(role: str, problem: Problem) -> bool:
     g, backward = problem.geometry, role == "input_grad"
-    if may_be_causal(g) or _has_causal_stride(g):
+    if may_be_causal(g):
         return False
     channels, columns = problem.inputs, problem.outputs
     if backward:
@@ -71,17 +71,6 @@ def wins(role: str, problem: Problem) -> bool:
     # A near tie goes to direct arithmetic, which is more accurate and compiles faster.
     margin = 0.9 if max(g.stride) == 1 else 0.8
     return tiling.cycles < margin * direct.cycles(role, problem)
-
-
-def _has_causal_stride(g: Geometry) -> bool:
-    """Whether some axis is padded so that each window ends with the last input of its own stride.
-
-    If all axes are, none of them stands for time. That is the padding of the usual transposed
-    convolution, which doubles an image with a kernel of 3 and an output padding of 1.
-    """
-    axes = zip(g.kernel, g.stride, g.padding, strict=True)
-    causal = [k > stride and edges == (k - stride, 0) for k, stride, edges in axes if k > 1]
-    return any(causal) and not all(causal)
 
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
