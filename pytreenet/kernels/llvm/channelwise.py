@@ -7,7 +7,7 @@
 
 Let g be the gradient of z. Then `dbias = sum(g)` and `dweight = sum(g * normal)`, where `normal`
 is x normalised. If the statistics are constants, `dx = g * scale`. If they are those of the n
-pixels of x itself, `dx = (g - dbias / n - normal * dweight / n) * scale`, which takes a second pass.
+pixels of x itself, `dx = (g - dbias / n - normal * dweight / n) * scale`, in a second pass.
 
 These kernels run at the speed of memory, so they win by the passes that they leave out. Their
 error is that of the same arithmetic in float32.

@@ -165,7 +165,7 @@ class Buffer:
         return Vector(code, code.let(f"{widen} {kind} {raw} to {code.vector}") if widen else raw)
 
     def _address(self, offset: Int, count: Int) -> str:
-        """The address of `count` elements. In checked mode, the task ends here if any is outside."""
+        """The address of `count` elements. In checked mode, one outside ends the task here."""
         code, pointer = self.code, self.at(offset).pointer
         if code.target.checked:
             arguments = [
