@@ -1,6 +1,5 @@
 """The compiled depthwise kernels against `lax`, with every access checked."""
 
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import lax
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import depthwise
 from pytreenet.kernels.llvm.target import AVX2, AVX512
+from pytreenet.kernels.problem import Problem
 
 
 def windows(size, kernel, groups, stride=1, padding=0, dilation=1):
@@ -172,6 +172,6 @@ def test_it_wins_where_a_vector_holds_several_groups(
     groups, inputs, outputs, target, applies, wins
 ):
     g = windows((8, 8), (3, 3), groups)
-    problem = SimpleNamespace(geometry=g, batch=2, inputs=inputs, outputs=outputs, target=target)
+    problem = Problem(g, 2, inputs, outputs, np.dtype("float32"), "cpu", target)
     assert depthwise.applies("forward", problem) == applies
     assert depthwise.wins("forward", problem) == wins
