@@ -1,6 +1,5 @@
 """The compiled depthwise kernels against `lax`, with every access checked."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
