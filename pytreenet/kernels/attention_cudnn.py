@@ -38,7 +38,7 @@ _SHORTEST = 64
 
 def is_available() -> bool:
     """Whether JAX computes on GPUs that have the kernel, and `use_backend` has not ruled it out."""
-    if jax.default_backend() != "gpu" or backends._chosen.value == "jax":
+    if jax.default_backend() != "gpu" or backends.jax_is_asked_for():
         return False
     return all(
         "cuda" in device.client.platform_version and float(device.compute_capability) >= _OLDEST_GPU

@@ -61,6 +61,11 @@ def current_target() -> Target | None:
     return chosen if isinstance(chosen, Target) else None
 
 
+def jax_is_asked_for() -> bool:
+    """Whether `use_backend("jax")` holds, which rules out cuDNN's attention too."""
+    return bool(_chosen.value == "jax")
+
+
 def may_compile(context: Any) -> bool:
     """Whether the CPU program that a lowering rule's `context` belongs to may call a kernel.
 

@@ -76,7 +76,7 @@ def is_worth_compiling(target: Target, x: Array) -> bool:
 
 def suits_one_pass(g: Geometry, channels: int) -> bool:
     """Whether the kernels pool these windows well. Each must hold a pixel, and none may crop."""
-    if min((*g.kernel, *g.stride, *g.dilation), default=0) < 1:  # JAX's version says what is wrong
+    if min(g.kernel, default=0) < 1:  # JAX's version says what is wrong
         return False
     if channels < _FEWEST_CHANNELS or 0 in g.out or g.taps > _MOST_TAPS or _is_crowded(g):
         return False

@@ -7,14 +7,12 @@ buffers start at that member's part, so that a kernel need know nothing about it
 import math
 from dataclasses import dataclass
 
-from pytreenet.kernels.llvm.memory import Buffer
+from pytreenet.kernels.llvm.memory import LINE, Buffer
 from pytreenet.kernels.llvm.program import Phase, Program
 from pytreenet.kernels.llvm.values import Index, Int, ravel, round_up, unravel
 
 # Waking a thread takes about as long as this many cycles of work.
 _CYCLES_FOR_A_THREAD = 40_000
-
-_LINE = 16  # float32 in a cache line, at which each scratch buffer starts
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,8 @@ def assemble(program: Program, name: str, levels: tuple[Level, ...], cores: int)
 
 
 def _room(buffers: list[Buffer]) -> int:
-    return sum(round_up(buffer.size, _LINE) for buffer in buffers)
+    """The float32 that these take, if each starts at a cache line."""
+    return sum(round_up(buffer.size, LINE) for buffer in buffers)
 
 
 def _function(program: Program, phase: Phase, name: str, levels: tuple[Level, ...]) -> str:

@@ -10,6 +10,8 @@ import numpy as np
 from pytreenet.kernels.llvm.code import Code
 from pytreenet.kernels.llvm.values import Index, Int, Vector
 
+LINE = 16  # float32 in a cache line
+
 # For each dtype: LLVM's type, its name in an intrinsic, and the conversions to and from float32.
 _ELEMENTS = {
     "float32": ("float", "f32", "", ""),

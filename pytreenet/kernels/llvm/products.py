@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pytreenet.kernels.llvm import functions
-from pytreenet.kernels.llvm.memory import Buffer
+from pytreenet.kernels.llvm.memory import LINE, Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape, transpose
 from pytreenet.kernels.llvm.values import (
@@ -26,7 +26,6 @@ from pytreenet.kernels.llvm.values import (
 )
 
 TASK_CYCLES = 40_000  # a smaller task is not worth handing to another thread
-LINE = 16  # float32 in a cache line
 AHEAD = 8  # rows that a copy asks for early: the processor cannot foresee such long strides
 
 _WIDEST_GROUP = 128

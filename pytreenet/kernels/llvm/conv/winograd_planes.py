@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from pytreenet.kernels.geometry import Ints
 from pytreenet.kernels.llvm.conv.windows import Blocks, Patch, Reach, length_of, strides_of
 from pytreenet.kernels.llvm.conv.winograd_matrices import Box, Matrix, Position, Separable
-from pytreenet.kernels.llvm.memory import Buffer
+from pytreenet.kernels.llvm.memory import LINE, Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape
 from pytreenet.kernels.llvm.values import Int, Truth, Vector, ceil_div, even_size
-
-_LINE = 16  # values in a cache line
 
 
 class Planes:
@@ -20,7 +18,7 @@ class Planes:
     def __init__(self, p: Program, points: Ints, rows: int, columns: int) -> None:
         self._p, self._points, self._columns = p, points, columns
         # An odd number of cache lines keeps the points of a tile in different sets of the cache.
-        self._plane_size = (ceil_div(rows * columns, _LINE) | 1) * _LINE
+        self._plane_size = (ceil_div(rows * columns, LINE) | 1) * LINE
         self._memory = p.private(math.prod(points) * self._plane_size)
 
     def box(self, row: Int, column: Int) -> Box:
