@@ -1,4 +1,4 @@
-"""A bias or a batch norm as one operation with the ReLU and the max pool that follow it.
+"""A bias or a batch norm as one operation with the activation and the max pool that follow it.
 
 These layers do little arithmetic, so their time is that of their passes over memory. Together they
 read the image once, and store only the last result. `fusing.py` tells how they find each other.
@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from pytreenet.kernels import pool
+from pytreenet.kernels.activations import IN_JAX, each_activation
 from pytreenet.kernels.fusing import offer
 from pytreenet.kernels.geometry import Geometry, channels_first, channels_last, per_channel
 from pytreenet.kernels.llvm import channelwise as compiled
+from pytreenet.kernels.llvm.activations import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation, have_shape, usable_target
@@ -24,13 +26,14 @@ from pytreenet.kernels.operation import Arrays, Operation, have_shape, usable_ta
 
 @dataclass(frozen=True)
 class Channelwise(Operation):
-    """`max_pool(relu(affine(x)))` for a channels-last x, with the last two steps optional.
+    """`max_pool(activation(affine(x)))` for a channels-last x. The last two steps are optional.
 
     The inputs are `(x, weight, bias, mean, var, rest)`, as `llvm/channelwise.py` explains them.
+    The only activation that goes with a pool is the ReLU.
     """
 
     eps: float = 0.0
-    relu: bool = False
+    activation: Activation | None = None
     windows: Geometry | None = None
 
     @abc.abstractmethod
@@ -39,7 +42,7 @@ class Channelwise(Operation):
 
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         z = self.affine(*inputs)
-        y = jax.nn.relu(z) if self.relu else z
+        y = IN_JAX[self.activation](z) if self.activation else z
         return (y if self.windows is None else pool.plain_max(y, self.windows),)
 
     def suits(self, target: Target, *inputs: Any) -> bool:
@@ -52,12 +55,12 @@ class Channelwise(Operation):
         x, _, _, _, var, _ = inputs
         z = self.affine(*inputs)
         taps, (best, source) = pool.winners(z, self.windows, (z, x))
-        if self.relu:
+        if self.activation:
             taps = jnp.where(best > 0, taps, self.windows.taps)
         return (taps,) if var is None else (taps, source)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Any:
-        options = {"eps": self.eps, "relu": self.relu, "g": self.windows, "save": save}
+        options = {"eps": self.eps, "activation": self.activation, "g": self.windows, "save": save}
         return launch(compiled.channelwise, target, *inputs, **options)
 
     def backward(
@@ -70,11 +73,11 @@ class Channelwise(Operation):
     ) -> Arrays:
         (x, *parameters), (y, *saved), (dy,) = inputs, results, cotangents
         _, _, _, var, rest = parameters
-        if var is None:
-            source = y if self.relu else None
+        if var is None and self.activation in (None, "relu"):
+            source = y if self.activation else None
         else:
             source = x if self.windows is None else saved[1]
-        options = {"eps": self.eps, "relu": self.relu}
+        options = {"eps": self.eps, "activation": self.activation}
         if self.windows is not None:
             arrays = dy, source, saved[0], None if rest is None else x, *parameters
             kernel = compiled.channelwise_pool_gradient
@@ -110,16 +113,21 @@ def has_kernels(x: Any, *parameters: Array | None) -> bool:
 def fusing_call(operation: Channelwise, x: Array, *parameters: Array | None) -> Array:
     """The operation on x `(N, C, *size)`, with an offer to take on the steps that it lacks."""
 
-    def with_relu() -> Array:
-        return fusing_call(replace(operation, relu=True), x, *parameters)
+    def with_activation(name: Activation) -> Array | None:
+        if operation.activation or (operation.windows is not None and name != "relu"):
+            return None
+        return fusing_call(replace(operation, activation=name), x, *parameters)
 
     def with_pool(windows: Geometry) -> Array | None:
-        if operation.windows is not None or not pool.suits_one_pass(windows, x.shape[1]):
+        has_room = operation.windows is None and operation.activation in (None, "relu")
+        if not has_room or not pool.suits_one_pass(windows, x.shape[1]):
             return None
         return fusing_call(replace(operation, windows=windows), x, *parameters)
 
     y: Array = _call(operation, x, *parameters)
-    return offer(y, relu=with_relu, max_pool=with_pool) if has_kernels(x, *parameters) else y
+    if not has_kernels(x, *parameters):
+        return y
+    return offer(y, max_pool=with_pool, **each_activation(with_activation))
 
 
 @partial(jax.jit, static_argnums=0)

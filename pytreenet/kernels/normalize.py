@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pytreenet.kernels.activations import IN_JAX, each_activation
 from pytreenet.kernels.fusing import offer
 from pytreenet.kernels.geometry import channels_first, channels_last
 from pytreenet.kernels.llvm import group_norm as group_kernels
 from pytreenet.kernels.llvm import layer_norm as layer_kernels
-from pytreenet.kernels.llvm.group_norm import Activation
+from pytreenet.kernels.llvm.activations import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation, have_shape
@@ -94,17 +95,13 @@ def group_norm(
 ) -> tuple[Array, Array, Array]:
     """Normalise each group of channels of each example of x `(N, C, *size)`.
 
-    Gives `(y, mean, biased variance)`, with statistics of shape `(N, groups)`. A ReLU or a SiLU of
-    y becomes part of the compiled kernel.
+    Gives `(y, mean, biased variance)`, with statistics of shape `(N, groups)`. An activation of y
+    becomes part of the compiled kernel.
     """
     normalise = partial(_group_norm, x, weight, bias, groups=groups, eps=eps)
     y, mean, var = normalise(activation=None)
     if x.dtype == jnp.float32:
-        y = offer(
-            y,
-            relu=lambda: normalise(activation="relu")[0],
-            silu=lambda: normalise(activation="silu")[0],
-        )
+        y = offer(y, **each_activation(lambda name: normalise(activation=name)[0]))
     return y, mean, var
 
 
@@ -116,7 +113,7 @@ def _group_norm(
     *,
     groups: int,
     eps: float,
-    activation: Activation,
+    activation: Activation | None,
 ) -> tuple[Array, Array, Array]:
     y, mean, var = _GroupNorm(groups, eps, activation)(*_widened(x, weight, bias))
     return y.astype(x.dtype), mean, var
@@ -128,7 +125,7 @@ class _GroupNorm(Operation):
 
     groups: int
     eps: float
-    activation: Activation
+    activation: Activation | None
 
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         x, weight, bias = inputs
@@ -137,7 +134,7 @@ class _GroupNorm(Operation):
         y, mean, var = _standardise(grouped, axes, self.eps)
         y = _affine(y.reshape(x.shape), weight, bias, 1)
         if self.activation:
-            y = jax.nn.relu(y) if self.activation == "relu" else jax.nn.silu(y)
+            y = IN_JAX[self.activation](y)
         return y, mean.squeeze(axes), var.squeeze(axes)
 
     def suits(self, target: Target, *inputs: Any) -> bool:

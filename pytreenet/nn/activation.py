@@ -1,7 +1,6 @@
 """Activations. At a kink, each has the gradient that PyTorch gives it."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from pytreenet.core.converting import inexact_dtype
 from pytreenet.core.errors import nearest
 from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
-from pytreenet.kernels.fusing import fused
+from pytreenet.kernels.activations import activate
 from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
 from pytreenet.nn._indices import Limit, check
 from pytreenet.nn._inputs import as_array, count, exempt, require_rank, widened
@@ -29,9 +28,7 @@ def _floats(input: Any, dtype: Any = None) -> jax.Array:
 @never_in_place
 def relu(input: Any, inplace: bool = False) -> jax.Array:
     """`max(x, 0)`."""
-    x = as_array(input)
-    y = fused("relu", x)
-    return jax.nn.relu(x) if y is None else y
+    return activate("relu", as_array(input))
 
 
 @never_in_place
@@ -79,19 +76,14 @@ def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
 def gelu(input: Any, approximate: str = "none") -> jax.Array:
     """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
     x = _floats(input)
-    wide = widened(x)
-    if _approximation(approximate) == "tanh":
-        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
-    # jax.nn.gelu goes through erfc, which takes twice as long on a CPU.
-    return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+    is_exact = _approximation(approximate) == "none"
+    return activate("gelu" if is_exact else "gelu_tanh", widened(x)).astype(x.dtype)
 
 
 @never_in_place
 def silu(input: Any, inplace: bool = False) -> jax.Array:
     """`x * sigmoid(x)`, also called swish."""
-    x = _floats(input)
-    y = fused("silu", x)
-    return jax.nn.silu(x) if y is None else y
+    return activate("silu", _floats(input))
 
 
 @never_in_place

@@ -58,7 +58,7 @@ def _operands(
 
 
 def _with_bias(convolve: Callable[..., jax.Array], bias: Any, x: jax.Array) -> jax.Array:
-    """With compiled kernels the bias is a step of its own, which a ReLU or a pool can join."""
+    """With compiled kernels the bias is a step of its own, which an activation can join."""
     if bias is None or x.dtype != "float32" or usable_target(x, bias) is None:
         return convolve(x, bias=bias)
     return add_bias(convolve(x), bias)

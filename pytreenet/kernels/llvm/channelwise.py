@@ -1,9 +1,10 @@
-"""A bias or a batch norm, and perhaps a ReLU and a max pool, with nothing stored between them.
+"""A bias or a batch norm, and perhaps an activation and a max pool, with nothing stored between.
 
     z = (x - mean) * scale + shift      scale = weight / sqrt(var + eps)
-    y = pool(relu(z))                   shift = bias - rest * scale
+    y = pool(activation(z))             shift = bias - rest * scale
 
 `rest` is what a batch's true mean has beyond `mean`. Any of the five parameters may be None.
+The only activation that goes with a pool is the ReLU.
 
 Let g be the gradient of z. Then `dbias = sum(g)` and `dweight = sum(g * normal)`, where `normal`
 is x normalised. If the statistics are constants, `dx = g * scale`. If they are those of the n
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm import functions, pool
+from pytreenet.kernels.llvm.activations import Activation, activate, pull_back
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.rows import Rows
@@ -74,12 +76,17 @@ class _Affine:
         return lambda x: (x - mean).intrinsic("fma", scale, shift)
 
 
+def _needs_x(affine: _Affine, activation: Activation | None) -> bool:
+    """Whether the gradient reads x. After a bias alone, y itself tells where a ReLU was open."""
+    return affine.is_norm or activation not in (None, "relu")
+
+
 def channelwise(
     p: Program,
     x: Buffer,
     *parameters: Buffer | None,
     eps: float,
-    relu: bool,
+    activation: Activation | None,
     g: Geometry | None,
     save: bool,
 ) -> None:
@@ -87,14 +94,14 @@ def channelwise(
     rows = Rows(p, x)
     affine = _Affine(p, rows, _Parameters(*parameters), eps)
     if g is not None:
-        _pooled(p, x, affine, relu, g, save)
+        _pooled(p, x, affine, activation == "relu", g, save)
         return
-    y = p.output(x.shape, reuse=None if save and affine.is_norm else x)
+    y = p.output(x.shape, reuse=None if save and _needs_x(affine, activation) else x)
     with p.tasks(rows.tasks, cycles=6 * rows.vectors) as (task,):
         for _, row in rows.of_task(task):
             for column, lanes in rows.columns():
                 z = affine.at(column, lanes)(x.load(row + column, lanes))
-                y.store(row + column, functions.relu(z) if relu else z, lanes)
+                y.store(row + column, activate(activation, z), lanes)
 
 
 def _pooled(p: Program, x: Buffer, affine: _Affine, relu: bool, g: Geometry, save: bool) -> None:
@@ -112,9 +119,9 @@ def _pooled(p: Program, x: Buffer, affine: _Affine, relu: bool, g: Geometry, sav
 
 
 class _Backward:
-    """The steps of the gradient. `source` has dy's shape, and tells where the ReLU was open.
+    """The steps of the gradient. `source` has dy's shape, and gives the activation's slope.
 
-    For a norm it holds the element of x behind each element of y. For a bias it is y itself.
+    It holds the element of x behind each element of y, or where `_needs_x` is false, y itself.
     """
 
     def __init__(
@@ -124,22 +131,23 @@ class _Backward:
         source: Buffer | None,
         given: _Parameters,
         eps: float,
-        relu: bool,
+        activation: Activation | None,
     ) -> None:
-        self._p, self._dy, self._source, self._relu = p, dy, source, relu
+        self._p, self._dy, self._source, self._activation = p, dy, source, activation
         self._rows = rows = Rows(p, dy)
         self._affine = _Affine(p, rows, given, eps)
         self._sums, self._products = rows.partials(), rows.partials()
         self._slope, self._offset = rows.table(), rows.table()
 
     def _gated(self, offset: Int, column: Int, lanes: int) -> Vector:
-        """dy, where the ReLU let z through."""
+        """g, which is dy times the activation's slope."""
         change = self._dy.load(offset, lanes)
-        if self._source is None or not self._relu:
+        if self._source is None or self._activation is None:
             return change
         value = self._source.load(offset, lanes)
-        z = self._affine.at(column, lanes)(value) if self._affine.is_norm else value
-        return where(z > 0.0, change, 0.0)
+        if _needs_x(self._affine, self._activation):
+            value = self._affine.at(column, lanes)(value)
+        return pull_back(self._activation, value, change)
 
     def sum_rows(self, dx: Buffer | None) -> None:
         """Sum g and `g * (x - mean)` within each task. Given dx, write `g * scale` on the way."""
@@ -203,15 +211,15 @@ def channelwise_gradient(
     source: Buffer | None,
     *parameters: Buffer | None,
     eps: float,
-    relu: bool,
+    activation: Activation | None,
     with_dx: bool,
 ) -> None:
     """dweight, dbias and perhaps dx, where there is no pool. `_Backward` explains `source`."""
     given = _Parameters(*parameters)
     dweight, dbias = p.output(dy.shape[-1:]), p.output(dy.shape[-1:])
-    # With no ReLU, y often goes into a residual sum, whose other branch needs the same dy.
-    dx = p.output(dy.shape, reuse=dy if relu else source) if with_dx else None
-    steps = _Backward(p, dy, source, given, eps, relu)
+    # With no activation, y often goes into a residual sum, whose other branch needs the same dy.
+    dx = p.output(dy.shape, reuse=dy if activation else source) if with_dx else None
+    steps = _Backward(p, dy, source, given, eps, activation)
     if given.rest is None or dx is None:
         steps.sum_rows(dx)
         steps.finish_sums(dweight, dbias, pixels=None)
@@ -229,7 +237,7 @@ def channelwise_pool_gradient(
     x: Buffer | None,
     *parameters: Buffer | None,
     eps: float,
-    relu: bool,
+    activation: Activation | None,
     g: Geometry,
 ) -> None:
     """dweight, dbias and dx through a pool. x is given if the statistics are its own.
@@ -238,7 +246,7 @@ def channelwise_pool_gradient(
     """
     dweight, dbias = p.output(dy.shape[-1:]), p.output(dy.shape[-1:])
     dx = p.output((dy.shape[0], *g.size, dy.shape[-1]), reuse=x)
-    steps = _Backward(p, dy, source, _Parameters(*parameters), eps, relu)
+    steps = _Backward(p, dy, source, _Parameters(*parameters), eps, activation)
     steps.sum_rows(None)
     steps.finish_sums(dweight, dbias, pixels=None if x is None else math.prod(x.shape[:-1]))
     steps.write_pixels(dx, x, winners, g)

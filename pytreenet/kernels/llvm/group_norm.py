@@ -14,15 +14,13 @@ bits at most, however far from zero x lies.
 """
 
 from collections.abc import Sequence
-from typing import Literal
 
-from pytreenet.kernels.llvm.functions import maximum, relu, sigmoid, sqrt
+from pytreenet.kernels.llvm.activations import Activation, activate, pull_back
+from pytreenet.kernels.llvm.functions import maximum, sqrt
 from pytreenet.kernels.llvm.group_layout import Layout
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
-from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, where
-
-Activation = Literal["relu", "silu"] | None
+from pytreenet.kernels.llvm.values import Int, Vector, ceil_div
 
 
 def group_norm(
@@ -33,7 +31,7 @@ def group_norm(
     *,
     groups: int,
     eps: float,
-    activation: Activation,
+    activation: Activation | None,
 ) -> None:
     """Gives y, and the mean and the variance as `(N, groups)`."""
     layout = Layout(p, x.shape, groups)
@@ -76,7 +74,7 @@ def group_norm(
         for at, column, count in layout.elements(image, part):
             mean, scale, gain, shift = (line.load(column, count) for line in of_image)
             z = (x.load(at, count) - mean) * scale * gain + shift
-            y.store(at, _activated(activation, z), count)
+            y.store(at, activate(activation, z), count)
 
     layout.run((guess_mean, sum_distances), (find_statistics, write))
 
@@ -98,20 +96,6 @@ def _spread_all(
     layout.spread_affine(lines[2:4], weight, bias)
 
 
-def _activated(activation: Activation, z: Vector) -> Vector:
-    if activation == "silu":
-        return z * sigmoid(z)
-    return relu(z) if activation == "relu" else z
-
-
-def _through(activation: Activation, z: Vector, dy: Vector) -> Vector:
-    """`dy * activation'(z)`."""
-    if activation == "silu":
-        gate = sigmoid(z)
-        return dy * gate * (z * (1.0 - gate) + 1.0)
-    return where(z > 0.0, dy, 0.0) if activation == "relu" else dy
-
-
 def group_norm_grad(
     p: Program,
     dy: Buffer,
@@ -124,7 +108,7 @@ def group_norm_grad(
     d_variances: Buffer | None,
     *,
     eps: float,
-    activation: Activation,
+    activation: Activation | None,
 ) -> None:
     """Gives dx, and each example's part of the weight's and the bias's gradients, as `(N, C)`."""
     groups = means.shape[1]
@@ -143,7 +127,7 @@ def group_norm_grad(
         def terms(at: Int, column: Int, count: int) -> list[Vector]:
             mean, scale, gain, shift = (line.load(column, count) for line in of_image)
             unit = (x.load(at, count) - mean) * scale
-            dz = _through(activation, unit * gain + shift, dy.load(at, count))
+            dz = pull_back(activation, unit * gain + shift, dy.load(at, count))
             if activation:  # dx holds dz until the second pass
                 dx.store(at, dz, count)
             return [dz, dz * unit]

@@ -1,11 +1,13 @@
 """The builder, on small kernels whose results NumPy can tell."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pytreenet.kernels.llvm import functions
+from pytreenet.kernels.llvm import activations, functions
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import AVX2, AVX512
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape, transpose
@@ -36,6 +38,27 @@ def test_a_function_is_precise_and_carries_nan_and_infinity(checked, ours, exact
     x = np.r_[np.linspace(-80, 80, 4001), small, -small, np.nan, np.inf, -np.inf].astype("f")
     (y,) = launch(lanewise, checked, x, function=ours)
     np.testing.assert_allclose(y, exact(x.astype("d")), rtol=1e-6)
+
+
+GATES = {  # each activation is `z * gate(z)`
+    "silu": lambda z: 1 / (1 + np.exp(-z)),
+    "gelu": np.vectorize(lambda z: math.erfc(-z / math.sqrt(2)) / 2),
+    "gelu_tanh": lambda z: (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2,
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_an_activation_and_its_slope_are_precise(checked, name):
+    x = np.r_[np.linspace(-15, 15, 3001), -500, 500, np.nan].astype("f")
+    (y,) = launch(lanewise, checked, x, function=lambda z: activations.activate(name, z))
+    (slope,) = launch(lanewise, checked, x, function=lambda z: activations.pull_back(name, z, 1.0))
+
+    def exact(z):
+        return z * GATES[name](z)
+
+    z, step = x.astype("d"), 1e-5
+    np.testing.assert_allclose(y, exact(z), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(slope, (exact(z + step) - exact(z - step)) / (2 * step), atol=2e-6)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "uint8", "int32", "bool"])

@@ -1,4 +1,4 @@
-"""The compiled bias and batch norm, alone and fused with a ReLU and a pool, against `lax`."""
+"""The compiled bias and batch norm, alone and with an activation and a pool, against `lax`."""
 
 import re
 from functools import partial
@@ -64,6 +64,9 @@ def pools(window, stride, edge):
 
 LATER = {
     "relu": (F.relu, jax.nn.relu),
+    "silu": (F.silu, jax.nn.silu),
+    "gelu": (F.gelu, partial(jax.nn.gelu, approximate=False)),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), jax.nn.gelu),
     "halve": pools(2, 2, 0),
     "overlap": pools(3, 2, 1),
     "same": pools(3, 1, 1),
@@ -125,6 +128,10 @@ CASES = [
     ("given", (1, 7, 1, 1)),
     ("given relu", (2, 24, 3, 5)),
     ("given relu overlap", (2, 16, 6, 5)),
+    ("bias gelu", (3, 21, 4, 5)),
+    ("bias gelu_tanh", (7, 9)),
+    ("batch silu", (3, 19, 5, 4)),
+    ("given gelu", (2, 5, 3, 7)),
 ]
 
 
@@ -139,13 +146,20 @@ def test_a_chain_is_one_kernel_each_way_and_matches_lax(checked, steps, shape):
     assert_close(results, jax.jit(with_gradients(theirs))(*arrays))
 
 
-@pytest.mark.parametrize("steps", ["batch relu", "given relu overlap"])
+@pytest.mark.parametrize("steps", ["bias gelu halve", "batch halve silu", "bias silu relu"])
+def test_a_step_that_cannot_join_runs_after_the_kernel(checked, steps):
+    """A SiLU or a GELU does not keep values in order, so it cannot change places with a pool."""
+    arrays = inputs((2, 11, 6, 4))
+    assert_close(*(jax.jit(with_gradients(f))(*arrays) for f in chains(steps)))
+
+
+@pytest.mark.parametrize("steps", ["batch relu", "given relu overlap", "bias gelu"])
 def test_a_chain_that_saves_nothing_matches_lax(checked, steps):
     (ours, theirs), arrays = chains(steps), inputs((2, 11, 6, 5))
     assert_close(jax.jit(ours)(*arrays), jax.jit(theirs)(*arrays))
 
 
-@pytest.mark.parametrize("steps", ["bias relu", "batch relu", "given relu halve"])
+@pytest.mark.parametrize("steps", ["bias relu", "batch relu", "given relu halve", "bias gelu"])
 def test_nan_and_infinity_go_where_they_go_on_the_jax_back_end(checked, steps):
     ours, (x, *rest) = with_gradients(chains(steps)[0]), inputs((2, 5, 4, 6))
     x[0, 0, 1, 1], x[1, 1, 2, 3], x[1, 2, 0, 0] = np.nan, np.inf, -np.inf
@@ -182,7 +196,10 @@ def test_one_value_for_all_channels_is_broadcast_and_not_read_past_its_end(check
     assert_close(*(jax.jit(with_gradients(f))(*arrays) for f in (ours, theirs)))
 
 
-@pytest.mark.parametrize("steps", ["bias relu", "batch", "batch relu", "given relu", "batch same"])
+@pytest.mark.parametrize(
+    "steps",
+    ["bias relu", "bias gelu", "batch", "batch relu", "batch silu", "given relu", "batch same"],
+)
 def test_the_input_may_be_its_own_cotangent(compiled, steps):
     """A kernel overwrites one of these two arguments while it still reads the other."""
 
