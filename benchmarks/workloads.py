@@ -280,6 +280,14 @@ def convnext_block(width: int) -> Layer:
     return Residual((depthwise, ChannelNorm(width), *mlp))
 
 
+def mbconv_block(inputs: int, outputs: int, kernel: int, stride: int = 1) -> tuple[Layer, ...]:
+    """A depthwise convolution at four times the width, between two 1x1, as in EfficientNet."""
+    width = 4 * inputs
+    depthwise = conv_bn(width, width, kernel, stride, groups=width)
+    branch = (*conv_bn(inputs, width, 1), "silu", *depthwise, "silu", *conv_bn(width, outputs, 1))
+    return (Residual(branch),) if inputs == outputs and stride == 1 else branch
+
+
 def groupnorm_block(width: int) -> Layer:
     """The residual block of a diffusion model's U-Net."""
     half = (GroupNorm(8, width), "silu", Conv(width, width, 3, padding=1))
@@ -328,6 +336,12 @@ WORKLOADS = {
     "long": Workload((Encoder(128, 4, 512), "mean", Linear(128, CLASSES)), (2, 1024, 128)),
     "resnet18": Workload(resnet18(CLASSES), (8, 3, 128, 128)),
     "resnet18_infer": Workload(resnet18(1000), (1, 3, 224, 224), inference=True),
+    "depthwise7": Workload(
+        (Conv(3, 64, 4, stride=4), ChannelNorm(64), convnext_block(64), convnext_block(64),
+         ChannelNorm(64), Conv(64, 128, 2, stride=2), convnext_block(128),
+         "gap", Linear(128, CLASSES)),
+        (8, 3, 96, 96),
+    ),
     # The rest show how the kernels do on networks that they were not tuned on. Keep it so.
     "odd": Workload(
         (*cbr(3, 27, 5), *cbr(27, 45), POOL, *cbr(45, 75), *cbr(75, 75, stride=2), *cbr(75, 101),
@@ -339,11 +353,11 @@ WORKLOADS = {
          "gap", Linear(512, CLASSES)),
         (8, 3, 32, 32),
     ),
-    "depthwise7": Workload(
-        (Conv(3, 64, 4, stride=4), ChannelNorm(64), convnext_block(64), convnext_block(64),
-         ChannelNorm(64), Conv(64, 128, 2, stride=2), convnext_block(128),
-         "gap", Linear(128, CLASSES)),
-        (8, 3, 96, 96),
+    "mbconv": Workload(
+        (*conv_bn(3, 24, stride=2), "silu", *mbconv_block(24, 40, 5, stride=2),
+         *mbconv_block(40, 40, 7), *mbconv_block(40, 80, 7, stride=2),
+         "gap", Linear(80, CLASSES)),
+        (8, 3, 80, 80),
     ),
     "groupnorm": Workload(
         (Conv(3, 32, 3, padding=1), groupnorm_block(32), Conv(32, 64, 3, 2, 1), groupnorm_block(64),

@@ -12,8 +12,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
+from pytreenet.kernels.activations import activate, each_activation
 from pytreenet.kernels.algorithms.fusion import total
+from pytreenet.kernels.channelwise import add_bias, has_kernels
+from pytreenet.kernels.fusing import fused, offer
 from pytreenet.kernels.llvm import dense as compiled
+from pytreenet.kernels.llvm.activations import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation
@@ -41,8 +45,38 @@ def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return _Dense()(x, weight, bias)[0]
 
 
+def fusing_dense(x: Array, weight: Array, bias: Array | None) -> Array:
+    """`dense`, joined to a ReLU that made x, with an offer to take on the next activation."""
+    y = fused("linear", x, operands=(x, weight, bias))
+    if y is not None:
+        return y
+    return _offering_activations(dense(x, weight, bias), (x, weight, bias), after_relu=False)
+
+
+def _offering_activations(y: Array, operands: Sequence[Any], after_relu: bool) -> Array:
+    """A ReLU joins the product. The other activations cost more, and join the bias instead."""
+    x, weight, bias = operands
+    rows = jax.ShapeDtypeStruct((_rows(y), y.shape[-1]), y.dtype)
+
+    def with_activation(name: Activation) -> Array | None:
+        if name == "relu":
+            rectified = _dense_beside_relu(*operands, relu=True, after_relu=after_relu)
+            return offer(rectified, linear=_after_relu)
+        if bias is None or not has_kernels(rows, x, weight, bias):
+            return None
+        product = _dense_beside_relu(x, weight, None, relu=False, after_relu=after_relu)
+        return activate(name, add_bias(product.reshape(rows.shape), bias)).reshape(product.shape)
+
+    return offer(y, **each_activation(with_activation))
+
+
+def _after_relu(operands: Sequence[Any]) -> Array:
+    y = _dense_beside_relu(*operands, relu=False, after_relu=True)
+    return _offering_activations(y, operands, after_relu=True)
+
+
 @partial(jax.jit, static_argnames=("relu", "after_relu"))
-def dense_beside_relu(
+def _dense_beside_relu(
     x: Array, weight: Array, bias: Array | None, *, relu: bool, after_relu: bool
 ) -> Array:
     """`dense`, and with `relu` its ReLU in the same pass.

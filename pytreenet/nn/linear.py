@@ -1,6 +1,6 @@
 """Affine layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,8 +8,7 @@ import jax
 from pytreenet.core.fields import Initializer
 from pytreenet.core.meshes import gathered
 from pytreenet.core.module import Module
-from pytreenet.kernels.fusing import fused, offer
-from pytreenet.kernels.linear import dense, dense_beside_relu
+from pytreenet.kernels.linear import fusing_dense
 from pytreenet.nn._arguments import flag
 from pytreenet.nn._inputs import as_array, count, for_product, require_rank
 from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
@@ -25,24 +24,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
         raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"Expected an input of shape (..., {weight.shape[1]}), got {x.shape}.")
-    operands = for_product(x, weight, gathered(bias))
-    y = fused("linear", x, operands=operands)
-    return _offering_relu(dense(*operands), operands, after_relu=False) if y is None else y
-
-
-def _offering_relu(y: jax.Array, operands: Sequence[Any], after_relu: bool) -> jax.Array:
-    """A product offers to take on a ReLU, whose result then offers to take on the next product."""
-
-    def with_relu() -> jax.Array:
-        rectified = dense_beside_relu(*operands, relu=True, after_relu=after_relu)
-        return offer(rectified, linear=_after_relu)
-
-    return offer(y, relu=with_relu)
-
-
-def _after_relu(operands: Sequence[Any]) -> jax.Array:
-    y = dense_beside_relu(*operands, relu=False, after_relu=True)
-    return _offering_relu(y, operands, after_relu=True)
+    return fusing_dense(*for_product(x, weight, gathered(bias)))
 
 
 class Identity(Module):

@@ -205,3 +205,35 @@ def test_a_product_can_be_transposed_in_either_operand(compiled):
 def test_a_relu_after_a_layer_is_part_of_its_kernel(compiled):
     model, (x,) = nn.Sequential(nn.Linear(90, 70), nn.ReLU()).init(0), normal((150, 90))
     assert "maximum" not in jax.jit(model).lower(x).as_text()
+
+
+SMOOTH = {
+    "gelu": (F.gelu, lambda z: jax.nn.gelu(z, approximate=False)),
+    "gelu_tanh": (lambda z: F.gelu(z, approximate="tanh"), jax.nn.gelu),
+    "silu": (F.silu, jax.nn.silu),
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_smooth_activation_after_a_layer_joins_its_bias(checked, name):
+    activation, formula = SMOOTH[name]
+    arrays = normal((3, 7, 10), (21, 10), 21)
+
+    def layer(x, w, b):
+        return activation(F.linear(x, w, b))
+
+    def plain(x, w, b):
+        return formula(jnp.inner(x, w) + b[None, None])
+
+    assert kernel_calls(layer, *arrays) == kernel_calls(F.linear, *arrays) + 1
+    for transform in (lambda f: f, gradient, lambda f: gradient(ensemble(f))):
+        assert_close(jax.jit(transform(layer))(*arrays), jax.jit(transform(plain))(*arrays))
+
+
+@pytest.mark.parametrize(("dtype", "has_bias"), [(jnp.float32, False), (jnp.bfloat16, True)])
+def test_a_gelu_stays_apart_without_a_float32_bias(checked, dtype, has_bias):
+    x, w, b = (jnp.asarray(array, dtype) for array in normal((7, 10), (21, 10), 21))
+    arrays = (x, w, b if has_bias else None)
+    found = jax.jit(lambda *arrays: F.gelu(F.linear(*arrays)))(*arrays)
+    assert found.dtype == dtype
+    assert_close(found, F.gelu(F.linear(*arrays)), 1e-5 if dtype == jnp.float32 else 1e-2)
