@@ -1,5 +1,6 @@
 """Measure how the library's own costs grow with a model and with time. Prints Markdown."""
 
+import functools
 import gc
 import os
 import statistics
@@ -56,6 +57,27 @@ def size(rounds: int) -> None:
             print_row(name, milliseconds(few), milliseconds(many), f"{many / few:.1f}")
 
 
+class Idle(ptn.Module):
+    """Returns its input, and never touches its children."""
+
+    def __init__(self, children: int) -> None:
+        for index in range(children):
+            setattr(self, f"child{index}", nn.Linear(8, 8))
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+def unused(rounds: int) -> None:
+    x = jnp.ones(8)
+    alone, crowded = Idle(0), Idle(1000).init(0)
+    print_header("microseconds", "alone", "beside 1,000 unused children", "ratio")
+    for name, method in (("an eager call", Idle.__call__), ("an eager `step`", Idle.step)):
+        calls = {model: functools.partial(method, model, x) for model in (alone, crowded)}
+        few, many = interleaved(calls, rounds, 0.1).values()
+        print_row(name, f"{few * 1e6:.0f}", f"{many * 1e6:.0f}", f"{many / few:.1f}")
+
+
 def resident_mib() -> float:
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
@@ -96,4 +118,5 @@ def imports(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts("growth", __doc__, {"size": size, "memory": memory, "imports": imports}, rounds=3)
+    parts = {"size": size, "unused": unused, "memory": memory, "imports": imports}
+    run_parts("growth", __doc__, parts, rounds=3)

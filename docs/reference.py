@@ -12,14 +12,15 @@ from pytreenet.inspection.views import Blob, Layer
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {"ptn": ptn, "nn": ptn.nn, "F": ptn.nn.functional, "models": ptn.models}
-MODULES["kernels"] = ptn.kernels
+MODULES |= {"kernels": ptn.kernels, "extend": ptn.extend}
 RESULTS = Blob, Layer, Summary, Cost  # handed out, and never constructed by a user
 
 INTRODUCTION = """# API reference
 
 Every public name, from the docstrings. `make reference` writes this page. The examples assume
-`import jax, jax.numpy as jnp, optax, pytreenet as ptn`, `from pytreenet import kernels, models, nn`
-and `from pytreenet.nn import functional as F`.
+`import jax, jax.numpy as jnp, optax, pytreenet as ptn`,
+`from pytreenet import extend, kernels, models, nn` and
+`from pytreenet.nn import functional as F`.
 """
 
 

@@ -3,13 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from pytreenet.core import containers as _containers  # noqa: F401  (tells Module how to hold a list)
-from pytreenet.core.calling import stateful
-from pytreenet.core.errors import DiscardedResultWarning
-from pytreenet.core.fields import Buffer, Parameter, field
-from pytreenet.core.module import Module
-from pytreenet.core.stacking import stack, unstack
-from pytreenet.core.state import tree_equal
+from pytreenet import _moved
+from pytreenet._base import DiscardedResultWarning
+from pytreenet.core import Buffer, Module, Parameter, field, stack, stateful, tree_equal, unstack
+
+_moved.register_old_modules()
 
 __all__ = [
     "Buffer",
@@ -22,6 +20,7 @@ __all__ = [
     "Optimizer",
     "Parameter",
     "Trainer",
+    "extend",
     "field",
     "inspect",
     "kernels",
@@ -38,34 +37,28 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pytreenet import kernels, models, nn
-    from pytreenet.checkpoint.format import CheckpointError
-    from pytreenet.checkpoint.loading import load
-    from pytreenet.checkpoint.saving import save
-    from pytreenet.inspection.net import Inspection, inspect
-    from pytreenet.inspection.summary import summary
-    from pytreenet.training.history import History, NonFiniteError
-    from pytreenet.training.optimizer import Optimizer
-    from pytreenet.training.sharding import shard
-    from pytreenet.training.trainer import Trainer
+    from pytreenet import extend, kernels, models, nn
+    from pytreenet.checkpoint import CheckpointError, load, save
+    from pytreenet.inspection import Inspection, inspect, summary
+    from pytreenet.training import History, NonFiniteError, Optimizer, Trainer, shard
 else:
     # All but the core is imported on first use, which keeps `import pytreenet` quick.
     _HOMES = {
-        "CheckpointError": "checkpoint.format",
-        "History": "training.history",
-        "Inspection": "inspection.net",
-        "NonFiniteError": "training.history",
-        "Optimizer": "training.optimizer",
-        "Trainer": "training.trainer",
-        "inspect": "inspection.net",
-        "load": "checkpoint.loading",
-        "save": "checkpoint.saving",
-        "shard": "training.sharding",
-        "summary": "inspection.summary",
+        "CheckpointError": "checkpoint",
+        "History": "training",
+        "Inspection": "inspection",
+        "NonFiniteError": "training",
+        "Optimizer": "training",
+        "Trainer": "training",
+        "inspect": "inspection",
+        "load": "checkpoint",
+        "save": "checkpoint",
+        "shard": "training",
+        "summary": "inspection",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("kernels", "models", "nn"):
+        if name in ("extend", "kernels", "models", "nn"):
             return importlib.import_module(f"pytreenet.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'pytreenet' has no attribute {name!r}", name=name)

@@ -12,14 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pytreenet._base import is_readable, with_auto_axes
 from pytreenet.checkpoint.format import EXTRA, CheckpointError, damaged, from_metadata, to_metadata
-from pytreenet.core.arrays import is_readable
-from pytreenet.core.meshes import automatic
 
 SUFFIX = ".orbax"
 
 
-def is_named(path: Path) -> bool:
+def is_orbax_path(path: Path) -> bool:
     return path.suffix == SUFFIX
 
 
@@ -102,7 +101,7 @@ def _sum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
             position = position * size + jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
         return (words * (2 * position + 1)).sum(dtype=jnp.uint32)
 
-    return automatic(mesh, total, lambda _: jax.sharding.PartitionSpec(), array)
+    return with_auto_axes(mesh, total, lambda _: jax.sharding.PartitionSpec(), array)
 
 
 def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
@@ -166,7 +165,7 @@ class Folder:
         except Exception as error:  # Orbax and TensorStore raise many kinds
             raise damaged(self.path, f"Orbax cannot read it ({error})") from error
 
-    def expect(self, placements: Mapping[str, Any]) -> None:
+    def prefetch(self, placements: Mapping[str, Any]) -> None:
         """Read these arrays together. Where one has a sharding, a process reads only its shards."""
         orbax = _orbax()
         sharded, whole = {}, {}
@@ -195,7 +194,7 @@ class Folder:
     def read(self, name: str) -> Any:
         entry = self._entries[name]
         if name not in self._ready:
-            self.expect({name: None})
+            self.prefetch({name: None})
         if (array := self._ready.pop(name, None)) is None:
             array = np.zeros(entry["stored"], jnp.dtype(entry["dtype"]))
         if _checksum(array) != entry["sum"]:

@@ -1,33 +1,53 @@
-"""`load`."""
+"""`load`: reading a file into a model, by the steps that `core/state_dict.py` lists."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from itertools import chain
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pytreenet._base import describe, dotted, is_inexact, to_numpy, warn_if_discarded
 from pytreenet.checkpoint import naming
 from pytreenet.checkpoint.format import CheckpointError, PathLike
 from pytreenet.checkpoint.reading import Opened, opened
-from pytreenet.checkpoint.saving import is_trainer, require_module, saved_arrays
-from pytreenet.core import editing, state, walking
-from pytreenet.core.arrays import describe, is_inexact, to_numpy
-from pytreenet.core.drafts import Entry, Mode, Scope, draft_of, fields_of, thaw
-from pytreenet.core.errors import dotted, warn_if_discarded
-from pytreenet.core.fields import Undrawn
-from pytreenet.core.initialising import rebuild
-from pytreenet.core.module import Module
-from pytreenet.core.reading import read
-from pytreenet.core.stacking import widen
-from pytreenet.core.unrolling import Roller, scanned_parts
-from pytreenet.core.writing import assign
+from pytreenet.checkpoint.saving import require_module, saved_arrays
+from pytreenet.core import (
+    Entry,
+    Module,
+    Resumable,
+    Role,
+    Source,
+    Targets,
+    Undrawn,
+    add_stack_axis,
+    array_entries,
+    assign,
+    build_from_examples,
+    check_fit,
+    draft_of,
+    editing,
+    fields_of,
+    find_field,
+    load_arrays,
+    load_state,
+    match_names,
+    old_names_by_new,
+    placement_of,
+    read,
+    renamed_by_layers,
+    renaming_layers,
+    require_built,
+    tie,
+    unrolled_arrays,
+    walk_arrays,
+    walk_nodes,
+)
 
 M = TypeVar("M", bound=Module)
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 def load(
@@ -60,139 +80,193 @@ def restore(
     rename: naming.Rename = None,
     cast: bool = False,
 ) -> M:
-    """Match the model's structure to the file's and check every shape, then read the arrays."""
+    """`load`, from a checkpoint that is open already."""
     require_module(like)
     only = only if isinstance(only, str | None) else list(only)
     manifest = checkpoint.manifest
-    within = "model" if manifest.get("trainer") and not is_trainer(like) else ""
-    with _blaming(checkpoint), Scope(Mode.EDIT) as scope:
-        model = thaw(like, scope)
-        names = naming.translate(checkpoint.shapes, rename, within)
+    takes_model_of_run = bool(manifest.get("trainer")) and not isinstance(like, Resumable)
+    is_complete = strict and only is None
+    with _as_checkpoint_errors(f"{checkpoint.path}: "), editing(like) as model:
+        layers = renaming_layers(model)
+        names = naming.translate(checkpoint.shapes, rename, "model" if takes_model_of_run else "")
+        names = _after_layer_rules(names, layers)
         if only is not None:
-            known = [*names.values(), *Roller(model, ()).spread(state.entries_of(model))]
-            known += walking.places(model)
-            chosen = _with_blocks(model, walking.select(known, only, within=True, argument="only"))
+            chosen = _chosen_names(model, only, names.values())
             names = {old: new for old, new in names.items() if new in chosen}
-        stored = {new: old for old, new in names.items()}
-        shapes = {new: checkpoint.shapes[old] for old, new in names.items()}
 
-        _match_structure(model, manifest, names, shapes, whole=not (only or rename or within))
+        keeps_all_names = not (only or rename or takes_model_of_run)
+        _match_structure(model, checkpoint, names, keeps_all_names)
+        just_built = {at: each for at, each in renaming_layers(model).items() if at not in layers}
+        source = _source_of(checkpoint).renamed(_after_layer_rules(names, just_built).get)
         if only is None:
-            walking.require_built(model)
+            require_built(model)
+        if is_complete and manifest.get("class") == type(like).__name__:
+            _stack_to_match(model, source)
 
-        if strict and only is None and manifest.get("class") == type(like).__name__:
-            _widen_to_stack(model, shapes)
-        everything, roller = state.entries_of(model), Roller(model, shapes)
-        saved = {*saved_arrays(model), *(shapes if within else ())}
-        real = {n: e for n, e in everything.items() if n in saved or roller.reaches(n, saved)}
-        entries = roller.spread(real)
+        # A run's file also has the arrays that are not persistent, and its model takes those too.
+        wanted = {*saved_arrays(model), *(source.names if takes_model_of_run else ())}
+        targets = Targets(model, source.names, wanted)
         if only is not None:
-            known = [*shapes, *everything, *entries]
-            chosen = _with_blocks(model, walking.select(known, only, within=True, argument="only"))
-            entries = {name: entry for name, entry in entries.items() if name in chosen}
-        given = state.fit(model, entries, shapes, strict, 4, naming.prefix_hint(entries, shapes))
-        checkpoint.expect({stored[n]: state.placement_of(e.value) for n, e in given.items()})
+            chosen = _chosen_names(model, only, source.names)
+            targets.shown = {name: entry for name, entry in targets.shown.items() if name in chosen}
+        check_fit(targets, source, strict, naming.prefix_hint(targets.shown, source.names))
 
-        def fetch(name: str) -> Any:
-            return _as_leaf(
-                name, checkpoint.read(stored[name]), entries[name], cast, bool(manifest)
-            )
-
-        arrays = roller.gather(real, given, fetch)
-        state.write(model, *arrays, keep_dtype=lambda new, old: True, keep_device=False)
-        state.fill_unsaved(everything, real if only is None else everything)
-        for name, entry in everything.items() if strict and only is None else ():
-            if isinstance(entry.value, jax.ShapeDtypeStruct):
-                raise ValueError(
-                    f"{name} is not in it, and like has only its shape. Pass a real model."
-                )
+        as_leaf = functools.partial(_as_leaf, cast=cast, is_ours=bool(manifest))
+        load_arrays(
+            targets, source, keeps_dtype=lambda *_: True, keeps_device=False, transform=as_leaf
+        )
+        targets.draw_the_rest(only_optional=only is not None)
+        if is_complete:
+            _require_values(targets.all_entries)
     return model
 
 
-def _with_blocks(model: Module, names: set[str]) -> set[str]:
-    """The name of a scanned array stands for its blocks' too."""
-    return names | {dotted(part.path) for part in scanned_parts(model) if part.stored in names}
+def load_published(
+    path: PathLike,
+    like: M,
+    failure: str,
+    rename: Callable[[str], str | None] | None = None,
+    is_transposed: Callable[[str], Any] | None = None,
+) -> M:
+    """`like`, as its config describes it, with the weights that another library has published.
+
+    The weights must fit exactly, and they take the model's dtypes. `is_transposed` is asked about
+    the names that `rename` gives. An error begins with the words `failure`.
+    """
+
+    def refuse_quantised(name: str, array: Any, entry: Entry) -> Any:
+        if name.endswith("weight") and not is_inexact(array):
+            raise CheckpointError(f"{failure}: {name} is {array.dtype}. Use unquantised weights.")
+        return array
+
+    misfit = f"{failure}: its weights do not match its config. "
+    fix = "Use the config.json that was saved with these weights."
+    with opened(path) as checkpoint, _as_checkpoint_errors(misfit), editing(like) as model:
+        source = _source_of(checkpoint)
+        if rename is not None:
+            source = source.renamed(rename)
+        if is_transposed is not None:
+            source = source.transposed(is_transposed)
+        load_state(model, source, transform=refuse_quantised, fix=fix)
+    return model
+
+
+def _source_of(checkpoint: Opened) -> Source:
+    shapes = checkpoint.shapes
+    return Source(shapes.keys(), shapes.__getitem__, checkpoint.read, checkpoint.prefetch)
 
 
 @contextlib.contextmanager
-def _blaming(checkpoint: Opened) -> Iterator[None]:
+def _as_checkpoint_errors(prefix: str) -> Iterator[None]:
+    """The core's errors know no file, so we put `prefix` before them."""
     try:
         yield
     except CheckpointError:
         raise
     except ValueError as error:
-        raise CheckpointError(f"{checkpoint.path}: {error}") from None
+        raise CheckpointError(f"{prefix}{error}") from None
+
+
+def _after_layer_rules(names: dict[str, str], layers: Mapping[str, Any]) -> dict[str, str]:
+    """`names`, the model's name for each of the file's, after the layers' `rename_on_load`."""
+    old_names = old_names_by_new(names, lambda old: renamed_by_layers(layers, names[old]))
+    return {old: new for new, old in old_names.items()}
+
+
+def _chosen_names(model: Module, only: Any, in_file: Iterable[str]) -> set[str]:
+    """The names that `only` matches. The name of a scanned array stands for its blocks' too."""
+    unrolled = unrolled_arrays(model)
+    known = [*in_file, *(array.name for array in unrolled), *array_entries(model)]
+    chosen = match_names(known, only, within=True, argument="only")
+    return chosen | {array.name for array in unrolled if array.stored_name in chosen}
 
 
 def _match_structure(
-    model: Module, manifest: dict[str, Any], names: dict[str, str], shapes: Shapes, whole: bool
+    model: Module, checkpoint: Opened, names: dict[str, str], keeps_all_names: bool
 ) -> None:
-    """Build, open and tie what the saved model had built, filled and tied."""
+    """Build the lazy layers, make the buffers and restore the ties that the saved model had."""
+    built, ties = checkpoint.manifest.get("built", {}), checkpoint.manifest.get("ties", ())
+    shapes = {new: checkpoint.shapes[old] for old, new in names.items()}
     paths = naming.paths_of(names)
-    if whole:  # modules that hold no array, too
-        paths |= {at: at for at in [*manifest.get("built", ()), *chain(*manifest.get("ties", ()))]}
-    rebuild(model, {paths[at]: e for at, e in manifest.get("built", {}).items() if at in paths})
-    _open_empty_buffers(model, shapes)
-    for alias, source in manifest.get("ties", ()):
+    if keeps_all_names:  # Then we also know the paths of modules that hold no array.
+        paths |= {path: path for path in itertools.chain(built, *ties)}
+    build_from_examples(model, {paths[at]: shown for at, shown in built.items() if at in paths})
+    _make_room_in_empty_buffers(model, shapes)
+    for alias, source in ties:
         if alias in paths and source in paths:
             _tie_again(model, paths[alias], paths[source], shapes)
 
 
-def _tie_again(model: Module, alias: str, source: str, shapes: Shapes) -> None:
+def _tie_again(model: Module, alias: str, source: str, in_file: Mapping[str, Any]) -> None:
     """Restore a tie, if the file has all of both ends and `like` treats the two alike."""
     try:
-        ends = [read(*walking.locate(model, end, "array or submodule")) for end in (alias, source)]
+        alias_roles, source_roles = _roles_at(model, alias), _roles_at(model, source)
     except AttributeError:
-        return  # the misfit is reported with the others
-    roles = []
-    for path, end in zip((alias, source), ends, strict=True):
-        if isinstance(end, Module):
-            found = [(f"{path}.{dotted(at)}", role) for at, role, _ in walking.leaves(end, True)]
-        else:
-            holder, key = walking.locate(model, path, "array or submodule")
-            found = [(path, draft_of(holder).entries[key].slot.role)]
-        if any(role.persistent and name not in shapes for name, role in found):
+        return  # `check_fit` will report the missing end, with any other misfit.
+    for name, role in [*alias_roles, *source_roles]:
+        if role.persistent and name not in in_file:
             return
-        roles.append([role for _, role in found])
-    if roles[0] == roles[1]:
+    if [role for _, role in alias_roles] == [role for _, role in source_roles]:
         with contextlib.suppress(ValueError):
-            editing.tie(model, alias, source)
+            tie(model, alias, source)
 
 
-def _open_empty_buffers(model: Module, shapes: Shapes) -> None:
-    """Make room in a buffer that starts as None and had been filled by the time of the save."""
-    for path, node in [*walking.nodes(model)]:
+def _roles_at(model: Module, name: str) -> list[tuple[str, Role]]:
+    """The name and the role of the array `name`, or of each array in the submodule `name`."""
+    holder, key = find_field(model, name, "array or submodule")
+    value = read(holder, key)
+    if not isinstance(value, Module):
+        return [(name, draft_of(holder).entries[key].slot.role)]
+    return [(f"{name}.{dotted(path)}", role) for path, role, _ in walk_arrays(value, aliases=True)]
+
+
+def _make_room_in_empty_buffers(model: Module, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """A buffer may start as None, and may have been filled by the time of the save."""
+    for path, node in list(walk_nodes(model)):
         for key, slot, value in fields_of(node):
             if value is None and slot.role.buffer and (name := dotted((*path, key))) in shapes:
-                blank = Undrawn(shapes[name], jnp.dtype("float32"), jax.nn.initializers.zeros)
-                assign(draft_of(node), key, blank)
+                room = Undrawn(shapes[name], jnp.dtype("float32"), jax.nn.initializers.zeros)
+                assign(draft_of(node), key, room)
 
 
-def _widen_to_stack(model: Module, shapes: Shapes) -> None:
+def _stack_to_match(model: Module, source: Source) -> None:
     """Let one undrawn model stand for a stack, if all the file's arrays share leading axes."""
-    real = state.entries_of(model)
-    if not any(isinstance(e.value, Undrawn) and e.slot.role.persistent for e in real.values()):
+    targets = Targets(model, source.names)
+    entries = targets.all_entries.values()
+    if not any(isinstance(each.value, Undrawn) and each.slot.role.persistent for each in entries):
         return
-    entries = Roller(model, shapes).spread(real)
-    axes = {
-        shape[: max(len(shape) - entries[name].value.ndim, 0)]
-        for name, shape in shapes.items()
-        if name in entries
-    }
-    for size in reversed(axes.pop() if len(axes) == 1 else ()):
-        widen(model, size)
+    leading_axes = set()
+    for name in source.names:
+        if name in targets.shown:
+            shape = source.shape_of(name)
+            extra = max(len(shape) - targets.shown[name].value.ndim, 0)
+            leading_axes.add(shape[:extra])
+    if len(leading_axes) == 1:
+        for size in reversed(leading_axes.pop()):
+            add_stack_axis(model, size)
 
 
-def _as_leaf(name: str, array: Any, entry: Entry, cast: bool, ours: bool) -> Any:
+def _require_values(entries: Mapping[str, Entry]) -> None:
+    for name, entry in entries.items():
+        if isinstance(entry.value, jax.ShapeDtypeStruct):
+            raise ValueError(
+                f"{name} is not in it, and like has only its shape. Pass a real model."
+            )
+
+
+def _as_leaf(name: str, array: Any, entry: Entry, *, cast: bool, is_ours: bool) -> Any:
+    """A file's array, on the model's device. `is_ours` says that `save` wrote the file."""
     wanted, role = entry.value.dtype, entry.slot.role
-    keys = {jnp.issubdtype(dtype, jax.dtypes.prng_key) for dtype in (array.dtype, wanted)}
-    quantised = not (ours or role.buffer) and is_inexact(entry.value) and not is_inexact(array)
-    if len(keys) > 1 or (quantised and not cast):
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    wants_key = jnp.issubdtype(wanted, jax.dtypes.prng_key)
+    lost_its_floats = is_inexact(entry.value) and not is_inexact(array)
+    is_quantised = lost_its_floats and not is_ours and not role.buffer
+    if is_key != wants_key or (is_quantised and not cast):
         raise ValueError(
             f"{name} is {describe(array)}, where the model has {wanted}. "
             "Use a file that was saved from this architecture, unquantised."
         )
-    if True in keys:
+    if is_key:
         return array
     if cast or role.export is not None:
         array = array.astype(wanted)
@@ -203,5 +277,5 @@ def _as_leaf(name: str, array: Any, entry: Entry, cast: bool, ours: bool) -> Any
             f"{name} is {array.dtype}, which JAX would round to 32 bits. "
             "Turn on jax_enable_x64, or accept that with cast=True."
         )
-    placement = state.placement_of(entry.value)
-    return jax.device_put(to_numpy(array, name), placement).block_until_ready()
+    # We wait for the copy, so that the host never holds more than one of the file's arrays.
+    return jax.device_put(to_numpy(array, name), placement_of(entry.value)).block_until_ready()

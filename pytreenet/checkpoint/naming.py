@@ -3,7 +3,8 @@
 import collections
 from collections.abc import Callable, Iterable, Mapping
 
-from pytreenet.core.errors import nearest
+from pytreenet._base import nearest
+from pytreenet.core import old_names_by_new
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -16,12 +17,8 @@ def translate(stored: Iterable[str], rename: Rename, within: str) -> dict[str, s
     """The model's name for each stored name that lies beneath `within` and is not dropped."""
     inner = {name: _moved(name, within, "") for name in stored if is_within(name, within)}
     function = rename if callable(rename) else _by_prefix(rename or {}, [*inner.values()])
-    origins: dict[str, str] = {}
-    for old, short in inner.items():
-        new = function(short)
-        if new is not None and origins.setdefault(new, old) != old:
-            raise ValueError(f"rename maps both {origins[new]} and {old} to {new}. Drop one.")
-    return {old: new for new, old in origins.items()}
+    old_names = old_names_by_new(inner, lambda old: function(inner[old]))
+    return {old: new for new, old in old_names.items()}
 
 
 def _by_prefix(table: Mapping[str, str | None], names: list[str]) -> Callable[[str], str | None]:

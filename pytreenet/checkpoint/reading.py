@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pytreenet._base import nearest
 from pytreenet.checkpoint import folders
 from pytreenet.checkpoint.format import (
     EXTRA,
@@ -20,7 +21,6 @@ from pytreenet.checkpoint.format import (
     decode,
     from_metadata,
 )
-from pytreenet.core.errors import nearest
 
 _CONVERT = (
     "Convert one that you trust: safetensors.torch.save_file({k: v.clone().contiguous() for k, v "
@@ -72,7 +72,7 @@ class Checkpoint:
                 )
         return manifest or {}
 
-    def expect(self, placements: Mapping[str, Any]) -> None:
+    def prefetch(self, placements: Mapping[str, Any]) -> None:
         """Told which arrays will be read, and where to. A file has no use for that."""
 
     def read(self, name: str) -> Any:
@@ -100,13 +100,7 @@ Opened = Checkpoint | folders.Folder
 def opened(path: PathLike) -> Iterator[Opened]:
     path = as_path(path)
     with contextlib.ExitStack() as stack:
-        yield (folders.Folder if folders.is_named(path) else Checkpoint)(path, stack)
-
-
-def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
-    """Every array of a file or folder, by name."""
-    with opened(path) as checkpoint:
-        return {name: checkpoint.read(name) for name in checkpoint.shapes}
+        yield (folders.Folder if folders.is_orbax_path(path) else Checkpoint)(path, stack)
 
 
 def _read_float8(path: Path, name: str) -> np.ndarray:
@@ -145,7 +139,8 @@ def _is_index(path: Path) -> bool:
         return path.suffix == ".json" and b"\0" not in file.read(8)
 
 
-def _shards(index: Path) -> dict[Path, list[str]]:
+def read_shard_index(index: Path) -> dict[PurePosixPath, list[str]]:
+    """The names of the arrays in each shard, by the shard's path from the index's folder."""
     try:
         table = json.loads(index.read_bytes())["weight_map"]
         pairs = [(name, PurePosixPath(file.replace("\\", "/"))) for name, file in table.items()]
@@ -154,7 +149,7 @@ def _shards(index: Path) -> dict[Path, list[str]]:
             f"{index} is not a safetensors index: it needs a weight_map of names to files. "
             "Download it again."
         ) from None
-    shards: dict[Path, list[str]] = {}
+    shards: dict[PurePosixPath, list[str]] = {}
     for name, file in pairs:
         # By name alone: the Hub's cache fills its folders with links to files elsewhere.
         if file.is_absolute() or ".." in file.parts or ":" in str(file):
@@ -162,7 +157,12 @@ def _shards(index: Path) -> dict[Path, list[str]]:
                 f"{index} puts {name!r} in {file}, outside its own folder. "
                 "Keep the shards beside the index."
             )
-        shards.setdefault(index.parent / file, []).append(name)
+        shards.setdefault(file, []).append(name)
+    return shards
+
+
+def _shards(index: Path) -> dict[Path, list[str]]:
+    shards = {index.parent / file: names for file, names in read_shard_index(index).items()}
     for shard in shards:
         if not shard.is_file():
             raise FileNotFoundError(f"{shard} is missing, and {index.name} needs it. Download it.")

@@ -1,6 +1,7 @@
 """`save`."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -12,14 +13,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from pytreenet._base import describe, dotted, is_readable, is_traced
 from pytreenet.checkpoint import folders
 from pytreenet.checkpoint.format import EXTRA, FLOAT8, PathLike, as_path, encode, to_metadata
-from pytreenet.core import unrolling, walking
-from pytreenet.core.arrays import describe, is_readable, is_traced
-from pytreenet.core.drafts import settings_of
-from pytreenet.core.errors import dotted
-from pytreenet.core.fields import Role
-from pytreenet.core.module import Module
+from pytreenet.core import (
+    Module,
+    Resumable,
+    Role,
+    by_name,
+    match_names,
+    require_initialised,
+    settings_of,
+    unrolled_arrays,
+    walk_arrays,
+    walk_nodes,
+    walk_ties,
+)
 
 
 def save(path: PathLike, model: Module, *, only: str | Iterable[str] | None = None) -> None:
@@ -30,9 +39,9 @@ def save(path: PathLike, model: Module, *, only: str | Iterable[str] | None = No
     in ".orbax" is an Orbax folder, which several processes can write together.
     """
     target = as_path(path)
-    if os.fspath(path).endswith(("/", os.sep)) and not folders.is_named(target):
+    if os.fspath(path).endswith(("/", os.sep)) and not folders.is_orbax_path(target):
         raise IsADirectoryError(f"{path} is a folder. Name a file: {target / 'model.safetensors'}")
-    write(target, model, only)
+    write_checkpoint(target, model, only)
 
 
 def require_module(model: Any) -> None:
@@ -47,21 +56,17 @@ def require_module(model: Any) -> None:
         )
 
 
-def is_trainer(module: Module) -> bool:
-    return hasattr(type(module), "_resumable")
-
-
 def saved_arrays(model: Module) -> dict[str, tuple[Role, Any]]:
     """The persistent arrays, and within a trainer all of them, so that a run goes on exactly."""
-    trainers = [at for at, node in walking.nodes(model, aliases=True) if is_trainer(node)]
-    return walking.by_name(
+    trainers = [at for at, node in walk_nodes(model, aliases=True) if isinstance(node, Resumable)]
+    return by_name(
         (at, (role, value))
-        for at, role, value in walking.leaves(model, aliases=True)
+        for at, role, value in walk_arrays(model, aliases=True)
         if role.persistent or any(at[: len(trainer)] == trainer for trainer in trainers)
     )
 
 
-def write(
+def write_checkpoint(
     path: Path,
     model: Module,
     only: str | Iterable[str] | None = None,
@@ -70,18 +75,18 @@ def write(
 ) -> None:
     """`notes` go in the manifest, and `extras` beside the model's arrays."""
     require_module(model)
-    walking.require_initialised(model)
-    values = _chosen(model, only, in_shards=folders.is_named(path))
+    require_initialised(model)
+    values = _chosen(model, only, in_shards=folders.is_orbax_path(path))
     values |= {EXTRA + name: array for name, array in (extras or {}).items()}
-    examples = {dotted(at): settings_of(node).example.json for at, node in walking.nodes(model)}
+    examples = {dotted(at): settings_of(node).example.json for at, node in walk_nodes(model)}
     manifest = {
         "class": type(model).__name__,
-        "trainer": is_trainer(model),
-        "ties": [[dotted(alias), dotted(source)] for alias, source in walking.ties(model)],
+        "trainer": isinstance(model, Resumable),
+        "ties": [[dotted(alias), dotted(source)] for alias, source in walk_ties(model)],
         "built": {name: example for name, example in examples.items() if example},
         **(notes or {}),
     }
-    if folders.is_named(path):
+    if folders.is_orbax_path(path):
         return folders.write(path, values, manifest)
     encoded = {name: encode(value) for name, value in values.items()}
     manifest["arrays"] = {name: entry for name, (_, entry) in encoded.items()}
@@ -91,20 +96,29 @@ def write(
 
 def _chosen(model: Module, only: str | Iterable[str] | None, in_shards: bool) -> dict[str, Any]:
     """By name. A file has a scan's blocks one by one, and a folder has them as they lie."""
-    leaves = saved_arrays(model)
-    stored = {} if in_shards else {dotted(p.path): p for p in unrolling.scanned_parts(model)}
-    stored = {name: part for name, part in stored.items() if part.stored in leaves}
-    chosen = {*leaves, *stored}
-    if only is not None and not (chosen := walking.select(chosen, only, True, "only")):
-        raise ValueError("only= is empty, so the file would hold nothing. Name some arrays.")
-    if not stored:
-        return {n: _shown(n, *leaf, in_shards) for n, leaf in leaves.items() if n in chosen}
-    wanted = {name: part for name, part in stored.items() if {name, part.stored} & chosen}
-    whole = {n: _shown(n, *leaves[n], in_shards) for n in {part.stored for part in wanted.values()}}
-    return {name: part.of(whole[part.stored]) for name, part in wanted.items()}
+    stored = saved_arrays(model)
+    unrolled = [] if in_shards else unrolled_arrays(model)
+    shown = {array.name: array for array in unrolled if array.stored_name in stored}
+    chosen = {*stored, *shown}
+    if only is not None:
+        chosen = match_names(chosen, only, within=True, argument="only")
+        if not chosen:
+            raise ValueError("only= is empty, so the file would hold nothing. Name some arrays.")
+
+    @functools.cache
+    def whole(name: str) -> Any:
+        return _storable(name, *stored[name], in_shards)
+
+    if not shown:
+        return {name: whole(name) for name in stored if name in chosen}
+    return {
+        name: array.cut_from(whole(array.stored_name))
+        for name, array in shown.items()
+        if name in chosen or array.stored_name in chosen
+    }
 
 
-def _shown(name: str, role: Role, value: Any, in_shards: bool) -> Any:
+def _storable(name: str, role: Role, value: Any, in_shards: bool) -> Any:
     if is_traced(value) or not isinstance(value, jax.Array | np.ndarray):
         raise TypeError(
             f"{name} is {describe(value)} with no values. Save outside jit, grad and vmap."

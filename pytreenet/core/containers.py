@@ -12,27 +12,35 @@ from typing import Any, Self, TypeVar, cast
 
 import jax
 
-from pytreenet.core.calling import is_running
-from pytreenet.core.drafts import Entry, Mode, Scope, blank, draft_of, keys_of, settings_of, thaw
-from pytreenet.core.errors import nearest, warn_if_discarded
+from pytreenet._base import describe, nearest, warn_if_discarded
+from pytreenet.core.assignment import assign, remove, writable
+from pytreenet.core.classes import check_name
+from pytreenet.core.drafts import Entry, blank, draft_of, editing, is_running
+from pytreenet.core.layout import Packed
 from pytreenet.core.module import Module
-from pytreenet.core.reading import Packed, read
-from pytreenet.core.writing import CONTAINERS, assign, remove, writable
+from pytreenet.core.reading import fields_of, keys_of, read, remembered, settings_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _grows(method: F) -> F:
+    """Make a method that adds items a mutator, for a container made by its own constructor."""
+
     @functools.wraps(method)
     def run(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._draft or settings_of(self).items:
+        came_from_a_field = settings_of(self).items is not None
+        if self._draft or came_from_a_field:
             return method(self, *args, **kwargs)
-        with Scope(Mode.EDIT) as scope:
-            result = method(thaw(self, scope), *args, **kwargs)
+        with editing(self) as copy:
+            result = method(copy, *args, **kwargs)
         warn_if_discarded(method.__name__, "layers", "layers")
         return result
 
     return cast(F, run)
+
+
+def _numbered_keys(container: Module) -> list[Hashable]:
+    return [key for key in keys_of(container) if key.isdigit()]
 
 
 class ModuleList(Module):
@@ -44,8 +52,8 @@ class ModuleList(Module):
         self.extend(() if modules is None else modules)
 
     def _keys(self) -> list[Hashable]:
-        """The fields that are items. A subclass may have others."""
-        return [key for key in keys_of(self) if key.isdigit()]
+        """The keys of the fields that are items, in order. A subclass may have other fields."""
+        return remembered(self, "item keys", _numbered_keys)
 
     def _key(self, index: Any) -> Any:
         if isinstance(index, jax.core.Tracer):
@@ -70,7 +78,10 @@ class ModuleList(Module):
         for key, entry in items:
             entries[names[key]] = entry
         for entry in {entry for _, entry in items}:
-            entry.places = [(h, names.get(k, k) if h is entries else k) for h, k in entry.places]
+            entry.places = [
+                (holder, names.get(key, key) if holder is entries else key)
+                for holder, key in entry.places
+            ]
 
     def _items(self) -> list[tuple[Hashable, Entry]]:
         return [(key, draft_of(self).entries[key]) for key in self._keys()]
@@ -83,13 +94,13 @@ class ModuleList(Module):
             part = blank(cls, draft.scope, draft.path, settings)
             for position, key in enumerate(keys):
                 name = str(position) if cls is ModuleList else key
-                draft_of(part).entries[name] = draft.entries[key]
+                draft_of(part).entries[name] = cast(Entry, draft.entry(key))
             return part
 
-        if is_running(self):  # the same layers, so that their state and keys belong to the call
+        if is_running(self):  # These are the same layers, so their state and keys are the call's.
             return view(self)
-        with Scope(Mode.EDIT) as scope:
-            return view(thaw(self, scope))
+        with editing(self) as copy:
+            return view(copy)
 
     def __len__(self) -> int:
         return len(self._keys())
@@ -130,9 +141,10 @@ class ModuleList(Module):
     @_grows
     def extend(self, modules: Iterable[Any]) -> Self:
         draft = writable(self, "items")
+        # Counting the items takes a pass over the fields, so skip that if all fields are items.
         last = next(reversed(draft.entries), None)
-        plain = type(self) is ModuleList and last == str(len(draft.entries) - 1)
-        position = len(draft.entries) if plain else len(self)
+        has_only_items = type(self) is ModuleList and last == str(len(draft.entries) - 1)
+        position = len(draft.entries) if has_only_items else len(self)
         for module in list(modules):
             self._admit(module)
             while str(position) in draft.entries:
@@ -151,6 +163,82 @@ class ModuleList(Module):
         item = self[index]
         del self[index]
         return item
+
+
+class LayerList(ModuleList):
+    """The base of a layer that holds other layers in order, as `nn.Sequential` does.
+
+    Give it modules and plain functions, or one dict of them by name, and write `forward`. Indexing
+    takes a position, a name or a slice. As in PyTorch, every child counts as one of its layers.
+
+    >>> class Summed(extend.LayerList):
+    ...     def forward(self, x):
+    ...         return sum(layer(x) for layer in self)
+    >>> float(Summed(nn.ReLU(), jnp.square)(3.0))
+    12.0
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        if len(layers) == 1 and isinstance(layers[0], Mapping):
+            named = dict(layers[0])
+        else:
+            named = {str(index): layer for index, layer in enumerate(layers)}
+        for name, layer in named.items():
+            self._admit(layer)
+            if not isinstance(name, str) or not name or "." in name:
+                raise ValueError(f"A layer's name must be a string with no dot, not {name!r}.")
+            check_name(type(self), name)
+            assign(draft_of(self), name, layer)
+        if not _holds_only_layers(self) and not all(map(str.isdigit, named)):
+            self._layer_names = tuple(named)
+
+    def _keys(self) -> list[Hashable]:
+        return remembered(self, "item keys", _layer_keys)
+
+    def __getitem__(self, index: int | str | slice) -> Any:
+        if isinstance(index, slice):
+            return self._slice(_family_of(self), index)
+        if not isinstance(index, str):
+            return super().__getitem__(index)
+        if index not in self._keys():
+            raise KeyError(f"There is no layer {index!r}.{nearest(index, map(str, self._keys()))}")
+        return read(self, index)
+
+    def _ipython_key_completions_(self) -> list[Hashable]:
+        return list(self._keys())
+
+    def _admit(self, layer: Any) -> None:
+        name = _family_of(self).__name__
+        if isinstance(layer, type):
+            raise TypeError(f"{name} got the class {layer.__name__}. Use {layer.__name__}().")
+        is_several = isinstance(layer, list | tuple) or type(layer) is ModuleList
+        if is_several or not callable(layer):
+            fix = f"Use {name}(*layers)." if is_several else "Leave it out."
+            raise TypeError(f"{name} takes modules and functions, not {describe(layer)}. {fix}")
+
+
+def _family_of(layers: LayerList) -> type[LayerList]:
+    """The class that derives directly from `LayerList`. A slice of a subclass has this class."""
+    return next((c for c in type(layers).__mro__ if LayerList in c.__bases__), LayerList)
+
+
+def _holds_only_layers(layers: LayerList) -> bool:
+    """Whether the class has no code that could have assigned any other field."""
+    return type(layers) is _family_of(layers) and type(layers).__init__ is LayerList.__init__
+
+
+def _layer_keys(layers: LayerList) -> list[Hashable]:
+    """Every child is a layer. A function is one only if it was given as one, not just assigned."""
+    if _holds_only_layers(layers):
+        given_names = keys_of(layers)
+    else:
+        given_names = getattr(layers, "_layer_names", ())
+    return [
+        key
+        for key, _, value in fields_of(layers)
+        if callable(value) and not isinstance(value, Packed)
+        if isinstance(value, Module) or str(key).isdigit() or key in given_names
+    ]
 
 
 class ModuleDict(Module):
@@ -222,10 +310,11 @@ class ModuleDict(Module):
             del self[key]
 
 
-class _Tree(Packed, Module):
+class PackedModule(Packed, Module):
     """A tuple or a foreign pytree. Reading its field rebuilds the original."""
 
 
 collections.abc.Sequence.register(ModuleList)
 collections.abc.Mapping.register(ModuleDict)
-CONTAINERS.update({list: ModuleList, dict: ModuleDict, tuple: _Tree})
+
+_Tree = PackedModule  # Pickles of earlier releases have this name.

@@ -12,22 +12,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pytreenet.core.arrays import describe, to_jax
-from pytreenet.core.errors import uninitialised
-from pytreenet.core.meshes import automatic
+from pytreenet._base import check_device, check_floating_dtype, describe, to_jax, with_auto_axes
 from pytreenet.core.static import Static
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
 
+def uninitialised(name: str, lazy: bool = False) -> RuntimeError:
+    """The error for using an array, or a lazy layer, before `init`."""
+    cause, inputs = ("built", ", example_input") if lazy else ("drawn", "")
+    return RuntimeError(f"{name} has not been {cause} yet. Use model = model.init(key{inputs}).")
+
+
 class Role(NamedTuple):
-    """What a leaf is for."""
+    """What a leaf is for. The default is a trainable parameter."""
 
     buffer: bool = False
     frozen: bool = False
-    persistent: bool = True
-    cast: bool = True
-    export: Any = None
+    persistent: bool = True  # whether it is in `state_dict`
+    cast: bool = True  # whether `Module.to` changes its dtype
+    export: Any = None  # the dtype that `state_dict` shows it in, if not its own
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,14 +44,19 @@ class Declared:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Undrawn:
-    """Stands where an array will be after `init`. A pytree without leaves.
+    """What a field holds until `init` draws its array. `__init__` and `build` can read it.
 
-    Copies of a module share `origin`, which is how `init` knows to start them equal.
+    It has the array's `shape` and `dtype`, the initialiser `init`, and the device or sharding
+    `placement`. It is a pytree without leaves, and any arithmetic on it is an error.
+
+    >>> nn.Linear(3, 2).weight
+    <float32[2, 3], not drawn until init>
     """
 
     shape: tuple[Any, ...]
     dtype: Any
     init: Initializer
+    # Copies of a module share `origin`, which tells `init` to give them equal arrays.
     origin: Hashable = dataclasses.field(default_factory=object)
     placement: Any = None
 
@@ -61,7 +70,8 @@ class Undrawn:
             raise uninitialised("This array's layer", lazy=True)
         return int(math.prod(self.shape))
 
-    def draw(self, key: jax.Array, name: str) -> Any:
+    def _draw(self, key: jax.Array, name: str) -> Any:
+        """The array. `name` is its dotted path, for error messages."""
         if None in self.shape:
             raise ValueError(f"{name} still has shape {self.shape}. Declare its sizes in build.")
         if isinstance(self.placement, jax.sharding.NamedSharding):
@@ -69,7 +79,7 @@ class Undrawn:
             try:
                 return _drawing_onto(self.placement)(key, whole)
             except ValueError:
-                jax.eval_shape(lambda: whole.draw(key, name))  # the same error, with the name
+                jax.eval_shape(lambda: whole._draw(key, name))  # This raises with the right name.
                 raise
         array = to_jax(self.init(key, self.shape, self.dtype), name)
         if array.shape != self.shape:
@@ -77,7 +87,7 @@ class Undrawn:
                 f"The initialiser of {name} returned {describe(array)}. "
                 f"Return the shape that it is given, {self.shape}."
             )
-        # A copy, because an initialiser may hand out one array twice, which donation refuses.
+        # An initialiser may return one array twice, and `jit` cannot donate a buffer twice.
         array = array.astype(self.dtype).copy()
         return array if self.placement is None else jax.device_put(array, self.placement)
 
@@ -114,7 +124,8 @@ def _drawing_onto(sharding: jax.sharding.NamedSharding) -> Callable[[jax.Array, 
 
     def draw(key: jax.Array, undrawn: Undrawn) -> Any:
         mesh: Any = sharding.mesh
-        return automatic(mesh, lambda k: undrawn.draw(k, "an array"), lambda _: sharding.spec, key)
+        draw_whole = functools.partial(undrawn._draw, name="an array")
+        return with_auto_axes(mesh, draw_whole, lambda _: sharding.spec, key)
 
     return jax.jit(draw, out_shardings=sharding)
 
@@ -132,7 +143,9 @@ def Parameter(
     Give an array, or a `shape` and an `init(key, shape, dtype)` for `Module.init` to draw. A lazy
     layer may write None for the sizes that its `build` decides. `requires_grad=False` freezes it.
     """
-    role = {"buffer": False} | ({} if requires_grad is None else {"frozen": not requires_grad})
+    role = {"buffer": False}
+    if requires_grad is not None:
+        role["frozen"] = not requires_grad
     if data is None and init is None:
         raise TypeError("Parameter needs an array, or shape= and init=.")
     return typing.cast(jax.Array, _declare("Parameter", data, shape, init, dtype, role))
@@ -174,6 +187,51 @@ def _declare(what: str, data: Any, shape: Any, init: Any, dtype: Any, role: dict
         raise ValueError(f"{what} got shape={sizes}. Sizes cannot be negative.")
     dtype = jax.dtypes.canonicalize_dtype(jnp.float32 if dtype is None else dtype)
     return Declared(Undrawn(sizes, dtype, init), role)
+
+
+def declare_parameter(
+    shape: Sequence[int | None], init: Initializer, device: Any = None, dtype: Any = None
+) -> jax.Array:
+    """A `Parameter` that `init` will draw, for a layer with PyTorch's `device=` and `dtype=`.
+
+    `device` is a device, a name such as "cuda:1" or a sharding. `dtype` must be floating, and may
+    be one of PyTorch's.
+    """
+    if dtype is not None:
+        dtype = check_floating_dtype(dtype, "dtype=")
+    return _on_device(Parameter(shape=shape, init=init, dtype=dtype), device)
+
+
+def declare_buffer(
+    shape: Sequence[int | None],
+    init: Initializer,
+    device: Any = None,
+    dtype: Any = None,
+    **options: Any,
+) -> jax.Array:
+    """`declare_parameter`, for a `Buffer`. `options` are `Buffer`'s other arguments."""
+    return _on_device(Buffer(shape=shape, init=init, dtype=dtype, **options), device)
+
+
+def complete_parameter(
+    parameter: Any, shape: Sequence[int], init: Initializer | None = None
+) -> jax.Array:
+    """In `build`, give a parameter that was declared with None among its sizes its whole shape.
+
+    It keeps its dtype and device, and its initialiser unless you pass another. If the field holds
+    None, or an array that the user has put there since, that is returned as it is.
+    """
+    if not isinstance(parameter, Undrawn):
+        return typing.cast(jax.Array, parameter)
+    init = parameter.init if init is None else init
+    return declare_parameter(shape, init, parameter.placement, parameter.dtype)
+
+
+def _on_device(declared: Any, device: Any) -> jax.Array:
+    if device is not None:
+        undrawn = dataclasses.replace(declared.value, placement=check_device(device))
+        declared = Declared(undrawn, declared.role)
+    return typing.cast(jax.Array, declared)
 
 
 def field(

@@ -8,47 +8,46 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import describe, is_inexact, is_traced
-from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, shape_pass, snapshot, thaw
-from pytreenet.core.errors import dotted
+from pytreenet._base import describe, dotted, is_inexact, is_traced
+from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, is_building, snapshot, thaw
 from pytreenet.core.layout import Hook, Node
-from pytreenet.core.randomness import serving
+from pytreenet.core.rng import using_rng
 from pytreenet.core.static import Static, find_inside
-from pytreenet.core.walking import modules, select
+from pytreenet.core.traversal import match_names, walk_modules
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_measuring = contextvars.ContextVar("measuring", default=False)
+# True while `_output_shapes` runs a layer, so that the layers inside it skip their backward hooks.
+_finding_shapes = contextvars.ContextVar("finding_shapes", default=False)
 
 
-def add(root: Node, when: str, hook: Any, at: Any, prepend: bool, kwargs: bool = False) -> None:
+def add_hook(
+    root: Node, when: str, hook: Any, at: Any, prepend: bool, with_kwargs: bool = False
+) -> None:
     if not callable(hook):
         raise TypeError(f"A hook must be a function, not {describe(hook)}.")
-    bound = isinstance(getattr(hook, "__self__", None), Node)
-    if (
-        bound
-        or find_inside(hook, lambda item: isinstance(item, Node) and bool(item._draft)) is not None
-    ):
+    is_method = isinstance(getattr(hook, "__self__", None), Node)
+    captured_draft = find_inside(hook, lambda item: isinstance(item, Node) and bool(item._draft))
+    if is_method or captured_draft is not None:
         raise TypeError(
             "This hook holds a module, and would keep using that module's old arrays. "
             "Pass a plain function, which gets the hooked module as its first argument."
         )
-    named = {dotted(path): module for path, module in modules(root, aliases=True)}
-    chosen = [root] if at is None else [named[name] for name in select(named, at)]
-    new = (Hook(when, Static(hook), kwargs),)
+    named = {dotted(path): module for path, module in walk_modules(root, aliases=True)}
+    chosen = [root] if at is None else [named[name] for name in match_names(named, at)]
+    new = (Hook(when, Static(hook), with_kwargs),)
     for draft in {draft_of(module) for module in chosen}:
         old = draft.settings.hooks
         draft.settings = draft.settings._replace(hooks=new + old if prepend else old + new)
 
 
-def remove(root: Node, hook: Any) -> None:
-    drafts = [draft_of(module) for _, module in modules(root)]
-    present = [h for draft in drafts for h in draft.settings.hooks]
-    # A model that has been through jit or pickle may hold an equal function, not the same one.
-    found = [h for h in present if h.function.value is hook] or [
-        h for h in present if h.function == Static(hook)
-    ]
+def remove_hook(root: Node, hook: Any) -> None:
+    drafts = [draft_of(module) for _, module in walk_modules(root)]
+    present = [each for draft in drafts for each in draft.settings.hooks]
+    found = [each for each in present if each.function.value is hook]
+    if not found:  # After jit or pickle, a model may hold an equal function and not the same one.
+        found = [each for each in present if each.function == Static(hook)]
     if not found:
         raise ValueError(f"{hook!r} is not a hook of this model. Pass the function you registered.")
     for draft in drafts:
@@ -56,13 +55,18 @@ def remove(root: Node, hook: Any) -> None:
         draft.settings = draft.settings._replace(hooks=kept)
 
 
-def _of(draft: Draft, when: str) -> list[Hook]:
+def _hooks_of(draft: Draft, when: str) -> list[Hook]:
     return [hook for hook in draft.settings.hooks if hook.when == when]
 
 
-def before(draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    for hook in _of(draft, "forward_pre"):
-        result = hook.function.value(draft.node, args, *[kwargs] * hook.with_kwargs)
+def _inputs_for(hook: Hook, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
+    return (args, kwargs) if hook.with_kwargs else (args,)
+
+
+def run_pre_hooks(draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The layer's inputs, as its forward pre-hooks leave them."""
+    for hook in _hooks_of(draft, "forward_pre"):
+        result = hook.function.value(draft.node, *_inputs_for(hook, args, kwargs))
         if result is None:
             continue
         if not hook.with_kwargs:
@@ -74,32 +78,41 @@ def before(draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return args, kwargs
 
 
-def around(draft: Draft, forward: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
-    """Run `forward` and the forward hooks, between the two ends of the backward hooks."""
+def run_with_hooks(draft: Draft, forward: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
+    """Run `forward(module)(*args, **kwargs)` and the forward hooks, and attach the backward hooks.
+
+    The backward hooks are the gradient rules of two identity functions, one on each side:
+
+        inputs -> _input_end -> layer -> _output_end -> output
+                       '----- carrier ------'
+
+    A full backward hook runs at the input's end, and needs the output's gradient as well. So a
+    carrier of zeros goes from one end to the other, and `_output_end` makes the output's gradient
+    the carrier's.
+    """
 
     def hooked(module: Any, args: Args) -> Any:
         output = forward(module)(*args, **kwargs)
-        for hook in _of(draft, "forward"):
-            result = hook.function.value(module, args, *[kwargs] * hook.with_kwargs, output)
+        for hook in _hooks_of(draft, "forward"):
+            result = hook.function.value(module, *_inputs_for(hook, args, kwargs), output)
             output = output if result is None else result
         return output
 
-    pre, post = _of(draft, "backward_pre"), _of(draft, "backward")
-    if not (pre or post) or shape_pass.value is not None or _measuring.get():
+    pre, post = _hooks_of(draft, "backward_pre"), _hooks_of(draft, "backward")
+    if not (pre or post) or is_building() or _finding_shapes.get():
         return hooked(draft.node, args)
 
-    # A backward hook sees the input's and the output's gradients at once. The output's reaches it
-    # as the gradient of a carrier, which runs from the input's end to the output's.
     module, carrier = snapshot(draft.node), None
     if post:
-        shapes = _arrays(_as_tuple(_output_shapes(draft, hooked, args)))
+        shapes = _differentiable(_as_tuple(_output_shapes(draft, hooked, args)))
         zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        ends = _batched_like((module, args, kwargs), (_arrays(args), zeros))
+        ends = _batched_like((module, args, kwargs), (_differentiable(args), zeros))
         arrays, carrier = _input_end(tuple(post), module, *ends)
         args = _merge(args, arrays)
     output = hooked(draft.node, args)
     outputs = _as_tuple(output)
-    outputs = _merge(outputs, _output_end(tuple(pre), module, _arrays(outputs), carrier))
+    arrays = _output_end(tuple(pre), carrier is not None, module, _differentiable(outputs), carrier)
+    outputs = _merge(outputs, arrays)
     if not isinstance(output, tuple):
         return outputs[0]
     return output._make(outputs) if hasattr(output, "_make") else outputs
@@ -109,14 +122,14 @@ def _output_shapes(draft: Draft, hooked: Callable[[Any, Args], Any], args: Args)
     def run() -> Any:
         with Scope(Mode.STEP) as scope:
             copy = thaw(draft.node, scope, draft.path)
-            with serving(draft_of(copy), 0):
-                return _arrays(_as_tuple(hooked(copy, args)))
+            with using_rng(draft_of(copy), 0):
+                return _differentiable(_as_tuple(hooked(copy, args)))
 
-    token = _measuring.set(True)
+    token = _finding_shapes.set(True)
     try:
         return jax.eval_shape(run)
     finally:
-        _measuring.reset(token)
+        _finding_shapes.reset(token)
 
 
 def _batched_like(others: Any, tree: Any) -> Any:
@@ -124,7 +137,7 @@ def _batched_like(others: Any, tree: Any) -> Any:
 
     An unmapped value gets the sum of its gradients over the batch; a hook must see each alone.
     """
-    true = jnp.array(True)
+    true = jnp.array(True)  # This stays True, and only comes to depend on each traced leaf.
     for leaf in filter(is_traced, jax.tree.leaves(others)):
         true |= (leaf.ravel()[:1] == leaf.ravel()[:1]).all()
     return jax.tree.map(lambda leaf: jnp.where(true, leaf, leaf), tree)
@@ -134,12 +147,13 @@ def _as_tuple(output: Any) -> Args:
     return tuple(output) if isinstance(output, tuple) else (output,)
 
 
-def _arrays(values: Args) -> Args:
+def _differentiable(values: Args) -> Args:
     """`values` with None in place of whatever has no gradient."""
     return tuple(jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else None, values))
 
 
 def _merge(values: Args, arrays: Args) -> Args:
+    """The reverse of `_differentiable`: `arrays`, with each None filled in from `values`."""
     return tuple(jax.tree.map(lambda old, new: old if new is None else new, values, arrays))
 
 
@@ -171,17 +185,13 @@ _input_end.defvjp(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _through(hooks: tuple[Hook, ...], carried: bool, module: Any, outputs: Args, _: Any) -> Args:
+def _output_end(hooks: tuple[Hook, ...], carried: bool, module: Any, outputs: Args, _: Any) -> Args:
     return outputs
 
 
-def _through_backward(hooks: tuple[Hook, ...], carried: bool, module: Any, grads: Args) -> Any:
+def _output_backward(hooks: tuple[Hook, ...], carried: bool, module: Any, grads: Args) -> Any:
     grads = _run_backward(hooks, module, grads)
     return None, grads, grads if carried else None
 
 
-_through.defvjp(lambda hooks, carried, module, outputs, _: (outputs, module), _through_backward)
-
-
-def _output_end(hooks: tuple[Hook, ...], module: Any, outputs: Args, carrier: Any) -> Args:
-    return _through(hooks, carrier is not None, module, outputs, carrier)
+_output_end.defvjp(lambda hooks, carried, module, outputs, _: (outputs, module), _output_backward)

@@ -1,39 +1,40 @@
 """How a frozen module is stored: a tuple of children and a `Layout` that says what they are.
 
 That pair is exactly what JAX wants from a pytree, so flattening is one attribute read and
-unflattening is one write. Nothing is decided here: JAX may put anything in the leaves.
+unflattening is one write. Nothing is checked here, because JAX may put anything in the leaves.
+
+Users' pickles name the classes of this file, so they keep their names and their fields.
 """
 
 import dataclasses
 import enum
+import json
 import operator
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
-from pytreenet.core.errors import Path, dotted
-from pytreenet.core.examples import Example
+from pytreenet._base import KeyPath, dotted, is_array
 from pytreenet.core.fields import Role
 from pytreenet.core.static import Static
 
-if TYPE_CHECKING:
-    from pytreenet.core.drafts import Draft
-
 
 class Kind(enum.Enum):
-    LEAF = enum.auto()
-    CHILD = enum.auto()
-    STATIC = enum.auto()
+    """What a field holds."""
+
+    LEAF = enum.auto()  # an array
+    CHILD = enum.auto()  # a module or a container
+    STATIC = enum.auto()  # any other value, which is part of the structure
 
 
 @dataclasses.dataclass(frozen=True)
 class Rank:
-    """How many axes a leaf was given with: one more makes its module a stack.
+    """How many axes a leaf had when it was assigned. With more, its module has become a stack.
 
-    For a child, how many axes of a stack it had already.
-
-    All ranks are equal, because shapes are no part of a pytree's structure.
+    For a child, this is how many axes of a stack the child had already. All ranks are equal,
+    because shapes are no part of a pytree's structure.
     """
 
     axes: int = dataclasses.field(default=0, compare=False)
@@ -50,14 +51,60 @@ class Slot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Unbuilt:
-    """Marks a lazy layer. Copies share `origin`; `site` tells them apart while `init` runs."""
+    """Marks a lazy layer. Copies share `origin`, and `site` tells them apart while `init` runs."""
 
     origin: Hashable = dataclasses.field(default_factory=object, compare=False, repr=False)
     site: object = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """The shapes that a lazy layer was built from, as JSON, so that `load` can build it again.
+
+    All examples are equal, because the batch size that `init` saw is no part of the structure.
+    """
+
+    json: str | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, inputs: Any) -> Self:
+        try:
+            return cls(json.dumps(_encode(inputs)))
+        except TypeError:  # An input is not plain data, so `load` will need a model that is built.
+            return cls()
+
+    def inputs(self) -> Any:
+        return _decode(json.loads(self.json or "null"))
+
+
+def _encode(value: Any) -> Any:
+    if is_array(value):
+        return {"shape": list(value.shape), "dtype": jnp.dtype(str(value.dtype)).name}
+    if type(value) is tuple:
+        return {"tuple": [_encode(item) for item in value]}
+    if type(value) is list:
+        return [_encode(item) for item in value]
+    if type(value) is dict:
+        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if isinstance(value, int | float | str | None):
+        return value
+    raise TypeError(type(value))
+
+
+def _decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_decode(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "shape" in data:
+        return jax.ShapeDtypeStruct(data["shape"], jnp.dtype(data["dtype"]))
+    if "tuple" in data:
+        return tuple(_decode(data["tuple"]))
+    return dict(_decode(data["dict"]))
+
+
 class Hook(NamedTuple):
-    when: str
+    when: str  # "forward_pre", "forward", "backward_pre" or "backward"
     function: Static
     with_kwargs: bool = False
 
@@ -68,20 +115,26 @@ class Settings(NamedTuple):
     training: bool = True
     autocast: Any = None
     hooks: tuple[Hook, ...] = ()
-    remat: Static | None = None  # holds the policy, if `forward` runs under `jax.checkpoint`
+    remat: Static | None = None  # the policy, if `forward` runs under `jax.checkpoint`
     unbuilt: Unbuilt | None = None
     example: Example = Example()
-    treedef: Any = None  # of the foreign pytree that a `Packed` stands for
-    items: Role | None = None  # what a container's new arrays become
+    treedef: Any = None  # the structure of the foreign pytree that a `Packed` stands for
+    items: Role | None = None  # the role that a container gives to a new array
 
 
-Tie = tuple[Path, Path]  # alias, source. The alias is stored as None, so there is one leaf.
+# The path of an alias, and the path of its source. The alias is stored as None, so that the two
+# are one leaf for JAX.
+Tie = tuple[KeyPath, KeyPath]
 
 
 class Layout:
-    """`twins` pairs the paths of undrawn copies, which `init` treats differently from strangers."""
+    """The structure of one module: its fields, its settings, and the ties beneath it.
 
-    __slots__ = ("_key", "positions", "settings", "slots", "ties", "twins")
+    `twins` pairs the paths of undrawn copies of one module, which `init` gives equal arrays.
+    `positions` tells where each field that is not static lies in the tuple of children.
+    """
+
+    __slots__ = ("_key", "leaf_keys", "positions", "settings", "slots", "ties", "twins")
 
     def __init__(
         self,
@@ -91,8 +144,9 @@ class Layout:
         twins: tuple[Tie, ...],
     ) -> None:
         self.slots, self.settings, self.ties, self.twins = slots, settings, ties, twins
-        dynamic = (key for key, slot in slots.items() if slot.kind is not Kind.STATIC)
+        dynamic = [key for key, slot in slots.items() if slot.kind is not Kind.STATIC]
         self.positions = {key: position for position, key in enumerate(dynamic)}
+        self.leaf_keys = [key for key in dynamic if slots[key].kind is Kind.LEAF]
         self._key = tuple(slots.items()), settings, ties, twins
 
     def __eq__(self, other: object) -> bool:
@@ -101,7 +155,7 @@ class Layout:
         if self._key is not other._key:
             if self._key != other._key:
                 return False
-            other._key = self._key  # every later jitted call compares these two in one step
+            other._key = self._key  # Every later jitted call then compares these two in one step.
         return True
 
     def __hash__(self) -> int:
@@ -117,8 +171,12 @@ class Layout:
         """What JAX prints when two structures differ."""
         parts = []
         for key, slot in self.slots.items():
-            marks = " (buffer)" * slot.role.buffer + " (frozen)" * slot.role.frozen
-            parts.append(f"{key}={slot.static}" if slot.static else f"{key}{marks}")
+            if slot.static:
+                parts.append(f"{key}={slot.static}")
+            elif slot.role.buffer:
+                parts.append(f"{key} (buffer)")
+            else:
+                parts.append(f"{key} (frozen)" if slot.role.frozen else f"{key}")
         settings = zip(Settings._fields, self.settings, Settings(), strict=True)
         parts += [f"{name}={value}" for name, value, default in settings if value != default]
         parts += [f"{dotted(alias)} is {dotted(source)}" for alias, source in self.ties]
@@ -128,35 +186,59 @@ class Layout:
 State = tuple[tuple[Any, ...], Layout]
 
 
-class Node:
-    """The storage beneath `Module`: `_state` when frozen, `_draft` while it may change."""
+class StackedChild(NamedTuple):
+    """A class's declaration that one of its fields holds a stack. See `stacked.py`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_state")
+    field: str
+    numbered: bool  # whether each model of the stack is shown under its own number
+
+
+class Node:
+    """The storage beneath `Module`. It has `_state` when frozen, and `_draft` while it may change.
+
+    No field of a user's can have a name that this class has. So any new name here has two
+    underscores on each side.
+    """
+
+    __slots__ = ("__dict__", "__memo__", "__shown__", "__weakref__", "_state")
+    __stacked_child__: ClassVar[StackedChild | None] = None
+
     _state: State
-    _draft: "Draft | None" = None
+    _draft: Any = None  # a `drafts.Draft`
 
     def _path_key(self, key: Hashable) -> Any:
+        """How `jax.tree_util.keystr` shows the field."""
         if str(key).isdigit():
             return jax.tree_util.SequenceKey(int(str(key)))
         return jax.tree_util.GetAttrKey(str(key))
 
     def _settle(self, final: bool) -> None:
-        """Take in what a constructor has left in `__dict__`."""
+        """Turn what a constructor has left in `__dict__` into fields. See `attributes.settle`."""
 
 
+class Packed(Node):
+    """The base of the hidden node that stores a tuple or a foreign pytree, item by item."""
+
+
+# `Module` takes over attribute access, so we reach these slots through their descriptors.
 set_state = vars(Node)["_state"].__set__
+memo_slot = vars(Node)["__memo__"]  # See `drafts.memo_of`.
+shown_slot = vars(Node)["__shown__"]  # See `reading.shown_values`.
 
 
 def assemble(cls: type[Node], layout: Layout, values: tuple[Any, ...]) -> Any:
+    """A frozen module from its parts. No constructor runs."""
     node = object.__new__(cls)
     set_state(node, (values, layout))
     return node
 
 
 def register(cls: type[Node]) -> None:
+    """Make `cls` a pytree."""
     new = object.__new__
 
-    def unflatten(layout: Layout, values: Any) -> Node:  # `assemble`, less one call
+    # This repeats `assemble`, because it runs for every module that any jitted function returns.
+    def unflatten(layout: Layout, values: Any) -> Node:
         node = new(cls)
         set_state(node, (tuple(values), layout))
         return node

@@ -7,28 +7,34 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast, dataclass_
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core import (
-    attributes,
-    calling,
-    classes,
-    converting,
-    editing,
-    hooks,
-    randomness,
-    rendering,
-    state,
-    walking,
+from pytreenet._base import (
+    as_dtype,
+    check_device,
+    check_floating_dtype,
+    describe,
+    dotted,
+    is_discarded,
+    warn_if_discarded,
+    zero_gradient,
 )
-from pytreenet.core.arrays import describe
-from pytreenet.core.drafts import Mode, draft_of, keys_of, settings_of, snapshot
-from pytreenet.core.editing import mutator
-from pytreenet.core.errors import dotted, is_discarded, warn_if_discarded
+from pytreenet.core import attributes, classes, hooks, mutators, traversal
+from pytreenet.core.assignment import assign
+from pytreenet.core.call import call_layer
+from pytreenet.core.drafts import Mode, draft_of, observer_of, snapshot
 from pytreenet.core.fields import Buffer, Declared, field
-from pytreenet.core.initialising import initialise
+from pytreenet.core.init import initialise
 from pytreenet.core.layout import Node, register
-from pytreenet.core.observing import observer_of
-from pytreenet.core.reading import read
-from pytreenet.core.writing import assign
+from pytreenet.core.mutators import mutator
+from pytreenet.core.reading import keys_of, read, settings_of
+from pytreenet.core.repr import own_fields, render, shortened, shows_html
+from pytreenet.core.rng import next_key
+from pytreenet.core.state_dict import (
+    Source,
+    export_state,
+    load_state,
+    replace_arrays,
+    trainable_arrays,
+)
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -58,7 +64,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
     3.0
     """
 
-    _lists_functions = False
+    _lists_functions = False  # whether `repr` gives a function a line, as it does a child
 
     def __init__(self) -> None:
         """Subclasses may call this, and need not."""
@@ -72,11 +78,11 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
     def __call__(self: _Gives[T], /, *args: Any, **kwargs: Any) -> T:
         """Run the hooks and `forward`. `rng=` serves `next_key` in every layer below."""
-        return cast(T, calling.call(cast(Node, self), Mode.CALL, args, kwargs)[1])
+        return cast(T, call_layer(cast(Node, self), Mode.CALL, args, kwargs)[1])
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """The stateful form of a call: gives `(next model, output)`."""
-        result = calling.call(self, Mode.STEP, args, kwargs)
+        result = call_layer(self, Mode.STEP, args, kwargs)
         if result[0] is not self:
             warn_if_discarded("step", "model, output")
         return result
@@ -98,7 +104,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
     def next_key(self) -> jax.Array:
         """A key from the call's `rng=`, different for each layer and each draw."""
-        return randomness.next_key(self)
+        return next_key(self)
 
     def record(self, name: str, value: T) -> T:
         """Return `value`. Under `ptn.inspect` it is also a blob, named by this module's path.
@@ -108,9 +114,9 @@ class Module(Node, metaclass=classes.ModuleMeta):
         if not isinstance(name, str) or not name or "#" in name:
             raise ValueError(f"record takes a name with no #, then a value, not {describe(name)}.")
         observer = observer_of(self._draft)
-        return (
-            observer.record(draft_of(self), name, value, not is_discarded()) if observer else value
-        )
+        if observer is None:
+            return value
+        return cast(T, observer.record(draft_of(self), name, value, used=not is_discarded()))
 
     @mutator("self")
     def init(self, key: Any, /, *example_inputs: Any, **example_kwargs: Any) -> Self:
@@ -131,7 +137,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
             raise TypeError(
                 f"train takes True or False, not {type(mode).__name__}. Use ptn.Trainer."
             )
-        editing.set_training(self, mode)
+        mutators.set_training(self, mode)
         return self
 
     def eval(self) -> Self:
@@ -144,7 +150,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
     @mutator("self")
     def requires_grad_(self, requires_grad: bool = True, *, at: Globs = None) -> Self:
         """Thaw or freeze the parameters: all, or those at or beneath the paths or globs `at`."""
-        editing.set_frozen(self, not requires_grad, at)
+        mutators.set_frozen(self, not requires_grad, at)
         return self
 
     @mutator("self")
@@ -153,28 +159,28 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
         None undoes it. To exempt a part of an autocast model, give that part `jnp.float32`.
         """
-        dtype = None if dtype is None else converting.inexact_dtype(dtype, "autocast")
-        editing.configure(self, autocast=dtype)
+        dtype = None if dtype is None else check_floating_dtype(dtype, "autocast")
+        mutators.configure(self, autocast=dtype)
         return self
 
     def zero_grad(self) -> Self:
         """A gradient of zeros, shaped like the model, to start accumulating from."""
-        walking.require_initialised(self)
+        traversal.require_initialised(self)
         warn_if_discarded("zero_grad", "grads", "model")
-        return jax.tree.map(state.zeros_like, self)  # type: ignore[no-any-return]
+        return jax.tree.map(zero_gradient, self)  # type: ignore[no-any-return]
 
     # Structure
 
     @mutator("never")
     def replace(self, /, **changes: Any) -> Self:
         """The model with these fields changed. `__init__` does not run again."""
-        attributes.replace(self, changes)
+        attributes.replace_fields(self, changes)
         return self
 
     @mutator("any")
     def tie(self, alias: str, source: str) -> Self:
         """Make `alias` another path to the array or submodule at `source`."""
-        editing.tie(self, alias, source)
+        mutators.tie(self, alias, source)
         return self
 
     @mutator("any")
@@ -182,14 +188,14 @@ class Module(Node, metaclass=classes.ModuleMeta):
         """Add or replace a child. The name need not be an identifier."""
         if not isinstance(module, Module | None):
             raise TypeError(f"add_module takes a Module, not {type(module).__name__}.")
-        attributes.add(self, name, module, "submodule")
+        attributes.add_field(self, name, module, "submodule")
         return self
 
     @mutator("any")
     def register_parameter(self, name: str, param: Any) -> Self:
         """Add a parameter: an array, a `ptn.Parameter`, or None."""
         declared = param if isinstance(param, Declared) else Declared(param, {"buffer": False})
-        attributes.add(self, name, declared, "parameter")
+        attributes.add_field(self, name, declared, "parameter")
         return self
 
     @mutator("any")
@@ -199,7 +205,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
         if isinstance(tensor, Declared) and tensor.role["buffer"]:
             kept = persistent and tensor.role["persistent"]
             buffer = Declared(tensor.value, tensor.role | {"persistent": kept})
-        attributes.add(self, name, buffer, "buffer")
+        attributes.add_field(self, name, buffer, "buffer")
         return self
 
     @mutator("any")
@@ -207,47 +213,49 @@ class Module(Node, metaclass=classes.ModuleMeta):
         """Replace the submodule at a dotted path."""
         if not callable(module):
             raise TypeError(f"set_submodule takes a Module, not {type(module).__name__}.")
-        holder, key = walking.locate(self, target, "submodule")
+        holder, key = traversal.find_field(self, target, "submodule")
         assign(draft_of(holder), key, module)
         return self
 
     @mutator("self")
     def apply(self, fn: Callable[[Any], Any]) -> Self:
         """Call `fn` on a draft of each module, children first, to edit it or return another."""
-        return editing.apply(self, fn)  # type: ignore[no-any-return]
+        return mutators.apply_to_modules(self, fn)  # type: ignore[no-any-return]
 
     def get_submodule(self, target: str) -> "Module":
-        return read(*walking.locate(self, target, "submodule")) if target else self
+        return read(*traversal.find_field(self, target, "submodule")) if target else self
 
     def get_parameter(self, target: str) -> jax.Array:
-        return read(*walking.locate(self, target, "parameter"))  # type: ignore[no-any-return]
+        return read(*traversal.find_field(self, target, "parameter"))  # type: ignore[no-any-return]
 
     def get_buffer(self, target: str) -> jax.Array:
-        return read(*walking.locate(self, target, "buffer"))  # type: ignore[no-any-return]
+        return read(*traversal.find_field(self, target, "buffer"))  # type: ignore[no-any-return]
 
     # Traversal
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        direct = dict(walking.children(self))
-        return ((dotted(path), child) for path, child in walking.modules(self) if path in direct)
+        direct = dict(traversal.own_children(self))
+        return (
+            (dotted(path), child) for path, child in traversal.walk_modules(self) if path in direct
+        )
 
     def named_modules(
         self, *, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, "Module"]]:
         """This module, named `prefix`, then all beneath it, parents first."""
-        found = walking.modules(self, aliases=not remove_duplicate)
+        found = traversal.walk_modules(self, aliases=not remove_duplicate)
         return ((dotted((prefix, *path) if prefix else path), module) for path, module in found)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, jax.Array]]:
         """Every parameter, frozen ones too: a module's own, then its children's."""
-        return walking.named_arrays(self, False, prefix, recurse, not remove_duplicate)
+        return traversal.named_arrays(self, False, prefix, recurse, not remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, jax.Array]]:
-        return walking.named_arrays(self, True, prefix, recurse, not remove_duplicate)
+        return traversal.named_arrays(self, True, prefix, recurse, not remove_duplicate)
 
     def children(self) -> Iterator["Module"]:
         return (child for _, child in self.named_children())
@@ -265,7 +273,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
     def trainable_parameters(self) -> dict[str, jax.Array]:
         """The floating and complex parameters that are not frozen. A tied one comes once."""
-        return state.trainable(self)
+        return trainable_arrays(self)
 
     def state_dict(
         self,
@@ -275,13 +283,13 @@ class Module(Node, metaclass=classes.ModuleMeta):
     ) -> dict[str, jax.Array]:
         """The parameters and persistent buffers, detached unless `keep_vars`."""
         result: Any = {} if destination is None else destination
-        result.update((prefix + name, v) for name, v in state.export(self, keep_vars).items())
+        result.update((prefix + name, v) for name, v in export_state(self, keep_vars).items())
         return result  # type: ignore[no-any-return]
 
     @mutator("never")
     def with_arrays(self, arrays: Mapping[str, Any]) -> Self:
         """The model with some or all of its arrays replaced, by dotted name."""
-        state.put(self, arrays)
+        replace_arrays(self, arrays)
         return self
 
     @mutator("self")
@@ -289,7 +297,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Self:
         """Load JAX, NumPy or PyTorch values. They take the model's dtype, unless `assign`."""
-        state.load(self, state_dict, strict, assign)
+        load_state(self, Source.of_dict(state_dict, "load_state_dict"), strict, assign)
         return self
 
     # Hooks
@@ -304,7 +312,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
         at: Globs = None,
     ) -> Self:
         """Run `hook(module, args)` before `forward`; it may return new arguments."""
-        hooks.add(self, "forward_pre", hook, at, prepend, with_kwargs)
+        hooks.add_hook(self, "forward_pre", hook, at, prepend, with_kwargs)
         return self
 
     @mutator("any")
@@ -317,7 +325,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
         at: Globs = None,
     ) -> Self:
         """Run `hook(module, args, output)` after `forward`; it may return a new output."""
-        hooks.add(self, "forward", hook, at, prepend, with_kwargs)
+        hooks.add_hook(self, "forward", hook, at, prepend, with_kwargs)
         return self
 
     @mutator("any")
@@ -325,7 +333,7 @@ class Module(Node, metaclass=classes.ModuleMeta):
         self, hook: HookFunction, prepend: bool = False, *, at: Globs = None
     ) -> Self:
         """Run `hook(module, grad_output)` in the backward pass; it may return a new one."""
-        hooks.add(self, "backward_pre", hook, at, prepend)
+        hooks.add_hook(self, "backward_pre", hook, at, prepend)
         return self
 
     @mutator("any")
@@ -333,13 +341,13 @@ class Module(Node, metaclass=classes.ModuleMeta):
         self, hook: HookFunction, prepend: bool = False, *, at: Globs = None
     ) -> Self:
         """Run `hook(module, grad_input, grad_output)`; it may return a new `grad_input`."""
-        hooks.add(self, "backward", hook, at, prepend)
+        hooks.add_hook(self, "backward", hook, at, prepend)
         return self
 
     @mutator("any")
     def remove_hook(self, hook: HookFunction) -> Self:
         """Remove `hook` from every module that has it."""
-        hooks.remove(self, hook)
+        hooks.remove_hook(self, hook)
         return self
 
     # Dtypes and devices
@@ -352,23 +360,23 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
         JAX orders its own transfers, so either value of `non_blocking` gives the same result.
         """
-        converting.convert(self, targets, device, dtype)
+        mutators.convert(self, targets, device, dtype)
         return self
 
     @mutator("self")
     def to_empty(self, *, device: Any = None, recurse: bool = True) -> Self:
         """Allocate every array on `device`, as zeros, without drawing or copying anything."""
-        placement = None if device is None else converting.as_placement(device)
-        converting.empty(self, placement, recurse)
+        placement = None if device is None else check_device(device)
+        mutators.allocate_zeros(self, placement, recurse)
         return self
 
     @mutator("self")
     def type(self, dst_type: Any) -> Self:
         """Cast every array, integers too."""
-        dtype = converting.as_dtype(dst_type)
+        dtype = as_dtype(dst_type)
         if dtype is None:
             raise TypeError(f"type takes a dtype, such as jnp.float32, not {dst_type!r}.")
-        converting.cast(self, dtype, integers=True)
+        mutators.cast_arrays(self, dtype, integers=True)
         return self
 
     @mutator("self")
@@ -393,43 +401,42 @@ class Module(Node, metaclass=classes.ModuleMeta):
 
     @mutator("self")
     def cuda(self, device: Any = None) -> Self:
-        return self.to(converting.named_device("cuda", device))
+        return self.to(mutators.device_on("cuda", device))
 
     @mutator("self")
     def xpu(self, device: Any = None) -> Self:
-        return self.to(converting.named_device("xpu", device))
+        return self.to(mutators.device_on("xpu", device))
 
     @mutator("self")
     def ipu(self, device: Any = None) -> Self:
-        return self.to(converting.named_device("ipu", device))
+        return self.to(mutators.device_on("ipu", device))
 
     # Python's protocols
 
     def extra_repr(self) -> str:
         """What `repr` shows of this module besides its children."""
-        return rendering.own_fields(self)
+        return own_fields(self)
 
     def __repr__(self) -> str:
-        return rendering.render(self)
+        return render(self)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        """Not `_repr_html_`, which treescope would embed beside the tree that it draws."""
-        bundle = {"text/plain": rendering.shortened(repr(self), 200)}
-        if rendering.shows_html():
-            from pytreenet.core import picturing
+        """For notebooks. With `_repr_html_`, treescope would show that HTML beside its own tree."""
+        bundle = {"text/plain": shortened(repr(self), 200)}
+        if shows_html():
+            from pytreenet import display
 
-            bundle["text/html"] = picturing.page(self)
+            bundle["text/html"] = display.model_page(self)
         return bundle
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        from pytreenet.core import picturing
+        from pytreenet import display
 
-        return picturing.tree(self, path)
+        return display.model_tree(self, path)
 
     def __dir__(self) -> list[str]:
-        return sorted(
-            {*super().__dir__(), *(k for k in map(str, keys_of(self)) if k.isidentifier())}
-        )
+        fields = [name for name in map(str, keys_of(self)) if name.isidentifier()]
+        return sorted({*super().__dir__(), *fields})
 
     def __copy__(self) -> Self:
         values, layout = snapshot(self)._state
@@ -443,10 +450,18 @@ class Module(Node, metaclass=classes.ModuleMeta):
         attributes.settle(self, final)
 
     if not TYPE_CHECKING:  # so that type checkers still report a misspelt field
-        __getattr__ = attributes.get
-        __setattr__ = attributes.put
-        __delattr__ = attributes.delete
+        __getattr__ = attributes.get_attribute
+        __setattr__ = attributes.set_attribute
+        __delattr__ = attributes.delete_attribute
 
 
 dataclasses.dataclass(Module, init=False, eq=False, repr=False)
 register(Module)
+
+
+class Resumable(Module, init=False):
+    """The base of a module that is the whole state of a run, with its model in the field `model`.
+
+    `save` keeps all of its arrays, even those that are not persistent, so that the run goes on
+    exactly. `load` can also take just the model out of such a file.
+    """

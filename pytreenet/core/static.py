@@ -17,14 +17,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-_MOST_ITEMS = 10_000  # a larger mutable container is taken to have changed
+_MOST_ITEMS = 10_000  # We do not compare a larger mutable container, and assume that it changed.
 _PLAIN = (type(None), bool, int, str, bytes)
 
 
 class Static:
     """A value, compared by the fingerprint that it had when it was wrapped.
 
-    Assigning one to a field skips the search for hidden arrays, which then compare by identity.
+    A field that is assigned a `Static` may hide arrays inside it, which compare by identity. A bare
+    value that hides an array is refused.
     """
 
     __slots__ = ("_key", "value")
@@ -41,11 +42,9 @@ class Static:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle fails on JAX's jitted functions, such as jnp.tanh, though they have a public name.
-        module, name = (getattr(self.value, a, "") for a in ("__module__", "__name__"))
-        if (
-            str(module).startswith("jax.")
-            and getattr(sys.modules[module], name, None) is self.value
-        ):
+        module = str(getattr(self.value, "__module__", ""))
+        name = getattr(self.value, "__name__", "")
+        if module.startswith("jax.") and getattr(sys.modules[module], name, None) is self.value:
             return _import_static, (module, name)
         return Static, (self.value,)
 
@@ -116,6 +115,7 @@ def find_inside(value: Any, wanted: Callable[[Any], bool]) -> Any:
 
 
 def _contents(value: Any) -> Iterable[Any]:
+    """The objects that `value` refers to directly."""
     if isinstance(value, type | types.ModuleType | logging.Logger):
         return ()
     if isinstance(value, dict):
@@ -139,16 +139,18 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 def _captured(function: types.FunctionType) -> Iterator[Any]:
+    """The function's default arguments and the variables of its closure."""
     yield function.__defaults__
     yield tuple((function.__kwdefaults__ or {}).items())
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
-        except ValueError:  # the enclosing function has not bound it yet
+        except ValueError:  # The enclosing function has not set this variable yet.
             yield ...
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
+    """The names that the code may look up as globals, in its inner functions too."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -156,7 +158,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 class _Identity:
-    """Holds its value, so that the id cannot pass to another object."""
+    """Compares an object by identity. It keeps the object alive, so that its id stays unique."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -169,7 +171,14 @@ class _Identity:
 
 
 def _fingerprint(value: Any, within: tuple[int, ...], depth: int = 3) -> Hashable:
-    """`depth` is how many mutable objects, one inside another, are still looked into."""
+    """A hashable summary of `value`, which is equal only for values that compute alike.
+
+    Two runs of `lambda x: x * rate` make two function objects. Both have the fingerprint (the code,
+    the value of `rate`, the globals that it names), so they are equal if `rate` is.
+
+    `within` has the ids of the objects around this one, to stop at a cycle. `depth` is how many
+    mutable objects, one inside another, we still look into.
+    """
     kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
@@ -194,7 +203,8 @@ def _fingerprint(value: Any, within: tuple[int, ...], depth: int = 3) -> Hashabl
     if isinstance(value, types.FunctionType):
         scope = value.__globals__
         named = [scope[name] for name in dict.fromkeys(_names(value.__code__)) if name in scope]
-        # A script's own helpers can be redefined or unpickled; a library's are what they are.
+        # A script's own helper functions can be redefined or unpickled, so we look inside them.
+        # For a library's functions, identity is enough.
         pinned = [
             _Identity(item) if type(item) is kind and item.__module__ != "__main__" else item
             for item in named
@@ -213,9 +223,9 @@ def _fingerprint(value: Any, within: tuple[int, ...], depth: int = 3) -> Hashabl
         hash(value)
     except TypeError:
         return _Identity(value), inside
-    return (
-        _Identity(value) if hasattr(kind, "__array__") and value.shape else (kind, value)
-    ), inside
+    if hasattr(kind, "__array__") and value.shape:  # An array's == does not give one bool.
+        return _Identity(value), inside
+    return (kind, value), inside
 
 
 def _mutable_contents(value: Any) -> list[Any]:

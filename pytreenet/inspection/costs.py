@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pytreenet.core.arrays import describe
-from pytreenet.inspection.recorder import base_of
-from pytreenet.inspection.tables import Table
+from pytreenet._base import describe
+from pytreenet.display import Table
+from pytreenet.inspection.observer import base_of
 from pytreenet.inspection.views import Named
 
 _HEADER = "name", "class", "output", "parameters", "bytes", "FLOPs"

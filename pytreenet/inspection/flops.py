@@ -24,7 +24,7 @@ class Counter:
         self._traced: list[Any] = []  # kept, so that no other jaxpr gets the id of one in `_known`
 
     def of_equation(self, equation: Any) -> int:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
         if name in ("dot_general", "ragged_dot_general"):
             return 2 * _product(equation)
         if name == "conv_general_dilated":
@@ -33,15 +33,23 @@ class Counter:
             return 2 * _kernel(equation)
         if name == "compiled_step":
             return self._of_compiled_step(equation)
-        if name == "cond":
-            return max(map(self._of_jaxpr, params["branches"]))
-        inner = [params["jaxprs"].solve] if name == "custom_linear_solve" else params.values()
-        once = sum(map(self._of_jaxpr, inner))
-        if once and name in _UNKNOWN_REPEATS:
+        bodies = self.bodies(equation)
+        counts = [times * self._of_jaxpr(body) for body, times in bodies]
+        if any(counts) and name in _UNKNOWN_REPEATS:
             self.repeats.add(_UNKNOWN_REPEATS[name])
-        if name == "shard_map":  # its body has one device's shapes
-            return once * math.prod(int(params["mesh"].shape[a]) for a in _manual_axes(params))
-        return once * int(params["length"]) if name == "scan" else once
+        return max(counts) if name == "cond" else sum(counts)
+
+    def bodies(self, equation: Any) -> list[tuple[Any, int]]:
+        """Each jaxpr inside the equation, and how many times it runs."""
+        name, params = equation.primitive.name, equation.params
+        if name == "cond":
+            return [(branch, 1) for branch in params["branches"]]
+        if name == "custom_linear_solve":
+            return [(params["jaxprs"].solve, 1)]
+        times = int(params["length"]) if name == "scan" else 1
+        if name == "shard_map":  # Its body has the shapes of one device's shards.
+            times = math.prod(int(params["mesh"].shape[axis]) for axis in _manual_axes(params))
+        return [(value, times) for value in params.values() if hasattr(value, "eqns")]
 
     def _of_compiled_step(self, equation: Any) -> int:
         """Compiled kernels count as their JAX version does: see `kernels/operation.py`."""

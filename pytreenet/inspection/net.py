@@ -7,14 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from pytreenet.core.arrays import describe, is_inexact
-from pytreenet.core.drafts import snapshot
-from pytreenet.core.module import Module
-from pytreenet.core.parcels import Parcel, pack
-from pytreenet.core.randomness import as_key
-from pytreenet.inspection import nonfinite, plots, rerunning, tables
-from pytreenet.inspection.findings import Findings, Globs, Outcome, Program, gather
-from pytreenet.inspection.recorder import base_of
+from pytreenet._base import check_key, describe, is_inexact
+from pytreenet.core import (
+    Module,
+    Partition,
+    Resumable,
+    snapshot,
+    split_arrays,
+    split_distinct_arrays,
+)
+from pytreenet.display import Table, blob_table, number_text, plot_gradients
+from pytreenet.inspection import nonfinite, rerun
+from pytreenet.inspection.observer import base_of
+from pytreenet.inspection.trace import Findings, Globs, Outcome, Program, gather
 from pytreenet.inspection.views import Blob, Layer, Named, parameters_of
 
 if TYPE_CHECKING:
@@ -30,7 +35,7 @@ class Request(NamedTuple):
 
     def program(self, loss: Callable[[Any], Any] | None) -> Program:
         def run(model: Any) -> Outcome:
-            args, kwargs = pack((self.args, self.kwargs)).unpack()  # with lists of its own
+            args, kwargs = split_arrays((self.args, self.kwargs)).merge()  # with lists of its own
             output = model(*args, **kwargs)
             terms = {} if loss is None else _terms(loss(output))
             return Outcome(
@@ -63,13 +68,13 @@ def inspect(
     """
     if not isinstance(model, Module):
         raise TypeError(f"inspect takes a model and then its inputs, not {describe(model)}.")
-    if hasattr(type(model), "_resumable"):
+    if isinstance(model, Resumable):
         raise TypeError("inspect takes a model. For a trainer, use trainer.inspect(*batch).")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the output, not {describe(loss)}.")
     patch = {} if patch is None else patch
     if rng is not None:
-        kwargs["rng"] = as_key(rng, "rng")
+        kwargs["rng"] = check_key(rng, "rng")
     program = Request(inputs, kwargs, {}).program(loss)
     findings = gather(snapshot(model), program, patch, only, loss is not None)
     plain = not any(map(callable, patch.values()))
@@ -79,7 +84,7 @@ def inspect(
 def as_net(
     findings: Findings, program: Program, patch: Mapping[str, Any], request: Request | None
 ) -> "Inspection":
-    return Inspection(pack((findings, request), unique=True), (program, patch))
+    return Inspection(split_distinct_arrays((findings, request)), (program, patch))
 
 
 def _terms(result: Any) -> dict[str, Any]:
@@ -98,12 +103,12 @@ class Inspection:
     `blobs` and `layers` are in the order in which the calls finished, with the inputs first.
     """
 
-    def __init__(self, parcel: Parcel, again: tuple[Program, Mapping[str, Any]] | None = None):
+    def __init__(self, parcel: Partition, again: tuple[Program, Mapping[str, Any]] | None = None):
         self._parcel, self._again = parcel, again
 
     @functools.cached_property
     def _contents(self) -> tuple[Findings, Request | None]:
-        return self._parcel.unpack()  # type: ignore[no-any-return]
+        return self._parcel.merge()  # type: ignore[no-any-return]
 
     @property
     def _findings(self) -> Findings:
@@ -167,7 +172,7 @@ class Inspection:
         else:
             fix = "Name a layer as end=." if request else "Inspect outside the transform."
             raise ValueError(f"This net has left jit or vmap, and its functions have not. {fix}")
-        outcome = rerunning.again(findings, program, patch, first, last, inputs)
+        outcome = rerun.again(findings, program, patch, first, last, inputs)
         return outcome.output if outcome.loss is None else outcome.losses
 
     def first_nonfinite(self) -> str | None:
@@ -186,17 +191,17 @@ class Inspection:
 
     def plot_gradients(self) -> "Figure":
         """A matplotlib figure of the size of each blob's and each layer's gradient, by depth."""
-        return plots.gradients(self.blobs, self.params)
+        return plot_gradients(self.blobs, self.params)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Inspection, (self._parcel,)
 
-    def _table(self) -> tables.Table:
+    def _table(self) -> Table:
         terms = [*self.losses.items()]
         if terms and not any(value is self.loss for _, value in terms):
             terms.insert(0, ("total", self.loss))
-        footer = ", ".join(f"{name} {tables.number(value)}" for name, value in terms)
-        return tables.of_blobs([*self.blobs.values()], footer)
+        footer = ", ".join(f"{name} {number_text(value)}" for name, value in terms)
+        return blob_table([*self.blobs.values()], footer)
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -208,5 +213,5 @@ class Inspection:
 jax.tree_util.register_pytree_node(
     Inspection,
     lambda self: (self._parcel.arrays, self._parcel.plan),
-    lambda plan, arrays: Inspection(Parcel(plan, arrays)),
+    lambda plan, arrays: Inspection(Partition(plan, arrays)),
 )

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytreenet.core.arrays import is_inexact, is_traced
-from pytreenet.core.parcels import pack
+from pytreenet._base import is_inexact, is_traced
+from pytreenet.core import split_arrays
 from pytreenet.inspection.recorder import Found
 
 
@@ -35,7 +35,7 @@ def origin(net: Any) -> Origin | None:
 
 def _bad(value: Any, mask: bool = False) -> bool:
     """A `mask` may hold -inf."""
-    arrays = [array for array in pack(value).arrays if is_inexact(array)]
+    arrays = [array for array in split_arrays(value).arrays if is_inexact(array)]
     if any(map(is_traced, arrays)):
         raise TypeError("first_nonfinite needs values. Return the net from jit, then call it.")
     with np.errstate(invalid="ignore"):

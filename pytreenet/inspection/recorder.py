@@ -1,4 +1,4 @@
-"""The observer that names every call, patches it, and keeps what was asked for."""
+"""The observer behind `inspect`. It patches each call, and keeps what was asked for."""
 
 import collections
 import fnmatch
@@ -9,27 +9,39 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import describe, is_array, is_inexact, is_traced, to_jax
-from pytreenet.core.calling import entered, forward_of
-from pytreenet.core.crossing import Strays, strays_of
-from pytreenet.core.drafts import Draft, Mode, draft_of
-from pytreenet.core.errors import Path, dotted
-from pytreenet.core.meshes import row
-from pytreenet.core.observing import Run
-from pytreenet.core.parcels import pack
-from pytreenet.core.precision import compute_dtype
-from pytreenet.core.randomness import Stream, Turn
-from pytreenet.nn.ensemble import Ensemble
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from pytreenet._base import (
+    KeyPath,
+    compute_dtype,
+    describe,
+    is_array,
+    is_inexact,
+    is_traced,
+    take_row,
+    to_jax,
+)
+from pytreenet.core import (
+    Draft,
+    KeyStream,
+    MemberStep,
+    OutsidePaths,
+    Run,
+    View,
+    copy_as_it_is,
+    forward_of,
+    members_of,
+    outside_paths_of,
+    split_arrays,
+    with_ordered_dicts,
+    with_plain_dicts,
+)
+from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, member_counts
 
 
 class Keys(NamedTuple):
     """A stream as it was when a call began."""
 
     key: jax.Array
-    path: Path
+    path: KeyPath
     counts: dict[str, int]
 
 
@@ -39,8 +51,8 @@ class Call(NamedTuple):
     module: Any
     args: Args
     kwargs: Kwargs
-    path: Path
-    strays: Strays
+    path: KeyPath
+    strays: OutsidePaths
     keys: Keys | None
     autocast: Any
     span: range  # in the list of all names: its own, and those of the calls within it
@@ -69,28 +81,14 @@ class Taps(NamedTuple):
     inputs: dict[str, jax.Array]  # one scalar for all of a layer's inputs
 
 
-def base_of(name: str) -> str:
-    stem, mark, number = name.rpartition("#")
-    return stem if mark and number.isdigit() else name
+class Recorder(Observer):
+    """Keeps the blobs that match `only`, applies the patches, and adds the taps.
 
-
-def name_of(path: Path) -> str:
-    """An ensemble's members share their names."""
-    return dotted(tuple(step for step in path if not isinstance(step, Turn)))
-
-
-def observed(model: Any, program: Callable[[Any], Any], observer: Any) -> Any:
-    """`program(draft)`, watched. Whatever state it writes is dropped."""
-    with entered(model, Mode.STEP, None) as draft:
-        draft_of(draft).scope.observer = observer
-        return program(draft)
-
-
-class Recorder:
-    """`needed` has the names to reach, if they are known; a scan with none of them stays one.
-
-    If `lean`, values that no parameter has touched are not tapped, as far as that can be seen.
+    `needed` has the names to reach, if they are known. A scan with none of them stays a scan. If
+    `lean`, values that no parameter has touched are not tapped, as far as that can be seen.
     """
+
+    view, unrolls = View.BLOBS, True
 
     def __init__(
         self,
@@ -100,18 +98,15 @@ class Recorder:
         taps: Taps | None = None,
         lean: bool = False,
     ) -> None:
+        super().__init__()
         self.patch, self.only, self.taps, self.lean = patch, only, taps, lean
-        self.above = None if needed is None else {*(p for name in needed for p in _parents(name))}
-        self.found: list[Any] = []
-        self.names: list[str] = []
-        self.counts = collections.Counter[str]()
-        self.depth = 0
+        self.above = None if needed is None else {p for name in needed for p in _parents(name)}
 
     def enters(self, draft: Draft) -> bool:
-        return self.above is None or name_of(draft.path) in self.above
+        return self.above is None or self.layer_name(draft.path) in self.above
 
     def record(self, draft: Draft, name: str, value: Any, used: bool = True) -> Any:
-        name = self._name(name_of((*draft.path, name)))
+        name = self.new_name((*draft.path, name))
         if name in self.patch and not used:
             raise ValueError(
                 f"{name} cannot be patched, because the model drops what record returns. "
@@ -119,17 +114,8 @@ class Recorder:
             )
         return self._blob(name, value, draft.path, None, used)
 
-    def call(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        member = bool(draft.path) and isinstance(draft.path[-1], Turn)
-        if member or (self.depth and not draft.path):  # these would repeat their parent's blob
-            return run(args, kwargs)
-        if not draft.path:
-            args, kwargs = self._inputs(draft, args, kwargs)
-        self.depth += 1
-        try:
-            return self.visit(self._name(name_of(draft.path)), draft, run, args, kwargs)
-        finally:
-            self.depth -= 1
+    def before_call(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        return (args, kwargs) if draft.path else self._inputs(draft, args, kwargs)
 
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
         if not self._wants(name):
@@ -137,8 +123,8 @@ class Recorder:
         scope, started = draft.scope, len(self.names) - 1
         stream = scope.streams[-1] if scope.streams else None
         draws, writes = len(stream.log) if stream else 0, scope.writes
-        before = _copied((draft.node, args, kwargs))
-        strays = strays_of(draft.node)
+        before = copy_as_it_is((draft.node, args, kwargs))
+        strays = outside_paths_of(draft.node)
         if self.taps is not None:
             probe = _own(self.taps.inputs[name], draft.path)
             args, kwargs = _probed(args, kwargs, probe, self._taps)
@@ -149,12 +135,9 @@ class Recorder:
         call = Call(*before, draft.path, strays, keys, compute_dtype.value, span, pure)  # type: ignore[call-arg]
         return self._blob(name, output, draft.path, call)
 
-    def _name(self, base: str) -> str:
-        self.names.append(f"{base}#{self.counts[base]}" if self.counts[base] else base)
-        self.counts[base] += 1
-        return self.names[-1]
-
     def _wants(self, name: str) -> bool:
+        if self.taps is not None and name not in self.taps.blobs:
+            return False  # The first pass did not keep it, or a lift left it behind.
         if self.only is None or not base_of(name):
             return True
         return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.only)
@@ -164,23 +147,25 @@ class Recorder:
             if is_array(value) and not isinstance(value, jax.Array):
                 value = to_jax(value, name)
             name += "@input" * (name in children)  # a layer keeps its path for its name
-            return self.record(draft, name, value) if pack(value).arrays else value
+            return self.record(draft, name, value) if split_arrays(value).arrays else value
 
         model = draft.node
-        while isinstance(model, Ensemble) and type(model).forward is Ensemble.forward:
-            model = model.members
+        while members := members_of(model):  # An ensemble's inputs take its members' names.
+            model = members.stack
         names, children = argument_names(model, len(args)), dict(model.named_children())
         return tuple(map(blob, names, args)), {k: blob(k, v) for k, v in kwargs.items()}
 
     def _taps(self, array: Any) -> bool:
         return is_inexact(array) and (is_traced(array) or not self.lean)
 
-    def _blob(self, name: str, value: Any, path: Path, call: Call | None, used: bool = True) -> Any:
+    def _blob(
+        self, name: str, value: Any, path: KeyPath, call: Call | None, used: bool = True
+    ) -> Any:
         if name in self.patch:
             value = _patched(name, value, self.patch[name], path)
         if not self._wants(name):
             return value
-        parcel = pack(value)
+        parcel = split_arrays(value)
         tapped = tuple(used and self._taps(array) for array in parcel.arrays)
         if self.taps and any(tapped):
             if len(zeros := self.taps.blobs[name]) != len(tapped):
@@ -190,7 +175,7 @@ class Recorder:
                 )
             value = parcel.map(lambda x, z, on: x + _own(z, path) if on else x, zeros, tapped)
         began = call.span.start if call else len(self.names) - 1
-        self.found.append(Found(name, _copied(value), jnp.zeros(()), call, began, tapped))
+        self.found.append(Found(name, copy_as_it_is(value), jnp.zeros(()), call, began, tapped))
         return value
 
 
@@ -199,19 +184,14 @@ def _parents(name: str) -> list[str]:
     return [".".join(steps[:length]) for length in range(len(steps))]
 
 
-def _copied(value: Any) -> Any:
-    """As it is now: drafts frozen, and lists that the model may yet change made anew."""
-    return pack(value, drafts=True).unpack()
-
-
-def _own(array: Any, path: Path) -> Any:
+def _own(array: Any, path: KeyPath) -> Any:
     """Within an ensemble, this member's row."""
-    for turn in (step for step in path if isinstance(step, Turn)):
-        array = row(array, turn.position)
+    for turn in (step for step in path if isinstance(step, MemberStep)):
+        array = take_row(array, turn.position)
     return array
 
 
-def _keys(stream: Stream, draws: int) -> Keys:
+def _keys(stream: KeyStream, draws: int) -> Keys:
     drawn = collections.Counter(stream.log[draws:])
     return Keys(stream.key, stream.path, {n: stream.counts[n] - k for n, k in drawn.items()})
 
@@ -242,12 +222,12 @@ def argument_names(model: Any, count: int) -> list[str]:
     return [*named, *(f"{rest}[{index}]" for index in range(count - len(named)))]
 
 
-def _patched(name: str, value: Any, patch: Any, path: Path) -> Any:
+def _patched(name: str, value: Any, patch: Any, path: KeyPath) -> Any:
     def fit(old: Any, new: Any) -> Any:
         if not is_array(old):
             return new
         given = to_jax(new, f"patch[{name!r}]")
-        members = tuple(len(step.span) for step in path if isinstance(step, Turn))
+        members = member_counts(path)
         if members and given.shape == members + old.shape:
             given = _own(given, path)
         if given.shape not in ((), old.shape) or (is_inexact(given) and not is_inexact(old)):
@@ -270,11 +250,7 @@ def _patched(name: str, value: Any, patch: Any, path: Path) -> Any:
             f"patch[{name!r}] is {describe(new)}, where the blob is {describe(value)}. "
             "Give it the blob's structure."
         ) from None
-    return _in_order(value, jax.tree.map(fit, value, new))
-
-
-def _in_order(old: Any, new: Any) -> Any:
-    """`new` with its dicts in `old`'s order, which JAX has sorted."""
-    if type(old) is dict:
-        return {key: _in_order(item, new[key]) for key, item in old.items()}
-    return type(old)(map(_in_order, old, new)) if type(old) in (list, tuple) else new
+    # JAX has sorted the dicts, so we put each fitted leaf back at its place in the blob.
+    fitted = dict(jax.tree.leaves_with_path(jax.tree.map(fit, value, new)))
+    in_order = jax.tree.map_with_path(lambda at, _: fitted[at], with_ordered_dicts(value))
+    return with_plain_dicts(in_order)

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from pytreenet.core import unrolling, walking
-from pytreenet.core.arrays import describe
-from pytreenet.core.errors import dotted, nearest
-from pytreenet.core.module import Module
-from pytreenet.inspection import plots, rerunning, tables
+from pytreenet._base import describe, dotted, nearest
+from pytreenet.core import Module, View, number_leaves, shown_arrays, walk_arrays
+from pytreenet.display import Index, Table, blob_table, plot_filters, plot_maps
+from pytreenet.inspection import rerun
 from pytreenet.inspection.recorder import Found
-from pytreenet.nn.ensemble import Ensemble
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,18 +36,18 @@ class Blob:
     def shape(self) -> Any:
         return jax.tree.map(jax.numpy.shape, self.data)
 
-    def plot(self, index: plots.Index = 0, *, diff: bool = False) -> "Figure":
+    def plot(self, index: Index = 0, *, diff: bool = False) -> "Figure":
         """A matplotlib figure of the feature maps in the last three axes, or of their gradient.
 
         `index` chooses along the axes before those: the example, or `(member, example)`.
         """
-        return plots.maps(self, index, diff)
+        return plot_maps(self, index, diff)
 
     def __repr__(self) -> str:
-        return repr(tables.of_blobs([self]))
+        return repr(blob_table([self]))
 
     def _repr_html_(self) -> str:
-        return tables.of_blobs([self])._repr_html_()
+        return blob_table([self])._repr_html_()
 
 
 class Named(Mapping[Any, V]):
@@ -81,13 +79,13 @@ class Named(Mapping[Any, V]):
     def _ipython_key_completions_(self) -> list[str]:
         return [*self]
 
-    def _table(self) -> tables.Table:
+    def _table(self) -> Table:
         items: list[Any] = [*self.values()]
         if self._what == "layer":
             rows = [[it.name, type(it.module).__name__, describe(it.output)] for it in items]
-            return tables.Table(("name", "class", "output"), rows, words=3)
+            return Table(("name", "class", "output"), rows, words=3)
         flat = [b for item in items for b in (item.values() if isinstance(item, Named) else [item])]
-        return tables.of_blobs(flat, whole=True)
+        return blob_table(flat, whole=True)
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -120,14 +118,14 @@ class Layer:
 
         Inputs that you leave out stay as they were. Patches do not apply.
         """
-        return rerunning.alone(self._found, inputs, kwargs)
+        return rerun.alone(self._found, inputs, kwargs)
 
-    def plot(self, index: plots.Index = 0, *, diff: bool = False) -> "Figure":
+    def plot(self, index: Index = 0, *, diff: bool = False) -> "Figure":
         """A matplotlib figure of the layer's filters, or of their gradient.
 
         `index` chooses the member of an ensemble.
         """
-        return plots.filters(self, self._found.axes.ndim, index, diff)
+        return plot_filters(self, self._found.axes.ndim, index, diff)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "module" not in vars(self):
@@ -151,16 +149,16 @@ class Layer:
 
 def parameters_of(model: Any, grads: Mapping[str, Any]) -> Named[Named[Blob]]:
     """Each module's own parameters, under the names that its blobs have."""
-    arrays, numbered = jax.tree.leaves(model), walking.numbered(model)
-    diffs = {index: grads.get(dotted(path)) for path, _, index in walking.leaves(numbered)}
-    found = walking.leaves(numbered, aliases=True)
+    arrays, numbered = jax.tree.leaves(model), number_leaves(model)
+    diffs = {index: grads.get(dotted(path)) for path, _, index in walk_arrays(numbered)}
+    found = walk_arrays(numbered, aliases=True)
     numbers = {dotted(path): index for path, role, index in found if not role.buffer}
     owners: dict[str, dict[str, Blob]] = {}
-    for part in unrolling.parts(model, unnamed=Ensemble):
-        if part.stored in numbers:
-            index = numbers[part.stored]
-            data, diff = jax.tree.map(part.of, (arrays[index], diffs[index]))
-            owner, key = dotted(part.path[: part.owner]), dotted(part.path[part.owner :])
-            owners.setdefault(owner, {})[key] = Blob(dotted(part.path), data, diff)
+    for array in shown_arrays(model, View.BLOBS):
+        if array.stored_name in numbers:
+            index = numbers[array.stored_name]
+            data, diff = jax.tree.map(array.cut_from, (arrays[index], diffs[index]))
+            blobs = owners.setdefault(dotted(array.module.path), {})
+            blobs[dotted(array.keys)] = Blob(array.name, data, diff)
     own = functools.partial(Named[Blob], "parameter")
     return Named("layer with parameters", {name: own(blobs) for name, blobs in owners.items()})

@@ -1,11 +1,31 @@
-"""Array in, array out: the operations that the layers compute through."""
+"""Array in, array out: the operations that the layers compute through.
 
+The names in `__all__` are public. Those imported `as` themselves are for the library's other
+packages, and may change.
+"""
+
+from pytreenet.kernels.activations import activate as activate
+from pytreenet.kernels.attention import attend as attend
+from pytreenet.kernels.attention import attention_weights as attention_weights
+from pytreenet.kernels.attention_jax import Options as Options
 from pytreenet.kernels.backends import backend, use_backend
 from pytreenet.kernels.batchnorm import batch_norm, batch_norm_inference
+from pytreenet.kernels.channelwise import add_bias as add_bias
 from pytreenet.kernels.convolution import conv, conv_algorithms, conv_transpose
 from pytreenet.kernels.linear import dense
+from pytreenet.kernels.linear import fusing_dense as fusing_dense
+from pytreenet.kernels.normalize import group_norm as group_norm
+from pytreenet.kernels.normalize import layer_norm as layer_norm
+from pytreenet.kernels.normalize import local_response_norm as local_response_norm
+from pytreenet.kernels.normalize import rms_norm as rms_norm
+from pytreenet.kernels.operation import usable_target as usable_target
 from pytreenet.kernels.pool import max_pool, sum_pool
+from pytreenet.kernels.recurrent import Inputs as Inputs
+from pytreenet.kernels.recurrent import State as State
+from pytreenet.kernels.recurrent import cell as cell
+from pytreenet.kernels.recurrent import recur as recur
 from pytreenet.kernels.settings import use_conv_algorithm
+from pytreenet.kernels.updates import updated as updated
 
 __all__ = [
     "backend",

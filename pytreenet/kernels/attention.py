@@ -36,7 +36,7 @@ _FEWEST_SCORES = 2**12
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def attention(
+def attend(
     heads: Sequence[Array], masks: Sequence[Array], rng: Array | None, options: Options
 ) -> Array:
     """`softmax(scale * q @ k.T + masks) @ v`, laid out like the queries. `rng` is for dropout."""

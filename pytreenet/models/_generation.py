@@ -11,12 +11,9 @@ import numpy as np
 from jax import lax
 
 from pytreenet import nn
-from pytreenet.core.arrays import is_traced
-from pytreenet.core.randomness import as_key
-from pytreenet.core.walking import require_initialised
+from pytreenet._base import is_traced
+from pytreenet.extend import check_int, check_key, check_number, require_initialised
 from pytreenet.models._prompts import batch_of
-from pytreenet.nn._arguments import number
-from pytreenet.nn._inputs import count
 
 # What fills a row once its logits hold NaN or give no token a chance, or if its prompt is empty.
 _FAILED = -1
@@ -50,7 +47,7 @@ class Cache(nn.Module):
 
 
 def end_token(token: Any, vocab_size: int) -> int | None:
-    if token is not None and (token := count(token, "eos_token_id", 0)) >= vocab_size:
+    if token is not None and (token := check_int(token, "eos_token_id", 0)) >= vocab_size:
         raise ValueError(f"eos_token_id must be below vocab_size, {vocab_size}, not {token}.")
     return token  # type: ignore[no-any-return]
 
@@ -66,7 +63,7 @@ def generate(
     rng: Any,
 ) -> jax.Array:
     """Check the arguments of `GPT2.generate` and run the loop."""
-    steps = count(max_new_tokens, "max_new_tokens")
+    steps = check_int(max_new_tokens, "max_new_tokens")
     ids, real, longest = batch_of(input_ids, attention_mask, model.vocab_size, model.n_positions)
     if longest + steps > model.n_positions:
         room = model.n_positions - longest
@@ -76,15 +73,15 @@ def generate(
             f"{model.n_positions}. {fix}"
         )
     if top_k is not None:
-        top_k = min(count(top_k, "top_k"), model.vocab_size)
-    if temperature is not None and math.isinf(number(temperature, "temperature", 0)):
+        top_k = min(check_int(top_k, "top_k"), model.vocab_size)
+    if temperature is not None and math.isinf(check_number(temperature, "temperature", 0)):
         raise ValueError("temperature must be finite.")
     if temperature == 0 or (temperature is None and top_k is None and rng is None):
         key, top_k = None, None
     elif rng is None:
         raise ValueError("Sampling with temperature or top_k draws random numbers. Pass rng=key.")
     else:
-        key = as_key(rng, "rng")
+        key = check_key(rng, "rng")
     require_initialised(model)
 
     end = end_token(model.eos_token_id, model.vocab_size)

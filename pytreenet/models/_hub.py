@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pytreenet.checkpoint import read_shard_index
+
 Source = str | os.PathLike[str]
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -102,13 +104,12 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def _shards(index: Path) -> list[str]:
-    files = _read_object(index).get("weight_map")
-    if not isinstance(files, dict):
-        raise ValueError(f"{index} has no weight_map. Fetch it again.")
-    for name in files.values():
-        if not isinstance(name, str) or not _SHARD_NAME.fullmatch(name):
+    """The files to download. An index from the Hub may name only safetensors files beside it."""
+    names = sorted(map(str, read_shard_index(index)))
+    for name in names:
+        if not _SHARD_NAME.fullmatch(name):
             raise ValueError(
                 f"{index} lists {name!r}, which is not a safetensors file beside it. "
                 "Choose another model."
             )
-    return sorted(set(files.values()))
+    return names

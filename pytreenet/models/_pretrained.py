@@ -6,12 +6,10 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from pytreenet import nn
-from pytreenet.checkpoint.reading import read_arrays
-from pytreenet.core.arrays import is_inexact
+from pytreenet.checkpoint import load_published
 from pytreenet.models._hub import Files, Source
 
 M = TypeVar("M", bound=nn.Module)
-Arrays = dict[str, Any]
 
 # What transformers may write into any config, and which has no bearing on the logits: records,
 # labels, choices of output, and defaults for its own generation.
@@ -82,9 +80,10 @@ def load(
     source: Source,
     revision: str | None,
     arguments: Callable[[Config], dict[str, Any]],
-    convert: Callable[[Arrays], Arrays] = dict,
+    rename: Callable[[str], str | None] | None = None,
+    is_transposed: Callable[[str], Any] | None = None,
 ) -> M:
-    """Build `cls` from its config's `arguments`, and load the weights that `convert` renames."""
+    """Build `cls` from its config's `arguments`, and load its weights as `load_published` does."""
     files = Files(source, revision)
     config, failure = Config(files.config()), f"{cls.__name__} cannot load {files.name}"
     try:
@@ -96,25 +95,4 @@ def load(
     except (TypeError, ValueError) as error:
         raise ValueError(f"{failure}: its config has a bad value. {error}") from error
 
-    arrays = read_arrays(files.weights())
-    for name, array in arrays.items():
-        if name.endswith("weight") and not is_inexact(array):
-            raise ValueError(f"{failure}: {name} is {array.dtype}. Use unquantised weights.")
-    try:
-        return model.load_state_dict(convert(arrays)).eval()
-    except ValueError as error:
-        # The last of several lines advises strict=False, which is not the caller's to pass.
-        details = str(error).rsplit("\n", 1)[0]
-        raise ValueError(
-            f"{failure}: its weights do not match its config. {details}\n"
-            "  Use the config.json that was saved with these weights."
-        ) from error
-
-
-def renamed(arrays: Arrays, rename: Callable[[str], str]) -> Arrays:
-    """The arrays under new names, of which no two may be the same."""
-    origins: dict[str, str] = {}
-    for old in arrays:
-        if (first := origins.setdefault(rename(old), old)) != old:
-            raise ValueError(f"{first} and {old} are the same parameter.")
-    return {new: arrays[old] for new, old in origins.items()}
+    return load_published(files.weights(), model, failure, rename, is_transposed).eval()

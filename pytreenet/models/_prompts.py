@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.arrays import is_traced
-from pytreenet.nn._indices import Limit
+from pytreenet._base import is_traced
+from pytreenet.extend import check_indices
 
 # Prompts are padded to a multiple of this, so that nearby lengths share one compiled loop.
 _BUCKET = 16
@@ -68,7 +68,7 @@ def batch_of(
     xp: Any = jnp if is_traced(ids) or is_traced(real) else np
     ids = xp.where(real, ids, 0)
     if xp is np:
-        Limit("id", vocab_size).enforce(ids)
+        check_indices(ids, "id", vocab_size)
     longest = ids.shape[-1] if is_traced(real) else int(real.sum(-1).max())
     order = xp.argsort(real, axis=-1, stable=True)[..., -longest:]
     padding = [(0, 0)] * (ids.ndim - 1) + [(min(-longest % _BUCKET, max(context - longest, 0)), 0)]

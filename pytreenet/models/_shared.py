@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet import nn
-from pytreenet.core.meshes import divisible
+from pytreenet._base import divisible
+from pytreenet.extend import as_array, check_int
 from pytreenet.nn import functional as F
-from pytreenet.nn._inputs import as_array, count
 
 
 def as_images(images: Any) -> jax.Array:
@@ -20,7 +20,7 @@ def as_images(images: Any) -> jax.Array:
 
 
 def require_heads(width: int, heads: int, width_name: str, heads_name: str) -> None:
-    if count(width, width_name) % count(heads, heads_name):
+    if check_int(width, width_name) % check_int(heads, heads_name):
         raise ValueError(f"{width_name}, {width}, must be a multiple of {heads_name}, {heads}.")
 
 

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax.nn.initializers import normal, zeros
 
 from pytreenet import nn
+from pytreenet.extend import check_int, check_number
 from pytreenet.models import _generation, _pretrained
 from pytreenet.models._generation import Cache
 from pytreenet.models._hub import Source
 from pytreenet.models._prompts import as_mask
 from pytreenet.models._shared import MultiHead, require_heads
 from pytreenet.nn import functional as F
-from pytreenet.nn._arguments import number
-from pytreenet.nn._inputs import count
 
 
 def _linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> nn.Linear:
@@ -96,10 +95,10 @@ class GPT2(nn.Module):
         eos_token_id: int | None = None,
     ) -> None:
         require_heads(n_embd, n_head, "n_embd", "n_head")
-        attn_pdrop = number(attn_pdrop, "attn_pdrop", 0, 1)
-        out_scale = 1 / math.sqrt(2 * count(n_layer, "n_layer"))
-        vocab_size = count(vocab_size, "vocab_size")
-        self.n_positions = count(n_positions, "n_positions")
+        attn_pdrop = check_number(attn_pdrop, "attn_pdrop", 0, 1)
+        out_scale = 1 / math.sqrt(2 * check_int(n_layer, "n_layer"))
+        vocab_size = check_int(vocab_size, "vocab_size")
+        self.n_positions = check_int(n_positions, "n_positions")
         self.eos_token_id = _generation.end_token(eos_token_id, vocab_size)
 
         def block() -> Block:
@@ -170,7 +169,9 @@ class GPT2(nn.Module):
     @classmethod
     def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
         """A language model such as "distilbert/distilgpt2", or its folder, in eval mode."""
-        return _pretrained.load(cls, source, revision, _arguments, _convert)
+        return _pretrained.load(
+            cls, source, revision, _arguments, _our_name, _STORED_IN_OUT.fullmatch
+        )
 
 
 def _add_caches(model: GPT2, capacity: int) -> GPT2:
@@ -212,10 +213,6 @@ _STORED_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 _STORED_IN_OUT = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
 
 
-def _convert(arrays: _pretrained.Arrays) -> _pretrained.Arrays:
-    arrays = _pretrained.renamed(arrays, lambda name: name.removeprefix("transformer."))
-    return {
-        name: array.T if _STORED_IN_OUT.fullmatch(name) else array
-        for name, array in arrays.items()
-        if not _STORED_MASK.fullmatch(name)
-    }
+def _our_name(name: str) -> str | None:
+    name = name.removeprefix("transformer.")
+    return None if _STORED_MASK.fullmatch(name) else name

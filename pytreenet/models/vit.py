@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax.nn.initializers import truncated_normal, zeros
 
 from pytreenet import nn
-from pytreenet.core.meshes import sharded_like
+from pytreenet._base import sharded_like
+from pytreenet.extend import check_int, check_number, check_sizes
 from pytreenet.models import _pretrained
 from pytreenet.models._hub import Source
 from pytreenet.models._shared import MultiHead, as_images, require_heads
 from pytreenet.nn import functional as F
-from pytreenet.nn._arguments import number, sizes
-from pytreenet.nn._inputs import count
 
 _SMALL = truncated_normal(0.02)
 
@@ -82,9 +81,11 @@ class ViT(nn.Module):
         qkv_bias: bool = True,
     ) -> None:
         require_heads(hidden_size, num_attention_heads, "hidden_size", "num_attention_heads")
-        attn_dropout = number(attention_probs_dropout_prob, "attention_probs_dropout_prob", 0, 1)
-        self.image_size = sizes(image_size, 2, "image_size")
-        patch = sizes(patch_size, 2, "patch_size")
+        attn_dropout = check_number(
+            attention_probs_dropout_prob, "attention_probs_dropout_prob", 0, 1
+        )
+        self.image_size = check_sizes(image_size, "image_size", 2)
+        patch = check_sizes(patch_size, "patch_size", 2)
         (rows, below), (columns, beside) = map(divmod, self.image_size, patch)
         if below or beside:
             raise ValueError(
@@ -101,7 +102,7 @@ class ViT(nn.Module):
             num_channels, hidden_size, patch, stride=patch, weight_init=_SMALL, bias_init=zeros
         )
         self.drop = nn.Dropout(hidden_dropout_prob)
-        depth = count(num_hidden_layers, "num_hidden_layers")
+        depth = check_int(num_hidden_layers, "num_hidden_layers")
         self.blocks = nn.Sequential(*(block() for _ in range(depth)))
         self.norm = nn.LayerNorm(hidden_size, layer_norm_eps)
         self.head = _linear(hidden_size, num_classes)
@@ -124,7 +125,7 @@ class ViT(nn.Module):
     @classmethod
     def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
         """A classifier such as "google/vit-base-patch16-224", or its folder, in eval mode."""
-        return _pretrained.load(cls, source, revision, _arguments, _convert)
+        return _pretrained.load(cls, source, revision, _arguments, _our_name)
 
 
 def _arguments(config: _pretrained.Config) -> dict[str, Any]:
@@ -167,10 +168,7 @@ _NAMES = {
 }
 
 
-def _convert(arrays: _pretrained.Arrays) -> _pretrained.Arrays:
-    def rename(name: str) -> str:
-        for theirs, ours in _NAMES.items():
-            name = re.sub(theirs, ours, name)
-        return name
-
-    return _pretrained.renamed(arrays, rename)
+def _our_name(name: str) -> str:
+    for theirs, ours in _NAMES.items():
+        name = re.sub(theirs, ours, name)
+    return name

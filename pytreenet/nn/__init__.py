@@ -1,8 +1,6 @@
 """Layers, with PyTorch's arguments, parameter names, shapes and default initialisation."""
 
-from pytreenet.core.containers import ModuleDict, ModuleList
-from pytreenet.core.fields import Buffer, Parameter
-from pytreenet.core.module import Module
+from pytreenet.extend import Buffer, Module, ModuleDict, ModuleList, Parameter
 from pytreenet.nn import functional
 from pytreenet.nn.activation import (
     CELU,
@@ -47,7 +45,6 @@ from pytreenet.nn.conv import (
     LazyConv2d,
     LazyConv3d,
 )
-from pytreenet.nn.depth import Remat, Scan
 from pytreenet.nn.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from pytreenet.nn.embedding import Embedding
 from pytreenet.nn.ensemble import Ensemble
@@ -78,7 +75,9 @@ from pytreenet.nn.pool import (
     MaxPool3d,
 )
 from pytreenet.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from pytreenet.nn.remat import Remat
 from pytreenet.nn.resize import Upsample
+from pytreenet.nn.scan import Scan
 from pytreenet.nn.sequential import Sequential
 from pytreenet.nn.transformer import (
     Transformer,

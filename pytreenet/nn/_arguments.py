@@ -2,54 +2,12 @@
 
 import functools
 import inspect
-import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
-from pytreenet.core.arrays import describe
-from pytreenet.core.errors import warn_if_discarded
-from pytreenet.nn._inputs import count
+from pytreenet._base import warn_if_discarded
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def each_axis(value: Any, rank: int, argument: str) -> tuple[Any, ...]:
-    """One value for each of `rank` axes, given one for all or one for each."""
-    values = tuple(value) if isinstance(value, list | tuple) or np.ndim(value) else (value,)
-    if len(values) not in (1, rank):
-        raise ValueError(f"{argument} must be one number or a tuple of {rank}, not {value!r}.")
-    return values if len(values) == rank else values * rank
-
-
-def sizes(value: Any, rank: int, argument: str, least: int = 1) -> tuple[int, ...]:
-    """`each_axis`, for integers of at least `least`."""
-    return tuple(count(size, argument, least) for size in each_axis(value, rank, argument))
-
-
-def number(value: Any, argument: str, least: float = -math.inf, most: float = math.inf) -> float:
-    """A Python number from `least` to `most`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{argument} must be a Python number, not {describe(value)}.")
-    if not least <= float(value) <= most:
-        limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{argument} must be {limits}, not {value}.")
-    return float(value)
-
-
-def flag(value: Any, argument: str) -> bool:
-    """True or False. Anything else is usually another argument in the wrong position."""
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{argument} must be True or False, not {describe(value)}.")
-    return bool(value)
-
-
-def one_of(value: Any, options: Sequence[str], argument: str) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{argument} must be one of {tuple(options)}, not {value!r}.")
-    return value
 
 
 def axis_index(dim: Any, argument: str = "dim") -> int:

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.fields import Initializer
-from pytreenet.nn._parameters import uniform
+from pytreenet.nn._parameters import Initializer, uniform
 
 
 def normal(deviation: float) -> Initializer:

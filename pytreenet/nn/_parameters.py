@@ -1,42 +1,24 @@
-"""Declaring a layer's weights: default initialisers, `weight_init=`, `device=` and `dtype=`."""
+"""The default initialisers of dense and convolutional layers, and `weight_init=`."""
 
-import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.converting import as_placement, inexact_dtype
-from pytreenet.core.fields import Declared, Initializer, Parameter, Undrawn
+from pytreenet.extend import Undrawn, complete_parameter
 
-
-def declare(shape: Sequence[int | None], init: Initializer, device: Any, dtype: Any) -> jax.Array:
-    """A parameter, with PyTorch's `device=` and `dtype=` arguments."""
-    dtype = None if dtype is None else inexact_dtype(dtype, "dtype=")
-    return placed(Parameter(shape=shape, init=init, dtype=dtype), device)
-
-
-def placed(declaration: Any, device: Any) -> jax.Array:
-    """A `Parameter` or `Buffer` declaration that `init` will draw on `device`."""
-    if device is not None:
-        undrawn = dataclasses.replace(declaration.value, placement=as_placement(device))
-        declaration = Declared(undrawn, declaration.role)
-    return declaration  # type: ignore[no-any-return]
+# A function of (key, shape, dtype), as those in `jax.nn.initializers` are.
+Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
 
 def complete(array: Any, shape: Sequence[int], fan_in: int) -> Any:
-    """For a lazy layer's `build`: its declaration, now that the shape and the fan-in are known.
-
-    An array that the user has put there since, and None, pass through.
-    """
-    if not isinstance(array, Undrawn):
-        return array
-    init = fan_in_uniform(fan_in) if array.init is _fan_in_unknown else array.init
-    return declare(shape, init, array.placement, array.dtype)
+    """`complete_parameter`, where the default initialiser depends on the fan-in."""
+    has_default = isinstance(array, Undrawn) and array.init is _fan_in_unknown
+    return complete_parameter(array, shape, fan_in_uniform(fan_in) if has_default else None)
 
 
 def uniform(bound: float) -> Initializer:

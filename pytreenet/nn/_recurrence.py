@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pytreenet.core.meshes import gathered
-from pytreenet.kernels.recurrent import Inputs, State, cell, recur
-from pytreenet.nn._inputs import for_product, widened
+from pytreenet._base import gathered, widened
+from pytreenet.extend import cast_operands
+from pytreenet.kernels import Inputs, State, cell, recur
 from pytreenet.nn.linear import linear
 
 GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
@@ -75,7 +75,7 @@ def _prepare(
     start = tuple(_zeros_like(first[:, :size]).astype(dtype) for size in sizes)
     if state is not None:
         start = tuple(zeros + given for zeros, given in zip(start, state, strict=True))
-    _, weight_hh, weight_hr = for_product(start[0], weight_hh, weight_hr)
+    _, weight_hh, weight_hr = cast_operands(start[0], weight_hh, weight_hr)
     return weight_hh, Inputs(widened(drive), bypass, weight_hr, start)
 
 

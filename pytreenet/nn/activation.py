@@ -7,22 +7,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import describe, is_traced
-from pytreenet.core.converting import inexact_dtype
-from pytreenet.core.errors import nearest
-from pytreenet.core.meshes import gathered
-from pytreenet.core.module import Module
-from pytreenet.kernels.activations import activate
-from pytreenet.nn._arguments import axis_index, axis_of, never_in_place, number, one_of
-from pytreenet.nn._indices import Limit, check
-from pytreenet.nn._inputs import as_array, count, exempt, require_rank, widened
-from pytreenet.nn._parameters import declare
+from pytreenet._base import describe, gathered, is_traced, nearest, widened
+from pytreenet.extend import (
+    Module,
+    as_array,
+    check_choice,
+    check_floating_dtype,
+    check_indices,
+    check_int,
+    check_number,
+    declare_parameter,
+)
+from pytreenet.kernels import activate
+from pytreenet.nn._arguments import axis_index, axis_of, never_in_place
+from pytreenet.nn._inputs import exempt, require_rank
 from pytreenet.nn._spatial import floating, wrong_channels
 
 
 def _floats(input: Any, dtype: Any = None) -> jax.Array:
     x = as_array(input)
-    return floating(x) if dtype is None else x.astype(inexact_dtype(dtype, "dtype="))
+    return floating(x) if dtype is None else x.astype(check_floating_dtype(dtype, "dtype="))
 
 
 @never_in_place
@@ -177,24 +181,24 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
             raise ValueError("Traced or empty labels do not show their range. Pass num_classes.")
         with jax.ensure_compile_time_eval():
             num_classes = max(int(labels.max()), 0) + 1
-    check(labels, Limit("label", count(num_classes, "num_classes")))
+    check_indices(labels, "label", check_int(num_classes, "num_classes"))
     rows = jax.nn.one_hot(labels.astype(int), num_classes, dtype=jnp.float32)
     return jnp.where(rows.any(-1, keepdims=True), rows, jnp.nan)
 
 
 def _non_zero(value: Any, argument: str) -> float:
-    if number(value, argument) == 0:
+    if check_number(value, argument) == 0:
         raise ValueError(f"{argument} must not be 0, because the formula divides by it.")
     return float(value)
 
 
 def _interval(min_val: Any, max_val: Any) -> tuple[float, float]:
-    low = number(min_val, "min_val")
-    return low, number(max_val, "max_val", low)
+    low = check_number(min_val, "min_val")
+    return low, check_number(max_val, "max_val", low)
 
 
 def _approximation(approximate: Any) -> str:
-    return one_of(approximate, ("none", "tanh"), "approximate")
+    return check_choice(approximate, "approximate", ("none", "tanh"))
 
 
 def _filled(value: float, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -289,7 +293,7 @@ class LeakyReLU(Module):
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = number(negative_slope, "negative_slope")
+        self.negative_slope = check_number(negative_slope, "negative_slope")
 
     def forward(self, input: Any) -> jax.Array:
         return leaky_relu(input, self.negative_slope)
@@ -303,9 +307,9 @@ class PReLU(Module):
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
-        self.num_parameters = count(num_parameters, "num_parameters")
-        start = functools.partial(_filled, number(init, "init"))
-        self.weight = declare((num_parameters,), start, device, dtype)
+        self.num_parameters = check_int(num_parameters, "num_parameters")
+        start = functools.partial(_filled, check_number(init, "init"))
+        self.weight = declare_parameter((num_parameters,), start, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
         return prelu(input, self.weight)
@@ -318,7 +322,7 @@ class ELU(Module):
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = number(alpha, "alpha")
+        self.alpha = check_number(alpha, "alpha")
 
     def forward(self, input: Any) -> jax.Array:
         return elu(input, self.alpha)
@@ -414,7 +418,7 @@ class Softplus(Module):
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
-        self.beta, self.threshold = _non_zero(beta, "beta"), number(threshold, "threshold")
+        self.beta, self.threshold = _non_zero(beta, "beta"), check_number(threshold, "threshold")
 
     def forward(self, input: Any) -> jax.Array:
         return softplus(input, self.beta, self.threshold)

@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.arrays import describe
-from pytreenet.core.meshes import divisible
-from pytreenet.core.module import Module
-from pytreenet.core.randomness import as_key
-from pytreenet.kernels.attention import attention, attention_weights
-from pytreenet.kernels.attention_jax import Options
-from pytreenet.kernels.operation import usable_target
-from pytreenet.nn._arguments import flag, number
+from pytreenet._base import describe, divisible, widened
+from pytreenet.extend import (
+    Module,
+    as_array,
+    cast_operands,
+    check_flag,
+    check_int,
+    check_key,
+    check_number,
+    declare_parameter,
+)
+from pytreenet.kernels import Options, attend, attention_weights, usable_target
 from pytreenet.nn._distributions import normal, xavier_uniform
-from pytreenet.nn._inputs import as_array, count, for_product, require_rank, widened
-from pytreenet.nn._parameters import declare
+from pytreenet.nn._inputs import require_rank
 from pytreenet.nn.linear import Linear, linear
 
 
@@ -75,7 +78,7 @@ def scaled_dot_product_attention(
         sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
         if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(f"Expected an attn_mask that broadcasts to {shape}, got {mask.shape}.")
-    rate = number(dropout_p, "dropout_p", 0, 1)
+    rate = check_number(dropout_p, "dropout_p", 0, 1)
 
     q, k, v = _in_one_dtype(q, k, v)
     if scale is None:
@@ -84,7 +87,7 @@ def scaled_dot_product_attention(
         q, scale = (widened(q) * scale).astype(q.dtype), 1.0
     heads = [x[None] if x.ndim == 2 else x for x in (q, k, v)]
     options = Options(heads[0].ndim - 2, float(scale), bool(is_causal), rate=rate)
-    output: jax.Array = attention(heads, masks, _dropout_key(rng, rate), options)
+    output: jax.Array = attend(heads, masks, _dropout_key(rng, rate), options)
     return output[0] if q.ndim == 2 else output
 
 
@@ -98,7 +101,7 @@ def _mask(value: Any, name: str) -> jax.Array:
 
 
 def _in_one_dtype(*heads: jax.Array) -> list[jax.Array]:
-    return for_product(*(x.astype(jnp.result_type(x, 1.0)) for x in heads))
+    return cast_operands(*(x.astype(jnp.result_type(x, 1.0)) for x in heads))
 
 
 def _dropout_key(rng: Any, rate: float) -> jax.Array | None:
@@ -108,7 +111,7 @@ def _dropout_key(rng: Any, rate: float) -> jax.Array | None:
         raise ValueError(
             "Attention with dropout needs rng=. In a module, pass rng=self.next_key()."
         )
-    key: jax.Array = as_key(rng, "rng")
+    key: jax.Array = check_key(rng, "rng")
     return key
 
 
@@ -138,19 +141,19 @@ class MultiheadAttention(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.embed_dim = size = count(embed_dim, "embed_dim")
-        self.num_heads = count(num_heads, "num_heads")
+        self.embed_dim = size = check_int(embed_dim, "embed_dim")
+        self.num_heads = check_int(num_heads, "num_heads")
         if size % num_heads:
             raise ValueError(f"embed_dim, {size}, must be a multiple of num_heads, {num_heads}.")
-        self.kdim = size if kdim is None else count(kdim, "kdim")
-        self.vdim = size if vdim is None else count(vdim, "vdim")
-        self.dropout = number(dropout, "dropout", 0, 1)
-        self.add_zero_attn = flag(add_zero_attn, "add_zero_attn")
-        self.batch_first = flag(batch_first, "batch_first")
-        bias, add_bias_kv = flag(bias, "bias"), flag(add_bias_kv, "add_bias_kv")
+        self.kdim = size if kdim is None else check_int(kdim, "kdim")
+        self.vdim = size if vdim is None else check_int(vdim, "vdim")
+        self.dropout = check_number(dropout, "dropout", 0, 1)
+        self.add_zero_attn = check_flag(add_zero_attn, "add_zero_attn")
+        self.batch_first = check_flag(batch_first, "batch_first")
+        bias, add_bias_kv = check_flag(bias, "bias"), check_flag(add_bias_kv, "add_bias_kv")
 
         def optional(wanted: bool, shape: tuple[int, ...], init: Any) -> Any:
-            return declare(shape, init, device, dtype) if wanted else None
+            return declare_parameter(shape, init, device, dtype) if wanted else None
 
         packed, zeros = self.kdim == self.vdim == size, jax.nn.initializers.zeros
         self.in_proj_weight = optional(packed, (3 * size, size), xavier_uniform)
@@ -205,7 +208,7 @@ class MultiheadAttention(Module):
         rate = self.dropout if self.training else 0.0
         options = Options(time, 1 / math.sqrt(self.head_dim), bool(is_causal), extra, rate)
         arguments = _in_one_dtype(*heads), masks, self.next_key() if rate else None, options
-        attended = attention(*arguments)
+        attended = attend(*arguments)
         output = self.out_proj(attended.reshape(*attended.shape[:-2], self.embed_dim))
         if not need_weights:
             return output, None

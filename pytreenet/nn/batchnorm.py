@@ -9,15 +9,18 @@ import jax.numpy as jnp
 from jax.nn.initializers import ones, zeros
 
 from pytreenet import kernels
-from pytreenet.core.drafts import Mode, shape_pass
-from pytreenet.core.errors import not_stateful
-from pytreenet.core.fields import Buffer
-from pytreenet.core.meshes import sharded_like
-from pytreenet.core.module import Module
-from pytreenet.kernels.normalize import group_norm
-from pytreenet.nn._arguments import flag, number
-from pytreenet.nn._inputs import count
-from pytreenet.nn._parameters import placed
+from pytreenet._base import sharded_like
+from pytreenet.extend import (
+    LoadingRules,
+    Module,
+    check_flag,
+    check_int,
+    check_number,
+    declare_buffer,
+    is_building,
+    require_stateful,
+)
+from pytreenet.kernels import group_norm
 from pytreenet.nn._spatial import layout, over_batch, require_channels, wrong_channels
 from pytreenet.nn.normalization import real_input, scale_and_shift, shaped
 
@@ -27,7 +30,7 @@ Normalised = tuple[jax.Array, jax.Array, jax.Array]
 
 def _bessel(values: int, x: jax.Array, fix: str) -> float:
     """What makes the variance of so many values unbiased. `init` may run on a single example."""
-    if values < 2 and shape_pass.value is None:
+    if values < 2 and not is_building():
         raise ValueError(
             f"Expected more than one value a channel to take statistics from, got an input of "
             f"shape {x.shape}. {fix}"
@@ -39,7 +42,7 @@ def _by_batch(
     x: jax.Array, weight: Any, bias: Any, eps: float, axis_name: Hashable | None = None
 ) -> Normalised:
     values = x.shape[0] * math.prod(x.shape[2:])
-    if shape_pass.value is not None:  # `init` runs outside the transform that binds the name
+    if is_building():  # `init` runs outside the transform that binds the name
         axis_name = None
     if axis_name is not None:
         values *= jax.lax.axis_size(axis_name)
@@ -66,7 +69,7 @@ def _functional_input(input: Any, mean: Any, var: Any, fresh: bool, switch: str)
     x = real_input(input)
     if x.ndim < 2:
         raise ValueError(f"Expected an input of shape (N, channels, ...), got {x.shape}.")
-    if flag(fresh, switch) and (mean is not None or var is not None):
+    if check_flag(fresh, switch) and (mean is not None or var is not None):
         raise ValueError(
             f"With {switch}=True, running_mean and running_var would have to change in place, "
             "which a function cannot do. Pass None for both, or use the layer, which keeps them."
@@ -93,8 +96,8 @@ def batch_norm(
     """
     x = _functional_input(input, running_mean, running_var, training, "training")
     if training:
-        return _by_batch(x, weight, bias, number(eps, "eps", 0))[0]
-    return _by_running(x, running_mean, running_var, weight, bias, number(eps, "eps", 0))
+        return _by_batch(x, weight, bias, check_number(eps, "eps", 0))[0]
+    return _by_running(x, running_mean, running_var, weight, bias, check_number(eps, "eps", 0))
 
 
 def instance_norm(
@@ -113,11 +116,11 @@ def instance_norm(
     """
     x = _functional_input(input, running_mean, running_var, use_input_stats, "use_input_stats")
     if use_input_stats:
-        return _by_instance(x, weight, bias, number(eps, "eps", 0))[0]
-    return _by_running(x, running_mean, running_var, weight, bias, number(eps, "eps", 0))
+        return _by_instance(x, weight, bias, check_number(eps, "eps", 0))[0]
+    return _by_running(x, running_mean, running_var, weight, bias, check_number(eps, "eps", 0))
 
 
-class _RunningNorm(Module):
+class _RunningNorm(LoadingRules, Module):
     _rank: ClassVar[int]
 
     weight: jax.Array | None
@@ -137,21 +140,25 @@ class _RunningNorm(Module):
         dtype: Any,
         bias: bool,
     ) -> None:
-        self.num_features = count(num_features, "num_features")
-        self.eps = number(eps, "eps", 0)
-        self.momentum = None if momentum is None else number(momentum, "momentum", 0, 1)
-        self.affine = flag(affine, "affine")
-        self.track_running_stats = flag(track_running_stats, "track_running_stats")
+        self.num_features = check_int(num_features, "num_features")
+        self.eps = check_number(eps, "eps", 0)
+        self.momentum = None if momentum is None else check_number(momentum, "momentum", 0, 1)
+        self.affine = check_flag(affine, "affine")
+        self.track_running_stats = check_flag(track_running_stats, "track_running_stats")
         shape = (num_features,)
         self.weight, self.bias = scale_and_shift(shape, affine, bias, device, dtype)
         if track_running_stats:
-            self.running_mean = placed(Buffer(shape=shape, init=zeros, dtype=dtype), device)
-            self.running_var = placed(Buffer(shape=shape, init=ones, dtype=dtype), device)
-            self.num_batches_tracked = placed(
-                Buffer(shape=(), cast=False, export=jnp.int32), device
+            self.running_mean = declare_buffer(shape, zeros, device, dtype)
+            self.running_var = declare_buffer(shape, ones, device, dtype)
+            self.num_batches_tracked = declare_buffer(
+                (), zeros, device, cast=False, export=jnp.int32
             )
         else:
             self.running_mean = self.running_var = self.num_batches_tracked = None
+
+    def optional_on_load(self) -> tuple[str, ...]:
+        """Older PyTorch files have no count of batches, and PyTorch lets that pass too."""
+        return ("num_batches_tracked",)
 
     def _measure(self, x: jax.Array) -> Normalised:
         """Normalise by the input's own statistics."""
@@ -170,8 +177,7 @@ class _RunningNorm(Module):
         if kept and self.track_running_stats:
             if not len(x):
                 raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
-            if self._draft and self._draft.scope.mode is Mode.CALL:
-                raise not_stateful(self._draft.name(), "its running statistics")
+            require_stateful(self, "its running statistics")
             rate = self._rate()
             mean, var = (
                 ((1 - rate) * was.astype(now.dtype) + rate * now).astype(was.dtype)
@@ -289,7 +295,7 @@ class _InstanceNorm(_RunningNorm):
         return _by_instance(x, self.weight, self.bias, self.eps)
 
     def _rate(self) -> float:
-        return number(self.momentum, "momentum")
+        return check_number(self.momentum, "momentum")
 
 
 class InstanceNorm1d(_InstanceNorm, init=False):

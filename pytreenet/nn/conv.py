@@ -8,13 +8,19 @@ from typing import Any, ClassVar
 import jax
 
 from pytreenet import kernels
-from pytreenet.core.fields import Initializer
-from pytreenet.core.module import Module
-from pytreenet.kernels.channelwise import add_bias
-from pytreenet.kernels.operation import usable_target
-from pytreenet.nn._arguments import flag, one_of, sizes
-from pytreenet.nn._inputs import as_array, count, for_product, require_rank
-from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
+from pytreenet.extend import (
+    Module,
+    as_array,
+    cast_operands,
+    check_choice,
+    check_flag,
+    check_int,
+    check_sizes,
+    declare_parameter,
+)
+from pytreenet.kernels import add_bias, usable_target
+from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._parameters import Initializer, choose, complete, fan_in_uniform
 from pytreenet.nn._spatial import over_batch, require_channels, too_small
 from pytreenet.nn.padding import pad_edges
 
@@ -24,14 +30,14 @@ Ints = tuple[int, ...]
 
 def _padding(padding: Any, stride: Ints) -> str | Ints:
     if not isinstance(padding, str):
-        return sizes(padding, len(stride), "padding", 0)
-    if one_of(padding, ("same", "valid"), "padding") == "same" and max(stride) > 1:
+        return check_sizes(padding, "padding", len(stride), 0)
+    if check_choice(padding, "padding", ("same", "valid")) == "same" and max(stride) > 1:
         raise ValueError(f"padding='same' needs a stride of 1, not {stride}. Give it as a number.")
     return padding
 
 
 def _output_padding(output_padding: Any, stride: Ints, dilation: Ints) -> Ints:
-    extra = sizes(output_padding, len(stride), "output_padding", 0)
+    extra = check_sizes(output_padding, "output_padding", len(stride), 0)
     if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)):
         raise ValueError(
             f"output_padding must be less than the stride {stride} or the dilation {dilation}, "
@@ -46,7 +52,7 @@ def _operands(
     x, weight = as_array(input), as_array(weight, "The weight")
     bias = None if bias is None else as_array(bias, "The bias")
     require_rank(weight, rank + 2, "a weight")
-    if weight.shape[0] % count(groups, "groups"):
+    if weight.shape[0] % check_int(groups, "groups"):
         raise ValueError(f"groups={groups} must divide axis 0 of the weight, {weight.shape}.")
     inputs, outputs = weight.shape[1] * groups, weight.shape[0]
     if transposed:
@@ -54,7 +60,7 @@ def _operands(
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"Expected a bias of shape {(outputs,)}, got {bias.shape}.")
     require_channels(x, rank, inputs)
-    return for_product(x, weight, bias)
+    return cast_operands(x, weight, bias)
 
 
 def _with_bias(convolve: Callable[..., jax.Array], bias: Any, x: jax.Array) -> jax.Array:
@@ -76,7 +82,7 @@ def _conv(
     mode: str = "zeros",
 ) -> jax.Array:
     x, weight, bias = _operands(rank, input, weight, bias, groups, transposed=False)
-    stride, dilation = sizes(stride, rank, "stride"), sizes(dilation, rank, "dilation")
+    stride, dilation = check_sizes(stride, "stride", rank), check_sizes(dilation, "dilation", rank)
     padding = _padding(padding, stride)
     reach = [d * (k - 1) for k, d in zip(weight.shape[2:], dilation, strict=True)]
     none = ((0, 0),) * rank
@@ -112,8 +118,8 @@ def _conv_transpose(
     dilation: Size,
 ) -> jax.Array:
     x, weight, bias = _operands(rank, input, weight, bias, groups, transposed=True)
-    stride, dilation = sizes(stride, rank, "stride"), sizes(dilation, rank, "dilation")
-    padding = sizes(padding, rank, "padding", 0)
+    stride, dilation = check_sizes(stride, "stride", rank), check_sizes(dilation, "dilation", rank)
+    padding = check_sizes(padding, "padding", rank, 0)
     extra = _output_padding(output_padding, stride, dilation)
     size = _transposed_size(x.shape[-rank:], weight.shape[2:], stride, padding, dilation)
     if 0 in x.shape[-rank:] or any(n + e < 1 for n, e in zip(size, extra, strict=True)):
@@ -230,9 +236,9 @@ class _Filters(Module):
     bias: jax.Array | None
 
     def __init__(self, stride: Size, dilation: Size, groups: int) -> None:
-        self.stride = sizes(stride, self._rank, "stride")
-        self.dilation = sizes(dilation, self._rank, "dilation")
-        self.groups = count(groups, "groups")
+        self.stride = check_sizes(stride, "stride", self._rank)
+        self.dilation = check_sizes(dilation, "dilation", self._rank)
+        self.groups = check_int(groups, "groups")
 
     def _declare(
         self,
@@ -245,18 +251,22 @@ class _Filters(Module):
         weight_init: Any,
         bias_init: Any,
     ) -> None:
-        channels = in_channels, count(out_channels, "out_channels")
+        channels = in_channels, check_int(out_channels, "out_channels")
         for name, size in zip(("in_channels", "out_channels"), channels, strict=True):
             if size is not None and size % self.groups:
                 raise ValueError(f"{name} must be a multiple of groups={self.groups}, not {size}.")
         whole, grouped = channels if self._in_out_axes == (0, 1) else channels[::-1]
-        kernel = sizes(kernel_size, self._rank, "kernel_size")
+        kernel = check_sizes(kernel_size, "kernel_size", self._rank)
         shape = whole, grouped and grouped // self.groups, *kernel
         default = fan_in_uniform(shape[1] and shape[1] * math.prod(kernel))
         weight_init = choose(weight_init, default, "weight_init", self._in_out_axes)
         bias_init = choose(bias_init, default, "bias_init")
-        self.weight = declare(shape, weight_init, device, dtype)
-        self.bias = declare(channels[1:], bias_init, device, dtype) if flag(bias, "bias") else None
+        self.weight = declare_parameter(shape, weight_init, device, dtype)
+        self.bias = (
+            declare_parameter(channels[1:], bias_init, device, dtype)
+            if check_flag(bias, "bias")
+            else None
+        )
 
     def _channels(self, axis: int) -> int:
         size = self.weight.shape[axis - self._rank - 2]
@@ -305,7 +315,7 @@ class _Conv(_Filters):
         bias_init: Initializer | None = None,
     ) -> None:
         self._configure(stride, padding, dilation, groups, padding_mode)
-        inputs = count(in_channels, "in_channels")
+        inputs = check_int(in_channels, "in_channels")
         self._declare(
             inputs, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
         )
@@ -316,7 +326,7 @@ class _Conv(_Filters):
         super().__init__(stride, dilation, groups)
         self.padding = _padding(padding, self.stride)
         modes = "zeros", "reflect", "replicate", "circular"
-        self.padding_mode = one_of(padding_mode, modes, "padding_mode")
+        self.padding_mode = check_choice(padding_mode, "padding_mode", modes)
 
     def forward(self, input: Any) -> jax.Array:
         options = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
@@ -421,10 +431,10 @@ class _ConvTranspose(_Filters):
         bias_init: Initializer | None = None,
     ) -> None:
         super().__init__(stride, dilation, groups)
-        self.padding = sizes(padding, self._rank, "padding", 0)
+        self.padding = check_sizes(padding, "padding", self._rank, 0)
         self.output_padding = _output_padding(output_padding, self.stride, self.dilation)
-        self.padding_mode = one_of(padding_mode, ("zeros",), "padding_mode")
-        inputs = count(in_channels, "in_channels")
+        self.padding_mode = check_choice(padding_mode, "padding_mode", ("zeros",))
+        inputs = check_int(in_channels, "in_channels")
         self._declare(
             inputs, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
         )
@@ -441,7 +451,7 @@ class _ConvTranspose(_Filters):
         require_channels(x, rank, self.in_channels)
         if isinstance(output_size, Sequence) and len(output_size) == x.ndim:
             output_size = output_size[-rank:]
-        wanted = sizes(output_size, rank, "output_size")
+        wanted = check_sizes(output_size, "output_size", rank)
         options = self.kernel_size, self.stride, self.padding, self.dilation
         least = _transposed_size(x.shape[-rank:], *options)
         most = tuple(n + s - 1 for n, s in zip(least, self.stride, strict=True))

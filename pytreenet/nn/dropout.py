@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.module import Module
-from pytreenet.core.randomness import as_key
-from pytreenet.nn._arguments import flag, never_in_place, number
-from pytreenet.nn._inputs import as_array, widened
+from pytreenet._base import widened
+from pytreenet.extend import Module, as_array, check_flag, check_key, check_number
+from pytreenet.nn._arguments import never_in_place
 from pytreenet.nn._spatial import floating, require_channels
 
 
@@ -49,17 +48,17 @@ def _drop(x: jax.Array, key: jax.Array, p: float, rank: int) -> jax.Array:
 
 def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.Array:
     """Drop whole slices along the last `rank` axes."""
-    x, p = as_array(input), number(p, "p", 0, 1)
+    x, p = as_array(input), check_number(p, "p", 0, 1)
     if rank:
         require_channels(x, rank)
-    if not flag(training, "training") or p == 0:
+    if not check_flag(training, "training") or p == 0:
         return x
     if rng is None:
         raise ValueError(
             "Dropout in training needs rng=. In a module, pass rng=self.next_key() and "
             "training=self.training."
         )
-    return _drop(floating(x), as_key(rng, "rng"), p, rank)  # type: ignore[no-any-return]
+    return _drop(floating(x), check_key(rng, "rng"), p, rank)  # type: ignore[no-any-return]
 
 
 @never_in_place
@@ -98,7 +97,7 @@ class _Dropout(Module):
     _rank: ClassVar[int]
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = number(p, "p", 0, 1)
+        self.p = check_number(p, "p", 0, 1)
 
     def forward(self, input: Any) -> jax.Array:
         key = self.next_key() if self.training and self.p else None

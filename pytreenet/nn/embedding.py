@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pytreenet.core.arrays import describe, is_array, is_inexact
-from pytreenet.core.fields import Initializer
-from pytreenet.core.module import Module
-from pytreenet.nn import _indices
+from pytreenet._base import describe, is_array, is_inexact
+from pytreenet.extend import Module, as_array, check_indices, check_int, declare_parameter
 from pytreenet.nn._distributions import normal
-from pytreenet.nn._inputs import as_array, count, require_rank
-from pytreenet.nn._parameters import choose, declare
+from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._parameters import Initializer, choose
 
 
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> jax.Array:
@@ -25,7 +23,7 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> jax.Ar
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"Ids must be integers, not {describe(ids)}. Use ids.astype(int).")
     padding = _padding_row(padding_idx, len(table))
-    _indices.check(input if is_array(input) else ids, _indices.Limit("id", len(table)))
+    check_indices(input if is_array(input) else ids, "id", len(table))
     ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
     rows = table.at[ids].get(
         mode="fill",
@@ -49,7 +47,7 @@ def _table(weight: Any) -> jax.Array:
 def _padding_row(padding_idx: int | None, rows: int) -> int | None:
     if padding_idx is None:
         return None
-    index = count(padding_idx, "padding_idx", -rows)
+    index = check_int(padding_idx, "padding_idx", -rows)
     if index >= rows:
         raise ValueError(f"padding_idx must be below num_embeddings, {rows}, not {index}.")
     return index % rows
@@ -105,12 +103,15 @@ class Embedding(Module):
             raise NotImplementedError(
                 f"{option}=True is not supported: gradients are plain and dense. Leave it out."
             )
-        shape = count(num_embeddings, "num_embeddings"), count(embedding_dim, "embedding_dim")
+        shape = (
+            check_int(num_embeddings, "num_embeddings"),
+            check_int(embedding_dim, "embedding_dim"),
+        )
         self.padding_idx = _padding_row(padding_idx, shape[0])
         init = choose(weight_init, normal(1.0), "weight_init")
         if self.padding_idx is not None:
             init = functools.partial(_with_zero_row, init, self.padding_idx)
-        self.weight = declare(shape, init, device, dtype)
+        self.weight = declare_parameter(shape, init, device, dtype)
 
     @classmethod
     def from_pretrained(

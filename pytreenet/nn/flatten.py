@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from pytreenet.core.module import Module
+from pytreenet.extend import Module, as_array, check_int
 from pytreenet.nn._arguments import axis_index, axis_of
-from pytreenet.nn._inputs import as_array, count
 
 
 class Flatten(Module):
@@ -49,7 +48,9 @@ class Unflatten(Module):
         if not isinstance(unflattened_size, Sequence) or not unflattened_size:
             raise TypeError(f"unflattened_size must be a tuple of ints, not {unflattened_size!r}.")
         self.dim = axis_index(dim)
-        self.unflattened_size = tuple(count(n, "unflattened_size", -1) for n in unflattened_size)
+        self.unflattened_size = tuple(
+            check_int(n, "unflattened_size", -1) for n in unflattened_size
+        )
         if self.unflattened_size.count(-1) > 1:
             raise ValueError(f"unflattened_size may hold -1 only once, not {unflattened_size}.")
 

@@ -5,13 +5,18 @@ from typing import Any
 
 import jax
 
-from pytreenet.core.fields import Initializer
-from pytreenet.core.meshes import gathered
-from pytreenet.core.module import Module
-from pytreenet.kernels.linear import fusing_dense
-from pytreenet.nn._arguments import flag
-from pytreenet.nn._inputs import as_array, count, for_product, require_rank
-from pytreenet.nn._parameters import choose, complete, declare, fan_in_uniform
+from pytreenet._base import gathered
+from pytreenet.extend import (
+    Module,
+    as_array,
+    cast_operands,
+    check_flag,
+    check_int,
+    declare_parameter,
+)
+from pytreenet.kernels import fusing_dense
+from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._parameters import Initializer, choose, complete, fan_in_uniform
 from pytreenet.nn.activation import by_name
 
 
@@ -24,7 +29,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
         raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"Expected an input of shape (..., {weight.shape[1]}), got {x.shape}.")
-    return fusing_dense(*for_product(x, weight, gathered(bias)))
+    return fusing_dense(*cast_operands(x, weight, gathered(bias)))
 
 
 class Identity(Module):
@@ -58,7 +63,7 @@ class Linear(Module):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        sizes = count(out_features, "out_features", 0), count(in_features, "in_features", 0)
+        sizes = check_int(out_features, "out_features", 0), check_int(in_features, "in_features", 0)
         self._declare(sizes, bias, device, dtype, weight_init, bias_init)
 
     def _declare(
@@ -71,11 +76,15 @@ class Linear(Module):
         bias_init: Any,
     ) -> None:
         default = fan_in_uniform(shape[1])
-        self.weight = declare(
+        self.weight = declare_parameter(
             shape, choose(weight_init, default, "weight_init", (1, 0)), device, dtype
         )
         bias_init = choose(bias_init, default, "bias_init")
-        self.bias = declare(shape[:1], bias_init, device, dtype) if flag(bias, "bias") else None
+        self.bias = (
+            declare_parameter(shape[:1], bias_init, device, dtype)
+            if check_flag(bias, "bias")
+            else None
+        )
 
     @property
     def in_features(self) -> int:
@@ -106,7 +115,7 @@ class LazyLinear(Linear):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        shape = count(out_features, "out_features", 0), None
+        shape = check_int(out_features, "out_features", 0), None
         self._declare(shape, bias, device, dtype, weight_init, bias_init)
 
     def build(self, input: Any) -> None:
@@ -135,7 +144,9 @@ class Dense(LazyLinear):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        self._declare((count(units, "units"), None), bias, device, dtype, weight_init, bias_init)
+        self._declare(
+            (check_int(units, "units"), None), bias, device, dtype, weight_init, bias_init
+        )
         self.activation = by_name(activation)
 
     @property

@@ -8,12 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pytreenet.core.arrays import describe, is_array, is_inexact
-from pytreenet.core.fields import Buffer
-from pytreenet.core.module import Module
-from pytreenet.nn import _indices
-from pytreenet.nn._arguments import number, one_of
-from pytreenet.nn._inputs import as_array, require_rank, widened
+from pytreenet._base import describe, is_array, is_inexact, widened
+from pytreenet.extend import (
+    Buffer,
+    Module,
+    as_array,
+    check_choice,
+    check_indices,
+    check_number,
+    loss_mean,
+    loss_sum,
+    note_binary_logits,
+)
+from pytreenet.nn._inputs import require_rank
 
 
 def cross_entropy(
@@ -34,7 +41,7 @@ def cross_entropy(
     >>> round(float(F.cross_entropy(jnp.zeros((2, 4)), jnp.array([0, 3]))), 4)
     1.3863
     """
-    label_smoothing = number(label_smoothing, "label_smoothing", 0, 1)
+    label_smoothing = check_number(label_smoothing, "label_smoothing", 0, 1)
     logits, axis = _scores(input)
     log_probs = jax.nn.log_softmax(logits, axis)
     given = as_array(target, "The target")
@@ -76,7 +83,7 @@ def binary_cross_entropy_with_logits(
 ) -> jax.Array:
     """`-weight * (pos_weight * y * log(sigmoid(x)) + (1 - y) * log(sigmoid(-x)))`."""
     x, y = _pair(input, target)
-    _indices.current().binary_logits = True
+    note_binary_logits()
     positive = _scaled(y, pos_weight, "pos_weight") * jax.nn.log_sigmoid(x)
     losses = -(positive + (1 - y) * jax.nn.log_sigmoid(-x))
     return _reduce(_scaled(losses, weight, "weight"), reduction)
@@ -153,8 +160,7 @@ def _of_labels(
     if reduction != "mean":
         return _reduce(losses, reduction)
     counted = kept if weight is None else _by_class(chosen, weight, axis)
-    mean: jax.Array = _indices.averaged(losses.sum(), jnp.sum(counted, dtype=losses.dtype), kept)
-    return mean
+    return loss_mean(losses.sum(), jnp.sum(counted, dtype=losses.dtype), kept)
 
 
 def _labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> jax.Array:
@@ -175,8 +181,7 @@ def _labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -
         )
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"Labels must be integers, not {describe(labels)}. Use target.astype(int).")
-    limit = _indices.Limit("label", shape[axis], ignore_index)
-    _indices.check(target if is_array(target) else labels, limit)
+    check_indices(target if is_array(target) else labels, "label", shape[axis], ignore_index)
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
 
 
@@ -228,21 +233,20 @@ def _reduce(losses: jax.Array, reduction: str) -> jax.Array:
         return losses
     if reduction == "mean":
         return jnp.mean(losses)
-    _indices.current().sums.append(total := jnp.sum(losses))
-    return total
+    return loss_sum(losses)
 
 
 def _check_reduction(reduction: str) -> None:
-    one_of(reduction, ("mean", "sum", "none"), "reduction")
+    check_choice(reduction, "reduction", ("mean", "sum", "none"))
 
 
 def _check_beta(beta: float) -> None:
-    if not 0 <= number(beta, "beta") < math.inf:
+    if not 0 <= check_number(beta, "beta") < math.inf:
         raise ValueError(f"beta must be finite and at least 0, not {beta}.")
 
 
 def _check_delta(delta: float) -> None:
-    if not 0 < number(delta, "delta") < math.inf:
+    if not 0 < check_number(delta, "delta") < math.inf:
         raise ValueError(f"delta must be finite and above 0, not {delta}.")
 
 
@@ -298,7 +302,7 @@ class CrossEntropyLoss(_LabelLoss):
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
-        self.label_smoothing = number(label_smoothing, "label_smoothing", 0, 1)
+        self.label_smoothing = check_number(label_smoothing, "label_smoothing", 0, 1)
 
     def forward(self, input: Any, target: Any) -> jax.Array:
         return cross_entropy(

@@ -8,12 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn.initializers import ones, zeros
 
-from pytreenet.core.meshes import gathered
-from pytreenet.core.module import Module
-from pytreenet.kernels import normalize as kernels
-from pytreenet.nn._arguments import axis_of, flag, number
-from pytreenet.nn._inputs import as_array, count, exempt, require_rank, widened
-from pytreenet.nn._parameters import declare
+from pytreenet import kernels
+from pytreenet._base import gathered, widened
+from pytreenet.extend import (
+    Module,
+    as_array,
+    check_flag,
+    check_int,
+    check_number,
+    declare_parameter,
+)
+from pytreenet.nn._arguments import axis_of
+from pytreenet.nn._inputs import exempt, require_rank
 from pytreenet.nn._spatial import floating, wrong_channels
 
 Shape = int | Sequence[int]
@@ -41,15 +47,19 @@ def scale_and_shift(
     shape: tuple[int, ...], affine: bool, bias: bool, device: Any, dtype: Any
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """A norm's weight and bias, which start as ones and zeros."""
-    shift = declare(shape, zeros, device, dtype) if flag(bias, "bias") and affine else None
-    return declare(shape, ones, device, dtype) if affine else None, shift
+    shift = (
+        declare_parameter(shape, zeros, device, dtype)
+        if check_flag(bias, "bias") and affine
+        else None
+    )
+    return declare_parameter(shape, ones, device, dtype) if affine else None, shift
 
 
 def _normalized_shape(shape: Shape) -> tuple[int, ...]:
     given = shape if isinstance(shape, Sequence) else (shape,)
     if not given:
         raise ValueError("normalized_shape must hold at least one size.")
-    return tuple(count(size, "normalized_shape") for size in given)
+    return tuple(check_int(size, "normalized_shape") for size in given)
 
 
 def _trailing(input: Any, normalized_shape: Shape) -> tuple[jax.Array, tuple[int, ...]]:
@@ -66,7 +76,7 @@ def layer_norm(
     """`nn.LayerNorm` with a given weight and bias."""
     x, shape = _trailing(input, normalized_shape)
     affine = shaped(shape, weight=weight, bias=bias)
-    y: jax.Array = kernels.layer_norm(x, *affine, rank=len(shape), eps=number(eps, "eps", 0))
+    y: jax.Array = kernels.layer_norm(x, *affine, rank=len(shape), eps=check_number(eps, "eps", 0))
     return y
 
 
@@ -78,7 +88,7 @@ def rms_norm(
     if eps is None:
         eps = float(np.finfo(jnp.promote_types(x.dtype, jnp.float32)).eps)
     (weight,) = shaped(shape, weight=weight)
-    y: jax.Array = kernels.rms_norm(x, weight, rank=len(shape), eps=number(eps, "eps", 0))
+    y: jax.Array = kernels.rms_norm(x, weight, rank=len(shape), eps=check_number(eps, "eps", 0))
     return y
 
 
@@ -86,14 +96,14 @@ def group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> jax.Array:
     """`nn.GroupNorm` with a given weight and bias."""
-    x, groups = real_input(input), count(num_groups, "num_groups")
+    x, groups = real_input(input), check_int(num_groups, "num_groups")
     if x.ndim < 2 or x.shape[1] % groups:
         raise ValueError(
             f"Expected an input of shape (N, channels, ...) whose channels are a multiple of "
             f"num_groups={groups}, got {x.shape}."
         )
     affine = shaped(x.shape[1:2], weight=weight, bias=bias)
-    y: jax.Array = kernels.group_norm(x, *affine, groups=groups, eps=number(eps, "eps", 0))[0]
+    y: jax.Array = kernels.group_norm(x, *affine, groups=groups, eps=check_number(eps, "eps", 0))[0]
     return y
 
 
@@ -104,8 +114,12 @@ def local_response_norm(
     x = real_input(input)
     if x.ndim < 3:
         raise ValueError(f"Expected an input of shape (N, channels, length, ...), got {x.shape}.")
-    options = {"alpha": number(alpha, "alpha"), "beta": number(beta, "beta"), "k": number(k, "k")}
-    y: jax.Array = kernels.local_response_norm(x, size=count(size, "size"), **options)
+    options = {
+        "alpha": check_number(alpha, "alpha"),
+        "beta": check_number(beta, "beta"),
+        "k": check_number(k, "k"),
+    }
+    y: jax.Array = kernels.local_response_norm(x, size=check_int(size, "size"), **options)
     return y
 
 
@@ -117,8 +131,8 @@ def normalize(
     >>> F.normalize(jnp.array([[1.0, 3.0]]), p=1).tolist()
     [[0.25, 0.75]]
     """
-    x, eps = exempt(floating(as_array(input))), number(eps, "eps", 0)
-    if number(p, "p") <= 0:
+    x, eps = exempt(floating(as_array(input))), check_number(eps, "eps", 0)
+    if check_number(p, "p") <= 0:
         raise ValueError(f"p must be positive, not {p}.")
     axes = [axis_of(x.shape, d) for d in (dim if isinstance(dim, Sequence) else (dim,))]
     wide = widened(x)
@@ -155,8 +169,8 @@ class LayerNorm(Module):
         dtype: Any = None,
     ) -> None:
         self.normalized_shape = shape = _normalized_shape(normalized_shape)
-        self.eps = number(eps, "eps", 0)
-        self.elementwise_affine = flag(elementwise_affine, "elementwise_affine")
+        self.eps = check_number(eps, "eps", 0)
+        self.elementwise_affine = check_flag(elementwise_affine, "elementwise_affine")
         self.weight, self.bias = scale_and_shift(shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
@@ -185,8 +199,8 @@ class RMSNorm(Module):
         dtype: Any = None,
     ) -> None:
         self.normalized_shape = shape = _normalized_shape(normalized_shape)
-        self.eps = None if eps is None else number(eps, "eps", 0)
-        self.elementwise_affine = flag(elementwise_affine, "elementwise_affine")
+        self.eps = None if eps is None else check_number(eps, "eps", 0)
+        self.elementwise_affine = check_flag(elementwise_affine, "elementwise_affine")
         self.weight, _ = scale_and_shift(shape, elementwise_affine, False, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
@@ -221,13 +235,13 @@ class GroupNorm(Module):
         *,
         bias: bool = True,
     ) -> None:
-        self.num_groups = count(num_groups, "num_groups")
-        self.num_channels = count(num_channels, "num_channels")
+        self.num_groups = check_int(num_groups, "num_groups")
+        self.num_channels = check_int(num_channels, "num_channels")
         if num_channels % num_groups:
             raise ValueError(
                 f"num_channels must be a multiple of num_groups={num_groups}, not {num_channels}."
             )
-        self.eps, self.affine = number(eps, "eps", 0), flag(affine, "affine")
+        self.eps, self.affine = check_number(eps, "eps", 0), check_flag(affine, "affine")
         self.weight, self.bias = scale_and_shift((num_channels,), affine, bias, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
@@ -248,8 +262,12 @@ class LocalResponseNorm(Module):
     """
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
-        self.size = count(size, "size")
-        self.alpha, self.beta, self.k = number(alpha, "alpha"), number(beta, "beta"), number(k, "k")
+        self.size = check_int(size, "size")
+        self.alpha, self.beta, self.k = (
+            check_number(alpha, "alpha"),
+            check_number(beta, "beta"),
+            check_number(k, "k"),
+        )
 
     def forward(self, input: Any) -> jax.Array:
         return local_response_norm(input, self.size, self.alpha, self.beta, self.k)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.nn._arguments import axis_index, one_of
-from pytreenet.nn._inputs import as_array
+from pytreenet.extend import as_array, check_choice
+from pytreenet.nn._arguments import axis_index
 
 
 def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
@@ -20,7 +20,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     [3, 2, 1, 2, 3, 2]
     """
     x = as_array(input)
-    one_of(mode, ("constant", "reflect", "replicate", "circular"), "mode")
+    check_choice(mode, "mode", ("constant", "reflect", "replicate", "circular"))
     if not isinstance(pad, Sequence) or not all(hasattr(n, "__index__") for n in pad):
         raise TypeError(f"pad must be a flat tuple of ints, last axis first, not {pad!r}.")
     if len(pad) % 2 or len(pad) > 2 * x.ndim:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet import kernels
-from pytreenet.core.module import Module
-from pytreenet.nn._arguments import each_axis, flag, sizes
-from pytreenet.nn._inputs import as_array, count, widened
+from pytreenet._base import widened
+from pytreenet.extend import Module, as_array, check_flag, check_int, check_per_axis, check_sizes
 from pytreenet.nn._spatial import floating, over_batch, require_channels, too_small
 
 Size = int | Sequence[int]
@@ -53,23 +52,26 @@ def _windows(
     dilation: Size,
     ceil_mode: bool,
 ) -> _Windows:
-    kernel, pads = sizes(kernel_size, rank, "kernel_size"), sizes(padding, rank, "padding", 0)
+    kernel, pads = (
+        check_sizes(kernel_size, "kernel_size", rank),
+        check_sizes(padding, "padding", rank, 0),
+    )
     if any(2 * p > k for p, k in zip(pads, kernel, strict=True)):
         raise ValueError(f"padding must be at most half of kernel_size={kernel}, not {pads}.")
-    steps = kernel if stride is None else sizes(stride, rank, "stride")
-    gaps = sizes(dilation, rank, "dilation")
-    return _Windows(kernel, steps, pads, gaps, flag(ceil_mode, "ceil_mode"))
+    steps = kernel if stride is None else check_sizes(stride, "stride", rank)
+    gaps = check_sizes(dilation, "dilation", rank)
+    return _Windows(kernel, steps, pads, gaps, check_flag(ceil_mode, "ceil_mode"))
 
 
 def _refuse_indices(return_indices: bool) -> None:
-    if flag(return_indices, "return_indices"):
+    if check_flag(return_indices, "return_indices"):
         raise NotImplementedError(
             "return_indices=True is not supported. To unpool, use jax.vjp of the pool."
         )
 
 
 def _divisor(divisor_override: int | None) -> int | None:
-    return None if divisor_override is None else count(divisor_override, "divisor_override")
+    return None if divisor_override is None else check_int(divisor_override, "divisor_override")
 
 
 def _max_pool(input: Any, w: _Windows, return_indices: bool = False) -> jax.Array:
@@ -98,8 +100,8 @@ def _avg_pool(
 
 
 def _output_size(output_size: OutputSize, rank: int) -> tuple[int | None, ...]:
-    given = each_axis(output_size, rank, "output_size")
-    return tuple(None if size is None else count(size, "output_size") for size in given)
+    given = check_per_axis(output_size, "output_size", rank)
+    return tuple(None if size is None else check_int(size, "output_size") for size in given)
 
 
 def _adaptive_sizes(
@@ -348,7 +350,7 @@ class _AvgPool(Module):
     ) -> None:
         windows = _windows(self._rank, kernel_size, stride, padding, 1, ceil_mode)
         self.kernel_size, self.stride, self.padding, _, self.ceil_mode = windows
-        self.count_include_pad = flag(count_include_pad, "count_include_pad")
+        self.count_include_pad = check_flag(count_include_pad, "count_include_pad")
         self.divisor_override = _divisor(divisor_override)
 
     def forward(self, input: Any) -> jax.Array:

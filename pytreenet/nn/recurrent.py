@@ -8,18 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.arrays import describe, is_traced
-from pytreenet.core.module import Module
-from pytreenet.kernels.recurrent import State
-from pytreenet.nn._arguments import flag, number, one_of
-from pytreenet.nn._inputs import as_array, count, require_rank
-from pytreenet.nn._parameters import declare, uniform
+from pytreenet._base import describe, is_traced
+from pytreenet.extend import (
+    Module,
+    as_array,
+    check_choice,
+    check_flag,
+    check_int,
+    check_number,
+    declare_parameter,
+)
+from pytreenet.kernels import State
+from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._parameters import uniform
 from pytreenet.nn._recurrence import GATES, Weights, advance, unroll
 from pytreenet.nn.dropout import dropout
 
 
 def _rnn_mode(nonlinearity: str) -> str:
-    return "RNN_" + one_of(nonlinearity, ("tanh", "relu"), "nonlinearity").upper()
+    return "RNN_" + check_choice(nonlinearity, "nonlinearity", ("tanh", "relu")).upper()
 
 
 class _Recurrent(Module):
@@ -29,10 +36,10 @@ class _Recurrent(Module):
         self, mode: str, input_size: int, hidden_size: int, bias: bool, proj_size: int = 0
     ) -> None:
         self.mode = mode
-        self.input_size = count(input_size, "input_size")
-        self.hidden_size = count(hidden_size, "hidden_size")
-        self.bias = flag(bias, "bias")
-        self.proj_size = count(proj_size, "proj_size", 0)
+        self.input_size = check_int(input_size, "input_size")
+        self.hidden_size = check_int(hidden_size, "hidden_size")
+        self.bias = check_flag(bias, "bias")
+        self.proj_size = check_int(proj_size, "proj_size", 0)
         if proj_size >= hidden_size:
             raise ValueError(
                 f"proj_size must be below hidden_size, {hidden_size}, not {proj_size}."
@@ -50,7 +57,7 @@ class _Recurrent(Module):
             shapes["weight_hr"] = self.proj_size, self.hidden_size
         init = uniform(1 / math.sqrt(self.hidden_size))
         for name, shape in shapes.items():
-            setattr(self, name + suffix, declare(shape, init, device, dtype))
+            setattr(self, name + suffix, declare_parameter(shape, init, device, dtype))
 
     def _weights(self, suffix: str) -> Weights:
         names = ["weight_ih", "weight_hh"]
@@ -188,10 +195,10 @@ class _Stack(_Recurrent):
         dtype: Any,
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias, proj_size)
-        self.num_layers = count(num_layers, "num_layers")
-        self.batch_first = flag(batch_first, "batch_first")
-        self.dropout = number(dropout, "dropout", 0, 1)
-        self.bidirectional = flag(bidirectional, "bidirectional")
+        self.num_layers = check_int(num_layers, "num_layers")
+        self.batch_first = check_flag(batch_first, "batch_first")
+        self.dropout = check_number(dropout, "dropout", 0, 1)
+        self.bidirectional = check_flag(bidirectional, "bidirectional")
         if dropout and num_layers == 1:
             warnings.warn(
                 f"dropout={dropout} acts between layers, so with num_layers=1 it does nothing. "

@@ -9,9 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.module import Module
-from pytreenet.nn._arguments import each_axis, flag, number, one_of, sizes
-from pytreenet.nn._inputs import as_array, widened
+from pytreenet._base import widened
+from pytreenet.extend import (
+    Module,
+    as_array,
+    check_choice,
+    check_flag,
+    check_number,
+    check_per_axis,
+    check_sizes,
+)
 from pytreenet.nn._spatial import floating, layout
 from pytreenet.nn.pool import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
@@ -26,11 +33,11 @@ def _checked(
     size: Size, scale_factor: Scale, mode: str, align_corners: bool | None, recompute: bool | None
 ) -> tuple[Any, Any]:
     """`size` and `scale_factor`, one of them None and the other a number or a tuple."""
-    one_of(mode, ("nearest", "nearest-exact", *_BLENDING, "area"), "mode")
+    check_choice(mode, "mode", ("nearest", "nearest-exact", *_BLENDING, "area"))
     if (size is None) == (scale_factor is None):
         raise ValueError("Give either size or scale_factor.")
     if align_corners is not None:
-        flag(align_corners, "align_corners")
+        check_flag(align_corners, "align_corners")
     if align_corners is not None and mode not in _BLENDING:
         raise ValueError(f"align_corners has no meaning with mode={mode!r}. Leave it out.")
     if recompute and size is not None:
@@ -38,9 +45,11 @@ def _checked(
     given = scale_factor if size is None else size
     rank = _BLENDING.get(mode, min(max(np.size(given), 1), 3))  # type: ignore[arg-type]
     if size is not None:
-        out = sizes(size, rank, "size")
+        out = check_sizes(size, "size", rank)
         return out if np.ndim(size) else out[0], None
-    scales = tuple(number(s, "scale_factor") for s in each_axis(given, rank, "scale_factor"))
+    scales = tuple(
+        check_number(s, "scale_factor") for s in check_per_axis(given, "scale_factor", rank)
+    )
     if not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"scale_factor must be positive, not {scale_factor}.")
     return None, scales if np.ndim(given) else scales[0]  # type: ignore[arg-type]
@@ -99,7 +108,7 @@ def interpolate(
     antialias: bool = False,
 ) -> jax.Array:
     """`nn.Upsample` as a function."""
-    if flag(antialias, "antialias"):
+    if check_flag(antialias, "antialias"):
         raise NotImplementedError("antialias=True is not supported. Use jax.image.resize.")
     size, scale_factor = _checked(size, scale_factor, mode, align_corners, recompute_scale_factor)
     x = floating(as_array(input)) if mode in _BLENDING else as_array(input)
@@ -110,12 +119,12 @@ def interpolate(
         expected = " or ".join(layout("N", "channels", each) for each in ranks)
         raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.")
     if size is None:
-        scales = each_axis(scale_factor, rank, "scale_factor")
+        scales = check_per_axis(scale_factor, "scale_factor", rank)
         out = tuple(int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True))
         if 0 in out:
             raise ValueError(f"scale_factor={scale_factor} leaves nothing of shape {x.shape}.")
     else:
-        out = sizes(size, rank, "size")
+        out = check_sizes(size, "size", rank)
     if mode == "area":
         return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, out)
     if size is None and not recompute_scale_factor:

@@ -6,14 +6,18 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.containers import ModuleList
-from pytreenet.core.converting import as_placement, inexact_dtype
-from pytreenet.core.fields import Undrawn
-from pytreenet.core.module import Module
-from pytreenet.nn._arguments import flag
+from pytreenet.extend import (
+    Module,
+    ModuleList,
+    Undrawn,
+    as_array,
+    check_device,
+    check_flag,
+    check_floating_dtype,
+    check_int,
+    declare_parameter,
+)
 from pytreenet.nn._distributions import xavier_uniform
-from pytreenet.nn._inputs import as_array, count
-from pytreenet.nn._parameters import declare
 from pytreenet.nn.activation import by_name, relu
 from pytreenet.nn.attention import MultiheadAttention
 from pytreenet.nn.dropout import Dropout
@@ -45,7 +49,7 @@ class _Layer(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        if count(d_model, "d_model") % count(nhead, "nhead"):
+        if check_int(d_model, "d_model") % check_int(nhead, "nhead"):
             raise ValueError(f"d_model, {d_model}, must be a multiple of nhead, {nhead}.")
         if activation is None:
             raise TypeError("activation must be a name or a function. For none, use nn.Identity().")
@@ -54,10 +58,10 @@ class _Layer(Module):
         self.self_attn = MultiheadAttention(d_model, nhead, **attention)
         if self._has_memory:
             self.multihead_attn = MultiheadAttention(d_model, nhead, **attention)
-        self.linear1 = Linear(d_model, count(dim_feedforward, "dim_feedforward"), **common)
+        self.linear1 = Linear(d_model, check_int(dim_feedforward, "dim_feedforward"), **common)
         self.dropout = Dropout(dropout)
         self.linear2 = Linear(dim_feedforward, d_model, **common)
-        self.norm_first = flag(norm_first, "norm_first")
+        self.norm_first = check_flag(norm_first, "norm_first")
         branches = (1, 2, 3) if self._has_memory else (1, 2)
         for branch in branches:
             setattr(self, f"norm{branch}", LayerNorm(d_model, layer_norm_eps, **common))
@@ -145,7 +149,7 @@ class _Stack(Module):
             raise TypeError(f"The layer to repeat must be a Module, not {layer!r}. Construct one.")
         if not isinstance(norm, Module | None):
             raise TypeError(f"norm must be a Module or None, not {norm!r}. Use nn.LayerNorm.")
-        self.layers = ModuleList([layer] * count(num_layers, "num_layers", 0))
+        self.layers = ModuleList([layer] * check_int(num_layers, "num_layers", 0))
         self.norm = norm
 
     @property
@@ -252,17 +256,17 @@ class Transformer(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.d_model, self.nhead = count(d_model, "d_model"), count(nhead, "nhead")
-        self.batch_first = flag(batch_first, "batch_first")
+        self.d_model, self.nhead = check_int(d_model, "d_model"), check_int(nhead, "nhead")
+        self.batch_first = check_flag(batch_first, "batch_first")
         sizes = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps
         options = *sizes, batch_first, norm_first, bias, device, dtype
         norm = LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
         encoder, decoder = custom_encoder, custom_decoder
         if encoder is None:
-            depth = count(num_encoder_layers, "num_encoder_layers", 0)
+            depth = check_int(num_encoder_layers, "num_encoder_layers", 0)
             encoder = TransformerEncoder(TransformerEncoderLayer(*options), depth, norm)
         if decoder is None:
-            depth = count(num_decoder_layers, "num_decoder_layers", 0)
+            depth = check_int(num_decoder_layers, "num_decoder_layers", 0)
             decoder = TransformerDecoder(TransformerDecoderLayer(*options), depth, norm)
         self.encoder = encoder.apply(_redeclare_matrices)
         self.decoder = decoder.apply(_redeclare_matrices)
@@ -300,9 +304,9 @@ class Transformer(Module):
         sz: int, device: Any = None, dtype: Any = None
     ) -> jax.Array:
         """The causal mask as floats: -inf above the diagonal, and zero elsewhere."""
-        dtype = jnp.float32 if dtype is None else inexact_dtype(dtype, "dtype=")
-        mask = jnp.triu(jnp.full((count(sz, "sz", 0),) * 2, -jnp.inf, dtype), 1)
-        return mask if device is None else jax.device_put(mask, as_placement(device))
+        dtype = jnp.float32 if dtype is None else check_floating_dtype(dtype, "dtype=")
+        mask = jnp.triu(jnp.full((check_int(sz, "sz", 0),) * 2, -jnp.inf, dtype), 1)
+        return mask if device is None else jax.device_put(mask, check_device(device))
 
 
 def _redeclare_matrices(module: Module) -> None:
@@ -310,5 +314,7 @@ def _redeclare_matrices(module: Module) -> None:
     for name, array in list[tuple[str, Any]](module.named_parameters(recurse=False)):
         if isinstance(array, Undrawn) and array.ndim > 1 and None not in array.shape:
             setattr(
-                module, name, declare(array.shape, xavier_uniform, array.placement, array.dtype)
+                module,
+                name,
+                declare_parameter(array.shape, xavier_uniform, array.placement, array.dtype),
             )

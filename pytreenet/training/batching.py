@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet.core.arrays import describe, is_array, to_numpy
-from pytreenet.core.ordering import Ordered, ordered
-from pytreenet.nn._inputs import count
+from pytreenet._base import check_int, describe, is_array, to_numpy
+from pytreenet.core import Ordered, with_ordered_dicts
 
 Batch = tuple[Any, ...]
 
@@ -80,7 +79,7 @@ Source = Arrays | Loader
 def as_source(data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
     """A tuple, a dict or an array is whole arrays; any other iterable gives batches."""
     if batch_size is not None:
-        batch_size = count(batch_size, "batch_size")
+        batch_size = check_int(batch_size, "batch_size")
     if holds_arrays(data):
         return Arrays(data, batch_size, name)
     if not isinstance(data, Iterable) or isinstance(data, str | bytes):
@@ -112,7 +111,7 @@ def as_batch(given: Batch) -> Batch:
         return to_numpy(item, "The batch") if foreign or is_rows(item) else item
 
     _require_one_order(given, "batch")
-    return jax.tree.map(convert, ordered(given), is_leaf=is_rows)  # type: ignore[no-any-return]
+    return jax.tree.map(convert, with_ordered_dicts(given), is_leaf=is_rows)  # type: ignore[no-any-return]
 
 
 def holds_arrays(data: Any) -> bool:
@@ -147,7 +146,7 @@ def _convert(data: Any, name: str, copy: bool) -> Any:
         items = [_convert(item, f"{name}[{i}]", copy) for i, item in enumerate(data)]
         return data._make(items) if hasattr(data, "_make") else tuple(items)
     if not isinstance(data, list) and not jax.tree_util.all_leaves([data]):
-        return jax.tree.map(lambda leaf: _convert(leaf, name, copy), ordered(data))
+        return jax.tree.map(lambda leaf: _convert(leaf, name, copy), with_ordered_dicts(data))
     array = to_numpy(data, name)
     return np.array(array) if copy else array
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.ordering import plain
-from pytreenet.inspection.nonfinite import origin
+from pytreenet.core import with_plain_dicts
+from pytreenet.inspection import origin
 from pytreenet.training import inspecting, members
 from pytreenet.training.batching import Batch
 from pytreenet.training.history import NonFiniteError
@@ -33,7 +33,7 @@ def failure(trainer: Any, batch: Batch, report: Report, spoiled: Any) -> NonFini
         f"{cause} at step {step}. {place}{fix} The last good trainer is this error's .trainer: "
         "look inside with error.trainer.inspect(*error.batch)."
     )
-    error.step, error.batch, error.layer = step, plain(batch), layer
+    error.step, error.batch, error.layer = step, with_plain_dicts(batch), layer
     return error
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet.core.arrays import describe
+from pytreenet._base import describe
 from pytreenet.training import inference, resuming
 from pytreenet.training.batching import Arrays, Source
 from pytreenet.training.history import History, NonFiniteError

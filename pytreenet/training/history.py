@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pytreenet.inspection import plots
+from pytreenet.display import plot_history
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +22,7 @@ class History(dict[str, list[Any]]):
 
     def plot(self) -> "Figure":
         """A matplotlib figure: the loss at each step, and each value by epoch beside its twin."""
-        return plots.history(self, self.step_losses)
+        return plot_history(self, self.step_losses)
 
 
 class NonFiniteError(FloatingPointError):

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.arrays import describe, is_inexact
-from pytreenet.core.calling import forward_of
-from pytreenet.core.ordering import plain
+from pytreenet._base import describe, is_inexact
+from pytreenet.core import axis_of_each_input, forward_of, with_plain_dicts
 from pytreenet.training.batching import Arrays, Batch, Loader, Source, size_of
 from pytreenet.training.members import is_ensemble
 from pytreenet.training.metrics import Means, Metrics
@@ -39,7 +38,7 @@ def predict(trainer: Any, source: Source) -> Any:
         batch = _inputs(model, whole) if isinstance(source, Loader) else whole
         output, limits = trainer._compiled.predict(trainer, placed(trainer, batch), index)
         limits.enforce(batch)
-        own_rows = several and trainer.model._axes(len(batch), True)[0] == 0
+        own_rows = several and axis_of_each_input(trainer.model.in_axes, len(batch), True)[0] == 0
         size = jax.tree.leaves(batch)[0].shape[1] if own_rows else size_of(batch)
         for leaf in jax.tree.leaves(output):
             if leaf.shape[axis : axis + 1] != (size,):
@@ -49,7 +48,9 @@ def predict(trainer: Any, source: Source) -> Any:
                 )
         outputs.append(output)
     # Joined on the host: XLA would compile a concatenation for each number of batches.
-    return plain(jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, axis)), *outputs))
+    return with_plain_dicts(
+        jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, axis)), *outputs)
+    )
 
 
 def _inputs(model: Any, batch: Batch) -> Batch:

@@ -6,14 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import detach, is_array
-from pytreenet.core.drafts import draft_of
-from pytreenet.core.meshes import row
-from pytreenet.core.parcels import pack
-from pytreenet.core.randomness import serving
-from pytreenet.core.state import entries_of
-from pytreenet.inspection.findings import Globs, Outcome, gather
-from pytreenet.inspection.net import Inspection, as_net
+from pytreenet._base import detach, is_array, take_row
+from pytreenet.core import array_entries, draft_of, split_arrays, using_rng
+from pytreenet.inspection import Globs, Inspection, Outcome, as_net, gather
 from pytreenet.training import accumulating, members, steps
 from pytreenet.training.batching import Batch
 from pytreenet.training.measuring import measure
@@ -41,7 +36,9 @@ def _for_member(patch: Any, size: int, position: jax.Array) -> Any:
     """An array shaped like the whole ensemble's blob gives each member its row."""
     if not is_array(patch):
         return patch
-    return lambda blob: row(patch, position) if patch.shape == (size, *jnp.shape(blob)) else patch
+    return lambda blob: (
+        take_row(patch, position) if patch.shape == (size, *jnp.shape(blob)) else patch
+    )
 
 
 def _inspect(
@@ -64,9 +61,9 @@ def _inspect(
     def program(draft: Any) -> Outcome:
         reports = []
         for piece, piece_key in pieces:
-            with serving(draft_of(draft), piece_key):
+            with using_rng(draft_of(draft), piece_key):
                 reports.append(measure(trainer, draft, piece, ()))
-            for entry in entries_of(draft).values():  # each microbatch has its own gradient
+            for entry in array_entries(draft).values():  # each microbatch has its own gradient
                 entry.value = detach(entry.value) if entry.slot.role.buffer else entry.value
         values = reports[0].values
         if len(reports) > 1:
@@ -77,7 +74,9 @@ def _inspect(
     outputs = [found.data for found in findings.found if found.is_root]
     output = outputs[0] if outputs else None
     if len(pieces) == len(outputs) > 1:
-        output = pack(output).map(_joined, *(pack(each).arrays for each in outputs[1:]))
+        output = split_arrays(output).map(
+            _joined, *(split_arrays(each).arrays for each in outputs[1:])
+        )
     findings = findings._replace(outcome=findings.outcome._replace(output=output))
     return as_net(findings, program, patch, None)
 

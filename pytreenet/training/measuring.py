@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pytreenet.core.arrays import describe, is_readable
-from pytreenet.core.ordering import plain
-from pytreenet.nn import _indices
+from pytreenet._base import IndexRange, Notes, collect_notes, describe, is_readable
+from pytreenet.core import with_plain_dicts
 from pytreenet.training.batching import Batch, size_of
 from pytreenet.training.metrics import Metrics
 
@@ -24,10 +23,10 @@ class Limits:
     Compiled code cannot raise, so it hands these back to a caller that can see the values.
     """
 
-    found: tuple[tuple[int, _indices.Limit], ...]
+    found: tuple[tuple[int, IndexRange], ...]
 
     @classmethod
-    def of(cls, deferred: list[tuple[Any, _indices.Limit]], batch: Batch) -> "Limits":
+    def of(cls, deferred: list[tuple[Any, IndexRange]], batch: Batch) -> "Limits":
         leaves = list(enumerate(jax.tree.leaves(batch)))
         return cls(tuple((i, limit) for x, limit in deferred for i, leaf in leaves if leaf is x))
 
@@ -48,8 +47,8 @@ class Report(NamedTuple):
 
 def measure(trainer: Any, model: Any, batch: Batch, metrics: Metrics) -> Report:
     """Run the trainer's loss or objective on a draft of the model."""
-    given = plain(batch)
-    with _indices.noting() as notes:
+    given = with_plain_dicts(batch)
+    with collect_notes() as notes:
         if trainer.objective is not None:
             result = trainer.objective(model, *given)
             paired = isinstance(result, tuple) and len(result) == 2
@@ -79,7 +78,7 @@ def measure(trainer: Any, model: Any, batch: Batch, metrics: Metrics) -> Report:
     return Report({"loss": loss, **values}, weights, Limits.of(notes.checks, batch))
 
 
-def _weights(notes: _indices.Notes, values: Mapping[str, Any], size: int) -> Values:
+def _weights(notes: Notes, values: Mapping[str, Any], size: int) -> Values:
     """A mean over labels counts by its own divisor, which makes the mean over batches exact.
 
     A loss of several terms counts by the batch's size: one term's divisor would drop the others
@@ -125,7 +124,7 @@ def _refuse_broadcast(loss: Any, what: str, output: Any, target: Any) -> None:
             return True
         return any(getattr(v.aval, "shape", ()) == (n, n) for e in equations for v in e.outvars)
 
-    with _indices.noting():  # a pairwise loss is square for two flat arrays as well
+    with collect_notes():  # a pairwise loss is square for two flat arrays as well
         if is_square(output, target) and not is_square(output.ravel(), target.ravel()):
             raise ValueError(
                 f"{what} compares every output with every target, because their shapes are "

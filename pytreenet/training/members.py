@@ -5,17 +5,14 @@ from typing import Any
 
 import jax
 
-from pytreenet.core.calling import forward_of
-from pytreenet.core.drafts import settings_of
-from pytreenet.core.meshes import mapped_alike
-from pytreenet.core.stacking import require_size
-from pytreenet.nn.ensemble import Ensemble
+from pytreenet._base import mapped_alike
+from pytreenet.core import members_of, require_stack_size, settings_of, split_by_member
 from pytreenet.training.batching import Batch
 
 
 def is_ensemble(model: Any) -> bool:
     """A subclass with a `forward` of its own joins its members, and so is one model."""
-    return isinstance(model, Ensemble) and forward_of(model).__func__ is Ensemble.forward
+    return members_of(model) is not None
 
 
 def for_each(
@@ -33,8 +30,8 @@ def for_each(
         )
     if settings_of(model).remat:
         raise ValueError("Trainer runs each member alone. Use nn.Ensemble(nn.Remat(model), n).")
-    require_size(model.members, model.n, ("members",))
-    rows, merge = model._split(batch, batch=True)
+    require_stack_size(model.members, model.n, ("members",))
+    rows, merge = split_by_member(batch, model.in_axes, model.n, has_target=True)
     arguments = mapped_alike(model.members, rows, jax.random.split(trainer.rng, model.n), *more)
     return jax.vmap(lambda member, row, *rest: function(member, merge(row), *rest))(*arguments)
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.errors import nearest
-from pytreenet.core.static import Static
-from pytreenet.nn import _indices
+from pytreenet._base import current_notes, loss_mean, nearest
+from pytreenet.core import Static
 
 Metric = str | Callable[[Any, Any], Any]
 MetricsArgument = Metric | Iterable[Metric] | Mapping[str, Metric] | None
@@ -24,7 +23,7 @@ def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
     the logits must be one-hot or probabilities; with several labels a row, the result is NaN.
     It is NaN too if a logit or a target that counts is.
     """
-    notes = _indices.current()
+    notes = current_notes()
     if output.shape == target.shape and (output.ndim == 1 or output.shape[1] == 1):
         if notes.trace is not None and not notes.binary_logits:
             raise ValueError(
@@ -47,7 +46,7 @@ def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
         kept &= target.astype(jnp.int32) != ignored
     missing = jnp.isnan(output).any(1) | jnp.isnan(target)
     right = jnp.where(kept, jnp.where(missing, jnp.nan, output.argmax(1) == target), 0)
-    mean: jax.Array = _indices.averaged(right.sum(), kept.sum(), kept)
+    mean: jax.Array = loss_mean(right.sum(), kept.sum(), kept)
     return mean
 
 

@@ -7,14 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pytreenet.core.arrays import describe
-from pytreenet.core.errors import dotted, nearest, warn_if_discarded
-from pytreenet.core.fields import Buffer
-from pytreenet.core.meshes import mapped_alike
-from pytreenet.core.module import Module
-from pytreenet.core.static import Static
-from pytreenet.core.walking import leaves
-from pytreenet.kernels.updates import updated
+from pytreenet._base import describe, dotted, mapped_alike, nearest, warn_if_discarded
+from pytreenet.core import Buffer, Module, Static, walk_arrays
+from pytreenet.kernels import updated
 from pytreenet.training.members import is_ensemble
 
 M = TypeVar("M", bound=Module)
@@ -143,9 +138,9 @@ def _hold(state: Any) -> _Held:
 
 def _gradients(grads: Any, model: Module, parameters: dict[str, Any]) -> dict[str, Any]:
     if isinstance(grads, Module):
-        grads = {dotted(path): value for path, _, value in leaves(grads)}
+        grads = {dotted(path): value for path, _, value in walk_arrays(grads)}
     elif isinstance(grads, Mapping):
-        known = {dotted(path) for path, _, _ in leaves(model, aliases=True)}
+        known = {dotted(path) for path, _, _ in walk_arrays(model, aliases=True)}
         for name in grads.keys() - known:
             raise ValueError(f"grads has {name!r}, which the model lacks.{nearest(name, known)}")
     else:

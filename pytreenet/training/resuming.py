@@ -11,10 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet.checkpoint import folders, loading, saving
-from pytreenet.checkpoint.format import EXTRA, CheckpointError, encode
-from pytreenet.checkpoint.reading import opened
-from pytreenet.core.arrays import is_readable
+from pytreenet._base import is_readable
+from pytreenet.checkpoint import (
+    EXTRA,
+    CheckpointError,
+    encode,
+    holds_checkpoint,
+    is_orbax_path,
+    opened,
+    restore,
+    write_checkpoint,
+)
 from pytreenet.training.batching import Arrays, Batch, Loader, Source
 from pytreenet.training.history import History
 from pytreenet.training.measuring import Report
@@ -131,7 +138,7 @@ def start(
 
 def exists(path: Path) -> bool:
     """A run that was killed in its first save leaves an Orbax folder with nothing whole in it."""
-    return folders.holds_checkpoint(path) if folders.is_named(path) else path.exists()
+    return holds_checkpoint(path) if is_orbax_path(path) else path.exists()
 
 
 def _hyperparams(trainer: Any) -> int:
@@ -162,11 +169,11 @@ def save(path: Path, trainer: Any, place: Place) -> None:
     run = vars(place) | {"means": dataclasses.asdict(place.means)}
     del run["latest"]
     losses = np.asarray(place.history.step_losses, np.float64)
-    saving.write(path, trainer, notes={"fit": run}, extras={"step_losses": losses})
+    write_checkpoint(path, trainer, notes={"fit": run}, extras={"step_losses": losses})
 
 
 def _load(path: Path, like: Any, now: Place) -> tuple[Any, Place]:
-    if path.is_dir() and not folders.is_named(path):
+    if path.is_dir() and not is_orbax_path(path):
         raise IsADirectoryError(f"{path} is a folder. Name a file: {path / 'run.safetensors'}")
     with opened(path) as checkpoint:
         run = checkpoint.manifest.get("fit")
@@ -188,7 +195,7 @@ def _load(path: Path, like: Any, now: Place) -> tuple[Any, Place]:
             history.update({n: [*map(on_host, each)] for n, each in history.items()})
         history.step_losses = [*map(on_host, checkpoint.read(f"{EXTRA}step_losses"))]
         place = Place(**run | {"means": Means(**run["means"]), "history": history})
-        return loading.restore(checkpoint, like), place
+        return restore(checkpoint, like), place
 
 
 def _described(cut: list[int]) -> str:

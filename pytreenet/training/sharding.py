@@ -8,12 +8,27 @@ from typing import Any, Self, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pytreenet.core import initialising, meshes, state, unrolling, walking
-from pytreenet.core.arrays import describe, is_traced
-from pytreenet.core.drafts import Entry, Mode, Scope, thaw
-from pytreenet.core.errors import dotted, warn_if_discarded
-from pytreenet.core.fields import Undrawn
-from pytreenet.core.module import Module
+from pytreenet._base import (
+    describe,
+    device_put,
+    dotted,
+    is_traced,
+    warn_if_discarded,
+    with_auto_axes,
+)
+from pytreenet.core import (
+    Entry,
+    Module,
+    Undrawn,
+    array_entries,
+    build_lazy_layers,
+    editing,
+    has_lazy_layers,
+    match_names,
+    number_leaves,
+    unrolled_arrays,
+    walk_arrays,
+)
 
 M = TypeVar("M", bound=Module)
 
@@ -33,15 +48,14 @@ def shard(model: M, mesh: Mesh, rules: Rules = None, *, inputs: tuple[Any, ...] 
     if not isinstance(model, Module):
         raise TypeError(f"shard takes a module, not {describe(model)}. Use jax.device_put.")
     plan = Plan.of(mesh, rules, None)
-    with Scope(Mode.EDIT) as scope:
-        model = thaw(model, scope)
-        if initialising.is_lazy(model):
+    with editing(model) as model:
+        if has_lazy_layers(model):
             if not isinstance(inputs, tuple) or not inputs:
                 raise ValueError(
                     f"This {type(model).__name__} has lazy layers, whose shapes are not known yet. "
                     "Pass its example inputs as a tuple: inputs=(x,)."
                 )
-            initialising.build(model, (inputs, {}))
+            build_lazy_layers(model, (inputs, {}))
         for entry, spec in plan.by_entry(model, must_match=True).items():
             entry.value = _put(entry.value, NamedSharding(mesh, spec))
     warn_if_discarded("shard", "model", "ptn")
@@ -53,7 +67,7 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
         return dataclasses.replace(value, placement=sharding)
     if isinstance(value, jax.ShapeDtypeStruct):
         return value.update(sharding=sharding)
-    return meshes.put(value, sharding)
+    return device_put(value, sharding)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,11 +113,11 @@ class Plan:
 
     def by_entry(self, model: Module, must_match: bool = False) -> dict[Entry, PartitionSpec]:
         """The spec of each array of a draft."""
-        entries, specs = state.entries_of(model), dict[Entry, PartitionSpec]()
-        scanned = {part.stored: dict(part.at) for part in unrolling.scanned_parts(model)}
+        entries, specs = array_entries(model), dict[Entry, PartitionSpec]()
+        scanned = {each.stored_name: dict(each.indices) for each in unrolled_arrays(model)}
         for glob, rule in self.rules:
             try:
-                names = {glob} if glob in entries else walking.select(entries, glob, True, "rule")
+                names = {glob} if glob in entries else match_names(entries, glob, True, "rule")
             except ValueError:
                 if must_match:
                     raise
@@ -133,10 +147,9 @@ class Plan:
         return rule
 
     def of_model(self, model: Module) -> dict[str, tuple[Shape, PartitionSpec]]:
-        with Scope(Mode.EDIT) as scope:
-            draft = thaw(model, scope)
+        with editing(model) as draft:
             specs = self.by_entry(draft)
-            return {n: (e.value.shape, specs[e]) for n, e in state.entries_of(draft).items()}
+            return {n: (e.value.shape, specs[e]) for n, e in array_entries(draft).items()}
 
     def of_optimizer(self, optimizer: Any, model: Module) -> Any:
         """An array of the state lies as does the parameter whose name and shape it has."""
@@ -153,8 +166,8 @@ class Plan:
     def of_trainer(self, trainer: Any) -> Any:
         known = self.of_model(trainer.model)
         # By position, because one array may be two leaves that lie differently.
-        numbered = walking.numbered(trainer.model)
-        specs = {i: known[dotted(path)][1] for path, _, i in walking.leaves(numbered)}
+        numbered = number_leaves(trainer.model)
+        specs = {i: known[dotted(path)][1] for path, _, i in walk_arrays(numbered)}
 
         def spec(part: Any) -> Any:
             if part is trainer.optimizer:
@@ -175,17 +188,17 @@ class Plan:
             there = is_traced(leaf) or getattr(getattr(leaf, "sharding", 0), "mesh", 0) == self.mesh
             if there or not hasattr(leaf, "shape"):
                 return leaf
-            return meshes.put(leaf, NamedSharding(self.mesh, self.of_rows(leaf.shape)))
+            return device_put(leaf, NamedSharding(self.mesh, self.of_rows(leaf.shape)))
 
         return jax.tree.map(put, tree)
 
     def run(self, function: Callable[..., Any], specs: Callable[[Any], Any], *args: Any) -> Any:
-        return meshes.automatic(self.mesh, function, specs, *args)
+        return with_auto_axes(self.mesh, function, specs, *args)
 
 
 def rules_of(model: Any, mesh: Any) -> dict[str, PartitionSpec]:
     """Rules that leave in place the arrays that are split over `mesh` already."""
-    found = walking.leaves(model) if isinstance(model, Module) else ()
+    found = walk_arrays(model) if isinstance(model, Module) else ()
     shardings = {dotted(at): getattr(x, "sharding", None) for at, _, x in found if not is_traced(x)}
     on_mesh = {
         n: s for n, s in shardings.items() if isinstance(s, NamedSharding) and s.mesh == mesh

@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core import walking
-from pytreenet.core.arrays import is_inexact
+from pytreenet._base import is_inexact
+from pytreenet.core import walk_arrays
 from pytreenet.training import steps
 from pytreenet.training.batching import Batch
 from pytreenet.training.diagnosing import failure
@@ -50,9 +50,9 @@ def _has_turned(before: Any, after: Any) -> jax.Array:
     """Whether a finite value has stopped being so. A buffer may turn -inf, as masks do."""
     if is_ensemble(before):
         return jax.vmap(_has_turned)(before.members, after.members)
-    was = {path: value for path, _, value in walking.leaves(before)}
+    was = {path: value for path, _, value in walk_arrays(before)}
     flags = [jnp.array(False)]
-    for path, role, new in walking.leaves(after):
+    for path, role, new in walk_arrays(after):
         if is_inexact(new) and path in was and was[path].shape == new.shape:
             fine = jnp.isfinite(new) | (role.buffer & (new == -jnp.inf))
             flags.append((jnp.isfinite(was[path]) & ~fine).any())

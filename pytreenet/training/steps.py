@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pytreenet.core.calling import entered
-from pytreenet.core.drafts import Mode
-from pytreenet.core.ordering import ordered, plain
-from pytreenet.nn import _indices
+from pytreenet._base import collect_notes
+from pytreenet.core import Mode, running, with_ordered_dicts, with_plain_dicts
 from pytreenet.training import accumulating, members, sharding
 from pytreenet.training.batching import Batch
 from pytreenet.training.measuring import Limits, Report, measure
@@ -31,7 +29,7 @@ def _differentiate(
     trainer: Any, metrics: Metrics, model: Any, batch: Batch, key: jax.Array
 ) -> tuple[Any, Any, Report]:
     def loss_of(parameters: dict[str, jax.Array]) -> Any:
-        with entered(model.with_arrays(parameters), Mode.STEP, key) as draft:
+        with running(model.with_arrays(parameters), Mode.STEP, key) as draft:
             report = measure(trainer, draft, batch, metrics)
         return report.values["loss"], (draft, report)
 
@@ -60,7 +58,7 @@ def _update(metrics: Metrics, trainer: Any, batch: Batch) -> tuple[Any, Report]:
 
 def _evaluate(metrics: Metrics, trainer: Any, batch: Batch, index: int) -> Report:
     def run(model: Any, batch: Batch, rng: jax.Array) -> Report:
-        with entered(model, Mode.STEP, _inference_key(rng, index)) as draft:
+        with running(model, Mode.STEP, _inference_key(rng, index)) as draft:
             return measure(trainer, draft, batch, metrics)
 
     return members.for_each(trainer, trainer.model.eval(), batch, run)  # type: ignore[no-any-return]
@@ -69,9 +67,9 @@ def _evaluate(metrics: Metrics, trainer: Any, batch: Batch, index: int) -> Repor
 def _predict(trainer: Any, batch: Batch, index: int) -> Any:
     def run(model: Any, batch: Batch, rng: jax.Array) -> tuple[Any, Limits]:
         key = _inference_key(rng, index)
-        with _indices.noting() as notes, entered(model, Mode.STEP, key) as draft:
-            output = draft(*plain(batch))
-        return ordered(output), Limits.of(notes.checks, batch)
+        with collect_notes() as notes, running(model, Mode.STEP, key) as draft:
+            output = draft(*with_plain_dicts(batch))
+        return with_ordered_dicts(output), Limits.of(notes.checks, batch)
 
     return members.for_each(trainer, trainer.model.eval(), batch, run)
 

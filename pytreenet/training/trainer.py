@@ -9,17 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pytreenet.checkpoint.format import PathLike, as_path
-from pytreenet.core import meshes
-from pytreenet.core.arrays import is_array, is_traced
-from pytreenet.core.errors import warn_if_discarded
-from pytreenet.core.fields import Buffer
-from pytreenet.core.module import Module
-from pytreenet.core.randomness import as_key
-from pytreenet.core.static import Static
-from pytreenet.inspection.findings import Globs
-from pytreenet.inspection.net import Inspection
-from pytreenet.nn._inputs import count
+from pytreenet._base import check_int, check_key, device_put, is_array, is_traced, warn_if_discarded
+from pytreenet.checkpoint import PathLike, as_path
+from pytreenet.core import Buffer, Module, Resumable, Static, axis_of_each_input
+from pytreenet.inspection import Globs, Inspection
 from pytreenet.training import fitting, inference, inspecting, steps
 from pytreenet.training.batching import Arrays, Source, as_batch, as_source, holds_arrays
 from pytreenet.training.history import History
@@ -29,7 +22,7 @@ from pytreenet.training.optimizer import Optimizer
 from pytreenet.training.sharding import Plan, Rules, rules_of, shard
 
 
-class Trainer(Module):
+class Trainer(Resumable):
     """Trains a model with an optax rule, in whatever mode the model is in.
 
     Give either `loss(output, target)`, for batches of inputs and then a target, or
@@ -48,8 +41,6 @@ class Trainer(Module):
     >>> round(trainer.model.weight.item(), 2)
     3.0
     """
-
-    _resumable = True
 
     def __init__(
         self,
@@ -79,18 +70,18 @@ class Trainer(Module):
         self.optimizer = optimizer
         self.loss = _function(loss, "loss")
         self.objective = _function(objective, "objective")
-        self.rng = Buffer(as_key(rng, "rng"), cast=False)
+        self.rng = Buffer(check_key(rng, "rng"), cast=False)
         self.steps = Buffer(jnp.zeros((), jnp.int32), cast=False)
         # Within an epoch that was cut short: see `resuming.Place.mark`. Otherwise zeros.
         self.place = Buffer(jnp.zeros(5, jnp.int32), cast=False)
-        self.accumulate = count(accumulate, "accumulate")
+        self.accumulate = check_int(accumulate, "accumulate")
         self._plan: Any = plan and Static(plan)
         self._compiled = steps.Compiled()
         if plan is not None:
             whole = NamedSharding(plan.mesh, PartitionSpec())
             for name in ("loss", "objective", "rng", "steps", "place"):
                 if isinstance(value := getattr(self, name), jax.Array | Module):
-                    setattr(self, name, jax.tree.map(lambda x: meshes.put(x, whole), value))
+                    setattr(self, name, jax.tree.map(lambda x: device_put(x, whole), value))
 
     def step(self, *batch: Any) -> tuple[Self, jax.Array]:
         """One compiled update. Gives the next trainer, and the loss from before the update."""
@@ -138,14 +129,14 @@ class Trainer(Module):
         Ctrl-C returns the progress so far. A NaN or infinity raises `NonFiniteError`.
         """
         self._require_concrete("fit")
-        epochs = count(epochs, "epochs", 0)
+        epochs = check_int(epochs, "epochs", 0)
         if callback is not None and not callable(callback):
             raise TypeError("callback must be one function of (trainer, history).")
         if validation is not None:
             size = batch_size if holds_arrays(validation) else None
             validation = self._source(validation, size, "validation", epochs)
         if checkpoint_every is not None:
-            checkpoint_every = count(checkpoint_every, "checkpoint_every")
+            checkpoint_every = check_int(checkpoint_every, "checkpoint_every")
             if checkpoint is None:
                 raise TypeError("checkpoint_every needs a file. Pass checkpoint=path too.")
         result = fitting.Fit(
@@ -197,7 +188,9 @@ class Trainer(Module):
             )
         if not isinstance(source, Arrays):
             return source
-        if is_ensemble(self.model) and 0 in self.model._axes(len(source.columns), True):
+        if is_ensemble(self.model) and 0 in axis_of_each_input(
+            self.model.in_axes, len(source.columns), True
+        ):
             raise ValueError(
                 f"{name} is cut into batches along axis 0, which in_axes gives to the members. "
                 "Shape it (examples, members, ...) and use in_axes=1."

@@ -226,7 +226,7 @@ def cudnn(monkeypatch):
     monkeypatch.setattr(version, lambda: 91000)
     monkeypatch.setattr(attention_cudnn, "is_available", lambda: True)
     yield is_called
-    kernels.attention.attention.clear_cache()
+    kernels.attend.clear_cache()
 
 
 HALF = jax.ShapeDtypeStruct((2, 4, 128, 16), jnp.bfloat16)

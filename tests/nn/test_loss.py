@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pytreenet import nn
-from pytreenet.nn import _indices
+from pytreenet._base import collect_notes
 from pytreenet.nn import functional as F
 
 PROBS = np.array([[0.5, 0.25, 0.125, 0.125], [0.1, 0.2, 0.3, 0.4], [0.7, 0.1, 0.1, 0.1]], "f4")
@@ -95,7 +95,7 @@ def test_a_label_out_of_range_raises_when_visible_and_gives_nan_when_traced(labe
 
 def test_a_traced_check_is_deferred_with_the_array_that_the_caller_passed():
     def run(labels):
-        with _indices.noting() as notes:
+        with collect_notes() as notes:
             F.cross_entropy(LOGITS, labels, ignore_index=7)
         [(values, limit)] = notes.checks
         assert values is labels and limit == ("label", 4, 7)

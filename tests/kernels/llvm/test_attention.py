@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pytreenet.kernels import attention as module
-from pytreenet.kernels.attention import attention
+from pytreenet.kernels.attention import attend
 from pytreenet.kernels.attention_jax import Options
 from pytreenet.nn import functional as F
 
@@ -79,7 +79,7 @@ def in_numpy(q, k, v, d_output, added, scale, gains=1.0):
 
 def with_kernels(heads, d_output, options, masks=(), rng=None):
     def run(heads, d_output, masks):
-        output, back = jax.vjp(lambda heads: attention(heads, masks, rng, options), heads)
+        output, back = jax.vjp(lambda heads: attend(heads, masks, rng, options), heads)
         return output, *back(d_output)[0]
 
     lowered = jax.jit(run).lower(heads, d_output, masks)
@@ -172,7 +172,7 @@ def test_one_core_gives_the_same_bits_as_many(compiled, monkeypatch):
     results = []
     for cores in (1, 4):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: range(cores))
-        attention.clear_cache()
+        attend.clear_cache()
         results.append(with_kernels(heads, d_output, Options(1, 0.3, causal=True)))
     for first, second in zip(*results, strict=True):
         np.testing.assert_array_equal(first, second)

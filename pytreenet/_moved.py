@@ -1,0 +1,46 @@
+"""Lets the pickles of earlier releases load, though the classes that they name have moved.
+
+A pickle names a class or a function by its module. For each module that is gone, we register a
+stand-in that looks a name up at its new place. Nothing more is imported until a pickle asks.
+"""
+
+import importlib
+import sys
+import types
+
+# For each old module, the new module that has its names.
+_MODULES = {
+    "core.calling": "core.call",
+    "core.errors": "_base.errors",
+    "core.examples": "core.layout",
+    "core.ordering": "core.partition",
+    "core.parcels": "core.partition",
+    "core.randomness": "core.rng",
+    "core.stacking": "core.stacks",
+    "core.state": "core.state_dict",
+    "inspection.findings": "inspection.trace",
+    "inspection.summary": "inspection.summarise",
+    "nn.depth": "nn.scan",
+}
+
+# The names that changed as well, or that went elsewhere than the rest of their module.
+_NAMES = {
+    "core.parcels.Parcel": "core.partition.Partition",
+    "core.randomness.Turn": "core.rng.MemberStep",
+    "nn.depth.Remat": "nn.remat.Remat",
+}
+
+
+class _MovedModule(types.ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # Tools that scan `sys.modules` ask for `__file__` and the like.
+            raise AttributeError(name)
+        old_module = self.__name__.removeprefix("pytreenet.")
+        new = _NAMES.get(f"{old_module}.{name}", f"{_MODULES[old_module]}.{name}")
+        new_module, _, new_name = new.rpartition(".")
+        return getattr(importlib.import_module(f"pytreenet.{new_module}"), new_name)
+
+
+def register_old_modules() -> None:
+    for name in _MODULES:
+        sys.modules[f"pytreenet.{name}"] = _MovedModule(f"pytreenet.{name}")

@@ -1,0 +1,158 @@
+"""Stacks: one module whose arrays all have an extra first axis, with one row for each model."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from pytreenet._base import KeyPath, describe, dotted
+from pytreenet.core.drafts import Draft, snapshot
+from pytreenet.core.fields import Initializer, Undrawn
+from pytreenet.core.layout import Kind, Node, Settings
+from pytreenet.core.reading import fields_of, first_leaf, settings_of, stack_axes
+from pytreenet.core.traversal import (
+    array_entries,
+    require_initialised,
+    walk_arrays,
+    walk_nodes,
+    walk_ties,
+)
+
+N = TypeVar("N", bound=Node)
+
+
+def stack(models: Iterable[N]) -> N:
+    """One model whose arrays have a new first axis, to use under `jax.vmap`.
+
+    The models must be initialised, and alike in everything but the values of their arrays.
+
+    >>> stacked = ptn.stack([nn.Linear(3, 2).init(seed) for seed in range(5)])
+    >>> jax.vmap(lambda model: model(jnp.ones(3)))(stacked).shape
+    (5, 2)
+    """
+    if not isinstance(models, Iterable):
+        raise TypeError(f"stack takes a list of models, not {describe(models)}.")
+    listed = list(models)
+    if not listed:
+        raise ValueError("There is no model to stack. Pass at least one.")
+    for index, model in enumerate(listed):
+        if not isinstance(model, Node):
+            raise TypeError(f"Only modules can be stacked, and item {index} is {describe(model)}.")
+        require_initialised(model)
+        if found := _first_difference(snapshot(listed[0]), snapshot(model)):
+            path, first, other = found
+            raise ValueError(
+                f"Cannot stack: {dotted(path) or 'the root'} is {first} in model 0 and {other} "
+                f"in model {index}. Build them alike; a value that differs must be an array."
+            )
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *listed)  # type: ignore[no-any-return]
+
+
+def unstack(stacked: N) -> list[N]:
+    """The models of a stack: one from `stack` or `jax.vmap`, or an ensemble's `members`."""
+    if not isinstance(stacked, Node):
+        raise TypeError(f"unstack takes a stack of models, not {describe(stacked)}.")
+    require_initialised(stacked)
+    size_of_stack(stacked)
+    structure: Any
+    arrays, structure = jax.tree.flatten(stacked)
+    rows_of_each_array = [list(array) for array in arrays]
+    return [structure.unflatten(rows) for rows in zip(*rows_of_each_array, strict=True)]
+
+
+def size_of_stack(root: Node) -> int:
+    """The number of models in a stack. Raises ValueError for anything else."""
+    if not stack_axes(root):
+        raise ValueError(
+            f"This {type(root).__name__} is not a stack: its arrays have no extra first axis. "
+            "Make one with ptn.stack(models), or take an nn.Ensemble's .members."
+        )
+    _, _, first_array = next(walk_arrays(root))
+    size: int = first_array.shape[0]
+    require_stack_size(root, size, (type(root).__name__,))
+    return size
+
+
+def require_stack_size(root: Node, size: int, root_path: KeyPath) -> None:
+    for path, _, value in walk_arrays(root):
+        if value.shape[:1] != (size,):
+            raise ValueError(
+                f"{dotted((*root_path, *path))} is {describe(value)}, in a stack of {size}. "
+                f"Give it a first axis of {size}, or change the model before you stack it."
+            )
+
+
+def refuse_stack(draft: Draft) -> None:
+    """Raise if the module is a stack, whose arrays would broadcast against its inputs."""
+    if stack_axes(draft.node) and (leaf := first_leaf(draft.node)):
+        raise ValueError(
+            f"{draft.name(*leaf.path)} is {describe(leaf.value)}, so this is a stack of "
+            f"{leaf.value.shape[0]} models. Call it under jax.vmap, or put it in nn.Ensemble."
+        )
+
+
+def add_stack_axis(root: Node, size: int) -> None:
+    """Turn a draft into a stack. Drawn arrays are repeated, and `init` draws each row anew."""
+    for entry in set(array_entries(root).values()):
+        value, shape = entry.value, (size, *entry.value.shape)
+        if isinstance(value, Undrawn):
+            entry.value = dataclasses.replace(value, shape=shape, init=_ForEach(value.init))
+        else:
+            entry.value = jnp.broadcast_to(value, shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForEach:
+    """An initialiser that runs `init` for each row of a stack, with a key of its own."""
+
+    init: Initializer
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        keys = jax.random.split(key, shape[0])
+        return jax.vmap(lambda key: self.init(key, shape[1:], dtype))(keys)
+
+
+class _Fact(NamedTuple):
+    """One thing about a model that must be the same in all models of a stack."""
+
+    words: str
+    value: Any
+
+
+def _first_difference(first: Node, other: Node) -> tuple[KeyPath, str, str] | None:
+    """The first place at which two models differ in more than values, and what each has there."""
+    if _outline(first) == _outline(other):
+        return None
+    first_facts, other_facts = _facts(first), _facts(other)
+    missing = _Fact("missing", None)
+    for path in first_facts | other_facts:
+        ours, theirs = first_facts.get(path, missing), other_facts.get(path, missing)
+        if ours != theirs:
+            looks_alike = ours.words == theirs.words
+            return path, ours.words, f"another {theirs.words}" if looks_alike else theirs.words
+    return (), "one structure", "another, or its fields in another order,"
+
+
+def _outline(model: Node) -> tuple[Any, list[str]]:
+    arrays, structure = jax.tree.flatten(model)
+    return structure, [describe(array) for array in arrays]
+
+
+def _facts(root: Node) -> dict[KeyPath, _Fact]:
+    """A fact for each module, setting, field and tie."""
+    facts: dict[KeyPath, _Fact] = {}
+    for path, node in walk_nodes(root):
+        facts[path] = _Fact(f"a {type(node).__name__}", type(node))
+        for name, value in zip(Settings._fields, settings_of(node), strict=True):
+            facts[*path, name] = _Fact(repr(value), value)
+        for key, slot, value in fields_of(node):
+            if slot.static:
+                facts[*path, key] = _Fact(repr(value), slot)
+            elif slot.kind is Kind.LEAF:
+                role = "buffer " if slot.role.buffer else "frozen " if slot.role.frozen else ""
+                facts[*path, key] = _Fact(role + describe(value), slot)
+    for alias, source in walk_ties(root):
+        facts[alias] = _Fact(f"tied to {dotted(source)}", source)
+    return facts
