@@ -154,8 +154,8 @@ def read_shard_index(index: Path) -> dict[PurePosixPath, list[str]]:
         # By name alone: the Hub's cache fills its folders with links to files elsewhere.
         if file.is_absolute() or ".." in file.parts or ":" in str(file):
             raise CheckpointError(
-                f"{index} puts {name!r} in {file}, outside its own folder. "
-                "Keep the shards beside the index."
+                f"{index} puts {name!r} in {file}, outside its own folder, which is "
+                "not a safetensors file beside it. Keep the shards beside the index."
             )
         shards.setdefault(file, []).append(name)
     return shards
