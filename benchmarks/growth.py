@@ -1,6 +1,5 @@
 """Measure how the library's own costs grow with a model and with time. Prints Markdown."""
 
-import functools
 import gc
 import os
 import statistics
@@ -73,7 +72,7 @@ def unused(rounds: int) -> None:
     alone, crowded = Idle(0), Idle(1000).init(0)
     print_header("microseconds", "alone", "beside 1,000 unused children", "ratio")
     for name, method in (("an eager call", Idle.__call__), ("an eager `step`", Idle.step)):
-        calls = {model: functools.partial(method, model, x) for model in (alone, crowded)}
+        calls = {each: lambda model=each, run=method: run(model, x) for each in (alone, crowded)}
         few, many = interleaved(calls, rounds, 0.1).values()
         print_row(name, f"{few * 1e6:.0f}", f"{many * 1e6:.0f}", f"{many / few:.1f}")
 

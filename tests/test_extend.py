@@ -269,3 +269,11 @@ def test_a_constructor_that_constructs_itself_without_end_is_named():
     with pytest.raises(ValueError, match="constructor of Tree constructs another Tree without end"):
         Tree()
     assert len(nn.Sequential(nn.ReLU())) == 1
+
+
+def test_remat_nested_past_pythons_stack_is_named():
+    model = nn.Tanh()
+    for _ in range(95):
+        model = nn.Remat(nn.Sequential(model))
+    with pytest.raises(RecursionError, match=r"Remat layers nested .* side by side"):
+        jax.grad(lambda x: model(x))(1.0)

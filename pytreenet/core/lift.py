@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from pytreenet._base import KeyPath, check_int, describe, gathered, is_traced, sharded_like
+from pytreenet._base import KeyPath, check_int, describe, dotted, gathered, is_traced, sharded_like
 from pytreenet.core.assignment import writable
 from pytreenet.core.drafts import (
     Entry,
@@ -406,24 +406,34 @@ def _absorb(node: Node, after: Node) -> None:
         entry.slot, entry.value = slot, value
 
 
-# How many `Remat` layers are running, one inside another.
-_remat_depth = contextvars.ContextVar("remat_depth", default=0)
+# How many checkpointed layers are running, one inside another.
+_checkpoint_depth = contextvars.ContextVar("checkpoint_depth", default=0)
+
+# With fewer levels than this, something other than their nesting has used up Python's stack.
+_DEEP_NESTING = 20
 
 
 def run_checkpointed(node: Node, function: Callable[[Any], Any], policy: Any) -> Any:
     """`function(node)` under `jax.checkpoint`, which no observer sees into."""
-    lift = Lift(node)
-    lift._observer = None
+    lift, path = Lift(node), draft_of(node).path
 
     def inside(arrays: list[Any]) -> tuple[Partition, Changes]:
-        result, changes = lift.run(arrays, function)
+        result, changes = lift._run(arrays, function, path, lift._outside, None, None)
         return split_arrays(result), changes
 
-    depth = _remat_depth.get() + 1
-    token = _remat_depth.set(depth)
+    depth = _checkpoint_depth.get() + 1
+    token = _checkpoint_depth.set(depth)
     try:
         result, changes = jax.checkpoint(inside, policy=policy)(lift.arrays)
+    except RecursionError:
+        if depth != _DEEP_NESTING:
+            raise
+        raise RecursionError(
+            f"{dotted(path[:4])}... has Remat layers nested one inside another, too deeply for "
+            "Python's recursion limit. Put the blocks side by side, as in "
+            "nn.Sequential(nn.Remat(a), nn.Remat(b))."
+        ) from None
     finally:
-        _remat_depth.reset(token)
+        _checkpoint_depth.reset(token)
     lift.finish(changes)
     return result.merge()

@@ -28,7 +28,18 @@ def walk_ties(node: Any, path: KeyPath = ()) -> Iterator[Tie]:
 
 
 def _alias_paths(root: Node) -> set[KeyPath]:
+    if root._draft and not _has_tied_entry(root._draft):
+        return set()  # `walk_ties` would have to freeze a copy of the whole draft.
     return {alias for alias, _ in walk_ties(root)}
+
+
+def _has_tied_entry(draft: Draft) -> bool:
+    draft.node._settle(final=False)
+    for entry in draft.entries.values():
+        is_child = entry.slot.kind is Kind.CHILD and isinstance(entry.value, Node)
+        if entry.places or (is_child and _has_tied_entry(draft_of(entry.value))):
+            return True
+    return False
 
 
 def _walk(node: Any, path: KeyPath, skipped: set[KeyPath]) -> Iterator[tuple[KeyPath, Any]]:
