@@ -199,6 +199,15 @@ def test_a_lift_that_would_repeat_a_mask_is_refused():
     with pytest.raises(ValueError, match=r"leading axes \(6,\).*repeats=n"):
         Runs(nn.Dropout(0.5), over_rows(None))(X, rng=0)
 
+    def in_a_loop(layer, x):
+        lift = extend.Lift(layer)
+        x = jax.lax.fori_loop(0, 3, lambda _, x: lift.run(lift.arrays, lambda f: f(x))[0], x)
+        lift.finish()
+        return x
+
+    with pytest.raises(ValueError, match=r"drew keys.*repeats=n"):
+        Runs(nn.Dropout(0.5), in_a_loop)(X, rng=0)
+
 
 def test_a_lift_that_would_lose_a_write_is_refused():
     def never_finishes(layer, x):

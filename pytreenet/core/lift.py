@@ -72,7 +72,7 @@ class _BaseLift:
         self._module, self._scope, self._trace = module, draft.scope, get_opaque_trace_state()
         self._outside = outside_paths_of(module)
         self._observer: Observer | None = None
-        self._has_written = self._is_finished = False
+        self._has_written = self._has_drawn = self._is_finished = False
         frozen = snapshot(module)
         if is_building():
             frozen = jax.tree.map(_stand_in, frozen, is_leaf=lambda x: isinstance(x, Undrawn))
@@ -84,10 +84,11 @@ class _BaseLift:
         name = draft.name()
 
         def require_finished() -> None:
-            if self._has_written and not self._is_finished:
+            if (self._has_written or self._has_drawn) and not self._is_finished:
                 raise RuntimeError(
-                    f"{name} wrote its arrays inside a lift that was never finished, so the writes "
-                    "would be lost. After the transform, call lift.finish(changes)."
+                    f"{name} wrote arrays or drew keys inside a lift that was never finished, so a "
+                    "write may be lost or a draw repeated. After the transform, call "
+                    "lift.finish(changes)."
                 )
 
         draft.scope.checks.append(require_finished)
@@ -128,6 +129,7 @@ class _BaseLift:
         new_found = found[found_before:]
         del found[found_before:]
         has_drawn = draws != [len(stream.log) for stream in streams]
+        self._has_drawn |= has_drawn
         probe = jnp.zeros(()) if written or new_found or has_drawn else None
         kept = split_distinct_arrays(new_found) if new_found else None
         return result, Changes(written, kept, probe, indices)
@@ -214,6 +216,11 @@ class Lift(_BaseLift):
         """
         fix = "Pass Lift(module, repeats=n), and give run the index of each of the n runs."
         self._begin_finishing(() if changes is None else (changes,), fix)
+        if changes is None and self._has_drawn and self._repeats is None:
+            raise ValueError(
+                f"{draft_of(self._module).name()} drew keys, and without its changes finish cannot "
+                f"tell whether a loop has repeated that draw. {fix}"
+            )
         if arrays is not None:
             leaves = [
                 arrays[position] if position in self._carried else old
