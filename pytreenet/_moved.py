@@ -21,6 +21,7 @@ _MODULES = {
     "inspection.findings": "inspection.trace",
     "inspection.summary": "inspection.summarise",
     "nn.depth": "nn.scan",
+    "training.steps": "training.compiled",
 }
 
 # The names that changed as well, or that went elsewhere than the rest of their module.

@@ -1,42 +1,239 @@
-"""Treating each member of an ensemble as a model of its own."""
+"""All that is special about training an ensemble, whose members each train as if alone.
 
-from collections.abc import Callable
-from typing import Any
+An ensemble is any model for which `members_of` gives members: an `nn.Ensemble`, or a user's own
+`Stacked` layer that is marked with `independent_members`. The rest of this package is written for
+one model. Unless a function here says otherwise, it takes a single model too, and then does the
+plain thing.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from pytreenet._base import mapped_alike
-from pytreenet.core import members_of, require_stack_size, settings_of, split_by_member
-from pytreenet.training.batching import Batch
+from pytreenet._base import is_array, mapped_alike, take_row
+from pytreenet.core import (
+    Members,
+    Module,
+    axis_of_each_input,
+    members_of,
+    require_stack_size,
+    settings_of,
+    split_by_member,
+)
+from pytreenet.training.data import Batch, size_of
+from pytreenet.training.metrics import on_host
+
+T = TypeVar("T")
 
 
-def is_ensemble(model: Any) -> bool:
-    """A subclass with a `forward` of its own joins its members, and so is one model."""
+def is_ensemble(model: Module) -> bool:
+    """A subclass with a `forward` of its own joins its members, and so is a single model."""
     return members_of(model) is not None
 
 
+# Running each member
+
+
 def for_each(
-    trainer: Any, model: Any, batch: Batch, function: Callable[..., Any], *more: jax.Array
-) -> Any:
-    """`function(model, batch, rng)`. For an ensemble it is mapped over the members, and `more`."""
-    if trainer.steps.ndim:
-        raise ValueError("This is a stack of trainers. Step it with jax.vmap(ptn.Trainer.step).")
-    if not is_ensemble(model):
-        return function(model, batch, trainer.rng)
+    function: Callable[[Any, Batch, jax.Array], T], model: Module, batch: Batch, rng: jax.Array
+) -> T:
+    """`function(model, batch, rng)`, mapped over the members of an ensemble.
+
+    Each member gets its share of the batch and a key of its own. Every array of the result gains a
+    first axis of members.
+    """
+    members = members_of(model)
+    if members is None:
+        return function(model, batch, rng)
+    return _vmap(function, model, members, batch, rng)
+
+
+def for_each_with_patch(
+    function: Callable[[Any, Batch, jax.Array, Mapping[str, Any]], T],
+    model: Module,
+    batch: Batch,
+    rng: jax.Array,
+    patch: Mapping[str, Any],
+) -> T:
+    """`for_each`, where `function` also gets the member's share of the `patch` of `inspect`."""
+    members = members_of(model)
+    if members is None:
+        return function(model, batch, rng, patch)
+
+    def run(member: Any, batch: Batch, rng: jax.Array, index: jax.Array) -> T:
+        own = {name: _patch_for_member(value, members.n, index) for name, value in patch.items()}
+        return function(member, batch, rng, own)
+
+    return _vmap(run, model, members, batch, rng, jnp.arange(members.n))
+
+
+def _patch_for_member(patch: Any, n: int, index: jax.Array) -> Any:
+    """An array shaped like the whole ensemble's blob gives each member its row."""
+    if not is_array(patch):
+        return patch
+
+    def replace(blob: Any) -> Any:
+        has_row_per_member = patch.shape == (n, *jnp.shape(blob))
+        return take_row(patch, index) if has_row_per_member else patch
+
+    return replace
+
+
+def _vmap(
+    function: Callable[..., T],
+    model: Module,
+    members: Members,
+    batch: Batch,
+    rng: jax.Array,
+    *more: jax.Array,
+) -> T:
+    _require_nothing_skipped(model, members)
+    require_stack_size(members.stack, members.n, (members.field,))
+    arrays, batch_from = split_by_member(batch, members.in_axes, members.n, has_target=True)
+
+    def run(member: Any, rows: list[Any], *rest: jax.Array) -> T:
+        return function(member, batch_from(rows), *rest)
+
+    keys = jax.random.split(rng, members.n)
+    return jax.vmap(run)(*mapped_alike(members.stack, arrays, keys, *more))
+
+
+def _require_nothing_skipped(model: Module, members: Members) -> None:
+    """The ensemble itself is never called, so nothing that wraps its call would run."""
+    name = type(model).__name__
     if settings_of(model).hooks:
         raise ValueError(
-            "Trainer runs each member alone, and would skip the hooks on the Ensemble itself. "
-            'Register them with at="members".'
+            f"Trainer runs each member alone, and would skip the hooks on the {name} itself. "
+            f'Register them with at="{members.field}".'
         )
     if settings_of(model).remat:
-        raise ValueError("Trainer runs each member alone. Use nn.Ensemble(nn.Remat(model), n).")
-    require_stack_size(model.members, model.n, ("members",))
-    rows, merge = split_by_member(batch, model.in_axes, model.n, has_target=True)
-    arguments = mapped_alike(model.members, rows, jax.random.split(trainer.rng, model.n), *more)
-    return jax.vmap(lambda member, row, *rest: function(member, merge(row), *rest))(*arguments)
+        raise ValueError(
+            f"Trainer runs each member alone, and would skip the Remat around the {name}. "
+            f"Put it inside: {name}(nn.Remat(model), n)."
+        )
 
 
-def named(flags: Any) -> str:
-    """For a message: which members have their flag set."""
-    found = [str(index) for index, flag in enumerate(flags) if flag]
-    return f"member{'s' * (len(found) > 1)} {', '.join(found)}"
+def require_no_shared_parameters(model: Module) -> None:
+    """A parameter beside the stack belongs to no member, so no member's loss would train it."""
+    members = members_of(model)
+    if members is None:
+        return
+    for name in model.trainable_parameters():
+        if not name.startswith(f"{members.field}."):
+            raise ValueError(
+                f"Trainer trains each member of this {type(model).__name__} alone, but the "
+                f"parameter {name} is outside {members.field}. Move it into the member."
+            )
+
+
+def with_stack(model: Module, stack: Module) -> Module:
+    """The next `model`, from the model that `for_each` gave back for each member."""
+    members = members_of(model)
+    return stack if members is None else model.replace(**{members.field: stack})
+
+
+def compare_each(function: Callable[[Any, Any], T], before: Module, after: Module) -> T:
+    """`function(before, after)`, mapped over the members of two versions of an ensemble."""
+    old, new = members_of(before), members_of(after)
+    if old is None or new is None:
+        return function(before, after)
+    return jax.vmap(function)(old.stack, new.stack)
+
+
+# Names and optimizer state
+
+
+def name_prefix(model: Module) -> str:
+    """What an ensemble's name for a parameter has before a member's name, such as "members."."""
+    members = members_of(model)
+    return "" if members is None else f"{members.field}."
+
+
+def by_member_names(model: Module, arrays: Mapping[str, T]) -> dict[str, T]:
+    prefix = name_prefix(model)
+    return {name.removeprefix(prefix): array for name, array in arrays.items()}
+
+
+def by_model_names(model: Module, arrays: Mapping[str, T]) -> dict[str, T]:
+    prefix = name_prefix(model)
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def over_first_axis(function: Callable[..., T]) -> Callable[..., T]:
+    """For ensembles only: `function`, mapped over arguments that have a row for each member."""
+    return lambda *args: jax.vmap(function)(*mapped_alike(*args))
+
+
+def with_row_per_member(model: Module, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that have a row for each member, as their losses do."""
+    members = members_of(model)
+    if members is None:
+        return {}
+    return {
+        name: value
+        for name, value in values.items()
+        if getattr(value, "shape", ())[:1] == (members.n,)
+    }
+
+
+# Data and predictions
+
+
+def require_examples_first(model: Module, columns: Batch, name: str) -> None:
+    """Whole arrays are cut into batches along axis 0, so that axis cannot be the members'."""
+    members = members_of(model)
+    if members is not None and 0 in _member_axes(members, columns):
+        raise ValueError(
+            f"{name} is cut into batches along axis 0, which in_axes gives to the members. "
+            "Shape it (examples, members, ...) and use in_axes=1."
+        )
+
+
+def called_module(model: Module) -> Module:
+    """The module whose `forward` gets the inputs of a batch."""
+    members = members_of(model)
+    return model if members is None else members.stack
+
+
+def example_axis_of_outputs(model: Module) -> int:
+    return 1 if is_ensemble(model) else 0
+
+
+def examples_in(model: Module, batch: Batch) -> int:
+    """The number of examples in a batch, whose first axis may be the members'."""
+    members = members_of(model)
+    if members is not None and _member_axes(members, batch)[0] == 0:
+        return int(jax.tree.leaves(batch)[0].shape[1])
+    return size_of(batch)
+
+
+def _member_axes(members: Members, batch: Batch) -> tuple[int | None, ...]:
+    return axis_of_each_input(members.in_axes, len(batch), has_target=True)
+
+
+# Values with one number for each member
+
+
+def history_from_json(model: Module, stored: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    """JSON holds an ensemble's arrays as lists, which become arrays again."""
+    if not is_ensemble(model):
+        return dict(stored)
+    return {name: [on_host(value) for value in values] for name, values in stored.items()}
+
+
+def describe_loss(loss: Any, failed: Any) -> tuple[str, float]:
+    """Words such as "The loss of members 0, 2", and the loss of the first member that `failed`."""
+    if np.ndim(loss) == 0:
+        return "The loss", loss
+    indices = np.flatnonzero(failed)
+    noun = "members" if len(indices) > 1 else "member"
+    return f"The loss of {noun} {', '.join(map(str, indices))}", loss[indices[0]]
+
+
+def short_text(value: Any) -> str:
+    """A number for the progress bar. For an ensemble it is the range over the members."""
+    low, high = f"{float(np.min(value)):.4g}", f"{float(np.max(value)):.4g}"
+    return low if low == high else f"{low}..{high}"

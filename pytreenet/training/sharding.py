@@ -1,9 +1,10 @@
-"""Where arrays lie on a mesh: by name for a model, and following from that for a trainer."""
+"""Sharding over a mesh: a model's arrays by name, and from those a whole trainer's."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -29,13 +30,21 @@ from pytreenet.core import (
     unrolled_arrays,
     walk_arrays,
 )
+from pytreenet.training import members
+from pytreenet.training.data import Batch
+from pytreenet.training.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from pytreenet.training.trainer import Trainer
 
 M = TypeVar("M", bound=Module)
+T = TypeVar("T")
 
-Rules = Mapping[str, PartitionSpec | str] | None
+Rule = PartitionSpec | str
+Rules = Mapping[str, Rule] | None
 Shape = tuple[int, ...]
 
-WHOLE = PartitionSpec()
+REPLICATED = PartitionSpec()
 
 
 def shard(model: M, mesh: Mesh, rules: Rules = None, *, inputs: tuple[Any, ...] = ()) -> M:
@@ -47,7 +56,7 @@ def shard(model: M, mesh: Mesh, rules: Rules = None, *, inputs: tuple[Any, ...] 
     """
     if not isinstance(model, Module):
         raise TypeError(f"shard takes a module, not {describe(model)}. Use jax.device_put.")
-    plan = Plan.of(mesh, rules, None)
+    plan = ShardingPlan.checked(mesh, rules, None)
     with editing(model) as model:
         if has_lazy_layers(model):
             if not isinstance(inputs, tuple) or not inputs:
@@ -56,13 +65,13 @@ def shard(model: M, mesh: Mesh, rules: Rules = None, *, inputs: tuple[Any, ...] 
                     "Pass its example inputs as a tuple: inputs=(x,)."
                 )
             build_lazy_layers(model, (inputs, {}))
-        for entry, spec in plan.by_entry(model, must_match=True).items():
-            entry.value = _put(entry.value, NamedSharding(mesh, spec))
+        for entry, spec in plan.specs_by_entry(model, must_match=True).items():
+            entry.value = _with_sharding(entry.value, NamedSharding(mesh, spec))
     warn_if_discarded("shard", "model", "ptn")
     return model
 
 
-def _put(value: Any, sharding: NamedSharding) -> Any:
+def _with_sharding(value: Any, sharding: NamedSharding) -> Any:
     if isinstance(value, Undrawn):
         return dataclasses.replace(value, placement=sharding)
     if isinstance(value, jax.ShapeDtypeStruct):
@@ -71,15 +80,16 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """A mesh, the rules for a model's arrays, and how a batch is split."""
+class ShardingPlan:
+    """A mesh, the rules for a model's arrays, and the spec by which a batch is sharded."""
 
     mesh: Mesh
-    rules: tuple[tuple[str, PartitionSpec | str], ...]
+    rules: tuple[tuple[str, Rule], ...]
     batch: PartitionSpec
 
     @classmethod
-    def of(cls, mesh: Any, rules: Rules, batch: PartitionSpec | None) -> Self:
+    def checked(cls, mesh: Any, rules: Rules, batch: PartitionSpec | None) -> Self:
+        """The plan for a user's arguments."""
         if not isinstance(mesh, Mesh) or mesh.empty:
             raise TypeError(
                 f"Expected a mesh, not {describe(mesh)}. "
@@ -89,32 +99,35 @@ class Plan:
             raise TypeError(f"Sharding rules are a dict by name, such as {{'*': {rules!r}}}.")
         if not isinstance(batch, PartitionSpec | None):
             raise TypeError(f"batch_sharding must be a PartitionSpec, not {batch!r}.")
-        first = "data" if "data" in mesh.axis_names else mesh.axis_names[0]
-        batch = PartitionSpec(first) if batch is None else batch
-        for name, rule in [*(rules or {}).items(), ("the batch", batch)]:
-            if not isinstance(rule, PartitionSpec | str):
-                raise TypeError(
-                    f"The rule for {name} must be a PartitionSpec or an axis name, not {rule!r}."
-                )
-            for axis in [rule] if isinstance(rule, str) else jax.tree.leaves(tuple(rule)):
-                if axis not in mesh.axis_names:
-                    raise ValueError(
-                        f"The rule for {name} names the axis {axis!r}, which the mesh lacks. "
-                        f"Use one of {mesh.axis_names}."
-                    )
-        return cls(mesh, tuple((rules or {}).items()), batch)
+        if batch is None:
+            batch = PartitionSpec("data" if "data" in mesh.axis_names else mesh.axis_names[0])
+        pairs = tuple((rules or {}).items())
+        for name, rule in [*pairs, ("the batch", batch)]:
+            _check_rule(name, rule, mesh)
+        return cls(mesh, pairs, batch)
 
-    def ways(self, axes: Any) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in jax.tree.leaves(axes))
+    def _shard_count(self, mesh_axes: Any) -> int:
+        """Into how many shards one entry of a spec cuts its axis: None, a name, or several."""
+        return math.prod(self.mesh.shape[axis] for axis in jax.tree.leaves(mesh_axes))
 
-    def divides(self, spec: PartitionSpec, shape: Shape) -> bool:
+    def _divides(self, spec: PartitionSpec, shape: Shape) -> bool:
+        if len(spec) > len(shape):
+            return False
         pairs = zip(shape, spec, strict=False)
-        return len(spec) <= len(shape) and all(n % self.ways(axes) == 0 for n, axes in pairs)
+        return all(size % self._shard_count(mesh_axes) == 0 for size, mesh_axes in pairs)
 
-    def by_entry(self, model: Module, must_match: bool = False) -> dict[Entry, PartitionSpec]:
-        """The spec of each array of a draft."""
-        entries, specs = array_entries(model), dict[Entry, PartitionSpec]()
-        scanned = {each.stored_name: dict(each.indices) for each in unrolled_arrays(model)}
+    # A model, its optimizer and its trainer
+
+    def specs_by_entry(self, draft: Module, must_match: bool = False) -> dict[Entry, PartitionSpec]:
+        """The spec of each array of a draft. With `must_match`, a useless rule is an error.
+
+        The first rule that matches an array counts. On a mesh whose axis "model" has two devices,
+        `{"0.bias": P(), "0": "model"}` replicates `0.bias`, and gives `P(None, "model")` to a
+        `0.weight` of shape (4, 6). It replicates `1.weight` too, which no rule matches.
+        """
+        entries = array_entries(draft)
+        scan_axes = {each.stored_name: dict(each.indices) for each in unrolled_arrays(draft)}
+        specs: dict[Entry, PartitionSpec] = {}
         for glob, rule in self.rules:
             try:
                 names = {glob} if glob in entries else match_names(entries, glob, True, "rule")
@@ -122,89 +135,168 @@ class Plan:
                 if must_match:
                     raise
                 continue
-            free = sorted(name for name in names if entries[name] not in specs)
-            if must_match and not free and glob != "*":
+            unclaimed = sorted(name for name in names if entries[name] not in specs)
+            if must_match and not unclaimed and glob != "*":
                 raise ValueError(f"Earlier rules take all that {glob!r} matches. Put it first.")
-            for name in free:
+            for name in unclaimed:
                 shape = entries[name].value.shape
-                spec = self._spec(name, shape, scanned.get(name, ()), glob, rule)
-                specs.setdefault(entries[name], spec)
-        return {entry: specs.get(entry, WHOLE) for entry in entries.values()}
+                if isinstance(rule, str):
+                    spec = self._along_longest_axis(rule, shape, scan_axes.get(name, ()))
+                elif self._divides(rule, shape):
+                    spec = rule
+                else:
+                    raise ValueError(
+                        f"{name} has shape {shape}, which the rule {glob!r}: {rule} cannot split "
+                        f"over a mesh of {dict(self.mesh.shape)}. "
+                        "Put a rule for it first, such as P()."
+                    )
+                specs.setdefault(entries[name], spec)  # A tied array has several names.
+        return {entry: specs.get(entry, REPLICATED) for entry in entries.values()}
 
-    def _spec(
-        self, name: str, shape: Shape, scanned: Any, glob: str, rule: PartitionSpec | str
+    def _along_longest_axis(
+        self, mesh_axis: str, shape: Shape, scan_axes: Collection[int]
     ) -> PartitionSpec:
-        if isinstance(rule, str):
-            fitting = [axis for axis, size in enumerate(shape) if size % self.ways(rule) == 0]
-            fitting = [axis for axis in fitting if axis not in scanned]  # a scan needs it whole
-            longest = max(fitting, key=shape.__getitem__, default=None)
-            return WHOLE if longest is None else PartitionSpec(*[None] * longest, rule)
-        if not self.divides(rule, shape):
-            raise ValueError(
-                f"{name} has shape {shape}, which the rule {glob!r}: {rule} cannot split over a "
-                f"mesh of {dict(self.mesh.shape)}. Put a rule for it first, such as P()."
-            )
-        return rule
+        """Shard the longest axis that divides evenly, but never an axis that a scan runs over."""
+        shards = self._shard_count(mesh_axis)
+        candidates = [
+            axis for axis, size in enumerate(shape) if size % shards == 0 and axis not in scan_axes
+        ]
+        if not candidates:
+            return REPLICATED
+        longest = max(candidates, key=lambda axis: shape[axis])
+        axes_before = [None] * longest
+        return PartitionSpec(*axes_before, mesh_axis)
 
-    def of_model(self, model: Module) -> dict[str, tuple[Shape, PartitionSpec]]:
+    def _shapes_and_specs(self, model: Module) -> dict[str, tuple[Shape, PartitionSpec]]:
         with editing(model) as draft:
-            specs = self.by_entry(draft)
-            return {n: (e.value.shape, specs[e]) for n, e in array_entries(draft).items()}
+            specs = self.specs_by_entry(draft)
+            entries = array_entries(draft)
+            return {name: (entry.value.shape, specs[entry]) for name, entry in entries.items()}
 
-    def of_optimizer(self, optimizer: Any, model: Module) -> Any:
-        """An array of the state lies as does the parameter whose name and shape it has."""
-        known, prefix = self.of_model(model), "members." * optimizer._per_member
+    def _model_specs(self, model: Module) -> Any:
+        """A pytree like `model`, with a spec for each leaf."""
+        by_name = self._shapes_and_specs(model)
+        # We go by position, because one array may be two leaves that are sharded differently.
+        numbered = number_leaves(model)
+        specs = {number: by_name[dotted(path)][1] for path, _, number in walk_arrays(numbered)}
+        return jax.tree.map(specs.get, numbered)
 
-        def spec(path: tuple[Any, ...], leaf: Any) -> PartitionSpec:
-            names = (prefix + str(getattr(key, "key", "")) for key in path)
-            found = (known[name] for name in names if name in known)
-            return next((spec for shape, spec in found if shape == leaf.shape), WHOLE)
+    def _optimizer_specs(self, optimizer: Optimizer, model: Module) -> Any:
+        """An array of the state is sharded like the parameter whose name and shape it has."""
+        parameters, prefix = self._shapes_and_specs(model), members.name_prefix(model)
 
-        specs = jax.tree.leaves(jax.tree.map_with_path(spec, optimizer.state))
+        def spec_of(path: tuple[Any, ...], leaf: Any) -> PartitionSpec:
+            for step in path:
+                name = prefix + str(getattr(step, "key", ""))
+                if name in parameters:
+                    shape, spec = parameters[name]
+                    if shape == leaf.shape:
+                        return spec
+            return REPLICATED
+
+        specs = jax.tree.leaves(jax.tree.map_with_path(spec_of, optimizer.state))
         return jax.tree.unflatten(jax.tree.structure(optimizer), specs)
 
-    def of_trainer(self, trainer: Any) -> Any:
-        known = self.of_model(trainer.model)
-        # By position, because one array may be two leaves that lie differently.
-        numbered = number_leaves(trainer.model)
-        specs = {i: known[dotted(path)][1] for path, _, i in walk_arrays(numbered)}
+    def trainer_specs(self, trainer: "Trainer") -> Any:
+        """A pytree like `trainer`. All but its model and its optimizer is replicated."""
 
-        def spec(part: Any) -> Any:
-            if part is trainer.optimizer:
-                return self.of_optimizer(part, trainer.model)
-            return jax.tree.map(specs.get, numbered) if part is trainer.model else whole(part)
+        def specs_of(field: Any) -> Any:
+            if field is trainer.optimizer:
+                return self._optimizer_specs(field, trainer.model)
+            if field is trainer.model:
+                return self._model_specs(field)
+            return jax.tree.map(lambda _: REPLICATED, field)
 
-        return jax.tree.map(spec, trainer, is_leaf=lambda part: part is not trainer)
+        return jax.tree.map(specs_of, trainer, is_leaf=lambda node: node is not trainer)
 
-    def of_rows(self, shape: Shape) -> PartitionSpec:
-        """An array of a batch that does not divide is whole on every device."""
+    def model_and_optimizer(self, model: M, tx: Any) -> tuple[M, Optimizer]:
+        """The sharded model, and a new optimizer whose state is never whole on any device."""
+        jax.eval_shape(lambda: Optimizer(model, tx))  # This raises the optimizer's errors first.
+        model = shard(model, self.mesh, dict(self.rules))
+
+        def make_optimizer(model: Module) -> Any:
+            specs_of = functools.partial(self._optimizer_specs, model=model)
+            return with_auto_axes(self.mesh, lambda inner: Optimizer(inner, tx), specs_of, model)
+
+        # The rule may not read the model's values, but the model tells `jit` which devices to use.
+        return model, jax.jit(make_optimizer, keep_unused=True)(model)
+
+    def replicate(self, tree: T) -> T:
+        sharding = NamedSharding(self.mesh, REPLICATED)
+        copies: T = jax.tree.map(lambda leaf: device_put(leaf, sharding), tree)
+        return copies
+
+    # Batches
+
+    def shards_per_batch(self) -> int:
+        """Into how many shards the examples of a batch are cut."""
+        return self._shard_count(tuple(self.batch)[:1])
+
+    def batch_array_spec(self, shape: Shape) -> PartitionSpec:
+        """An array of a batch that does not divide evenly is replicated."""
         spec = PartitionSpec(*tuple(self.batch)[: len(shape)])
-        return spec if self.divides(spec, shape) else WHOLE
+        return spec if self._divides(spec, shape) else REPLICATED
 
-    def placed(self, tree: Any) -> Any:
-        """A batch on the mesh. One that is on it already stays as it is."""
+    def shard_batch(self, batch: Batch) -> Batch:
+        """The batch on the mesh. An array that is on the mesh already stays as it is."""
 
-        def put(leaf: Any) -> Any:
-            there = is_traced(leaf) or getattr(getattr(leaf, "sharding", 0), "mesh", 0) == self.mesh
-            if there or not hasattr(leaf, "shape"):
+        def shard_leaf(leaf: Any) -> Any:
+            if is_traced(leaf) or not hasattr(leaf, "shape"):
                 return leaf
-            return device_put(leaf, NamedSharding(self.mesh, self.of_rows(leaf.shape)))
+            sharding = getattr(leaf, "sharding", None)
+            if getattr(sharding, "mesh", None) == self.mesh:
+                return leaf
+            return device_put(leaf, NamedSharding(self.mesh, self.batch_array_spec(leaf.shape)))
 
-        return jax.tree.map(put, tree)
-
-    def run(self, function: Callable[..., Any], specs: Callable[[Any], Any], *args: Any) -> Any:
-        return with_auto_axes(self.mesh, function, specs, *args)
-
-
-def rules_of(model: Any, mesh: Any) -> dict[str, PartitionSpec]:
-    """Rules that leave in place the arrays that are split over `mesh` already."""
-    found = walk_arrays(model) if isinstance(model, Module) else ()
-    shardings = {dotted(at): getattr(x, "sharding", None) for at, _, x in found if not is_traced(x)}
-    on_mesh = {
-        n: s for n, s in shardings.items() if isinstance(s, NamedSharding) and s.mesh == mesh
-    }
-    return {name: sharding.spec for name, sharding in on_mesh.items() if any(sharding.spec)}
+        sharded: Batch = jax.tree.map(shard_leaf, batch)
+        return sharded
 
 
-def whole(tree: Any) -> Any:
-    return jax.tree.map(lambda _: WHOLE, tree)
+def _check_rule(name: str, rule: Any, mesh: Mesh) -> None:
+    if not isinstance(rule, PartitionSpec | str):
+        raise TypeError(
+            f"The rule for {name} must be a PartitionSpec or an axis name, not {rule!r}."
+        )
+    axes = [rule] if isinstance(rule, str) else jax.tree.leaves(tuple(rule))
+    for axis in axes:
+        if axis not in mesh.axis_names:
+            raise ValueError(
+                f"The rule for {name} names the axis {axis!r}, which the mesh lacks. "
+                f"Use one of {mesh.axis_names}."
+            )
+
+
+def current_rules(model: Any, mesh: Any) -> dict[str, PartitionSpec]:
+    """Rules that leave in place the arrays that are sharded over `mesh` already."""
+    if not isinstance(model, Module):
+        return {}  # `Optimizer` will say what is wrong.
+    rules = {}
+    for path, _, array in walk_arrays(model):
+        sharding = None if is_traced(array) else getattr(array, "sharding", None)
+        if isinstance(sharding, NamedSharding) and sharding.mesh == mesh and any(sharding.spec):
+            rules[dotted(path)] = sharding.spec
+    return rules
+
+
+def run_on_mesh(
+    plan: ShardingPlan | None, function: Callable[..., T], trainer: "Trainer", *args: Any
+) -> T:
+    """`function(trainer, *args)`, inside `jit`. With no plan, it is a plain call.
+
+    A trainer among the results is sharded by the plan, and all other results are replicated.
+    """
+    if plan is None:
+        return function(trainer, *args)
+
+    def is_trainer(node: Any) -> bool:
+        return isinstance(node, type(trainer))
+
+    def specs_of(result: Any) -> Any:
+        return jax.tree.map(
+            lambda node: plan.trainer_specs(node) if is_trainer(node) else REPLICATED,
+            result,
+            is_leaf=is_trainer,
+        )
+
+    result: T = with_auto_axes(plan.mesh, function, specs_of, trainer, *args)
+    return result

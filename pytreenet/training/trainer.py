@@ -1,25 +1,38 @@
 """`Trainer`: a model, its optimizer and its random state, as one value."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Never, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-from pytreenet._base import check_int, check_key, device_put, is_array, is_traced, warn_if_discarded
+from pytreenet._base import check_int, check_key, is_array, is_traced, warn_if_discarded
 from pytreenet.checkpoint import PathLike, as_path
-from pytreenet.core import Buffer, Module, Resumable, Static, axis_of_each_input
+from pytreenet.core import Buffer, Module, Resumable, Static
 from pytreenet.inspection import Globs, Inspection
-from pytreenet.training import fitting, inference, inspecting, steps
-from pytreenet.training.batching import Arrays, Source, as_batch, as_source, holds_arrays
+from pytreenet.training import debug, loop, members, resume
+from pytreenet.training.compiled import Compiled
+from pytreenet.training.data import Arrays, Source, as_batch, as_source, holds_arrays
 from pytreenet.training.history import History
-from pytreenet.training.members import is_ensemble
+from pytreenet.training.listeners import ProgressBar, Saving, UserCallback, Validation
 from pytreenet.training.metrics import Metrics, MetricsArgument, as_metrics
 from pytreenet.training.optimizer import Optimizer
-from pytreenet.training.sharding import Plan, Rules, rules_of, shard
+from pytreenet.training.sharding import Rules, ShardingPlan, current_rules
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _hide_misplaced(method: F) -> F:
+    """Leave `*misplaced` out of the method's signature. It is there only to give a clear error."""
+    signature = inspect.signature(method)
+    shown = [each for each in signature.parameters.values() if each.name != "misplaced"]
+    vars(method)["__signature__"] = signature.replace(parameters=shown)
+    return method
 
 
 class Trainer(Resumable):
@@ -32,8 +45,8 @@ class Trainer(Resumable):
     Each member of an `nn.Ensemble` trains as if alone. `accumulate` cuts each batch into that many
     microbatches, for one update in less memory. With a `mesh`, batches are split as
     `batch_sharding` says, by default over the axis "data" or else the first, and the model and
-    the optimizer's state lie as the rules in `sharding` say (see `ptn.shard`), or with no rules as
-    the model does already.
+    the optimizer's state are sharded by the rules in `sharding` (see `ptn.shard`). With no rules,
+    the model stays sharded as it is.
 
     >>> xs = jnp.linspace(-1, 1, 64)[:, None]
     >>> trainer = ptn.Trainer(nn.Linear(1, 1).init(0), optax.sgd(0.5), loss=F.mse_loss)
@@ -57,37 +70,38 @@ class Trainer(Resumable):
     ) -> None:
         if (loss is None) == (objective is None):
             raise TypeError("Trainer needs loss=fn(output, target) or objective=fn(model, *batch).")
+        members.require_no_shared_parameters(model)
         plan = None
         if mesh is not None:
-            rules = rules_of(model, mesh) if sharding is None else sharding
-            plan = Plan.of(mesh, rules, batch_sharding)
-            model, optimizer = _on_mesh(plan, model, tx)
+            rules = current_rules(model, mesh) if sharding is None else sharding
+            plan = ShardingPlan.checked(mesh, rules, batch_sharding)
+            model, optimizer = plan.model_and_optimizer(model, tx)
         elif sharding is not None or batch_sharding is not None:
             raise TypeError("sharding= and batch_sharding= name a mesh's axes. Pass mesh= too.")
         else:
             optimizer = Optimizer(model, tx)
+        # Users' files and pickles hold these fields, so they keep their names and their order.
         self.model: Any = model
         self.optimizer = optimizer
-        self.loss = _function(loss, "loss")
-        self.objective = _function(objective, "objective")
+        self.loss = _checked_function(loss, "loss")
+        self.objective = _checked_function(objective, "objective")
         self.rng = Buffer(check_key(rng, "rng"), cast=False)
         self.steps = Buffer(jnp.zeros((), jnp.int32), cast=False)
-        # Within an epoch that was cut short: see `resuming.Place.mark`. Otherwise zeros.
-        self.place = Buffer(jnp.zeros(5, jnp.int32), cast=False)
+        self.place = Buffer(jnp.asarray(resume.Cursor(), jnp.int32), cast=False)
         self.accumulate = check_int(accumulate, "accumulate")
-        self._plan: Any = plan and Static(plan)
-        self._compiled = steps.Compiled()
+        self._plan = None if plan is None else _static(plan)
+        self._compiled = _static(Compiled(plan))
         if plan is not None:
-            whole = NamedSharding(plan.mesh, PartitionSpec())
             for name in ("loss", "objective", "rng", "steps", "place"):
-                if isinstance(value := getattr(self, name), jax.Array | Module):
-                    setattr(self, name, jax.tree.map(lambda x: device_put(x, whole), value))
+                value = getattr(self, name)
+                if isinstance(value, jax.Array | Module):
+                    setattr(self, name, plan.replicate(value))
 
     def step(self, *batch: Any) -> tuple[Self, jax.Array]:
         """One compiled update. Gives the next trainer, and the loss from before the update."""
         batch = as_batch(batch)
-        trainer, report = self._compiled.update(self, steps.placed(self, batch), ())
-        report.limits.enforce(batch)
+        trainer, report = self._compiled.update(self, batch)
+        report.index_checks.enforce(batch)
         warn_if_discarded("step", "trainer, loss", "trainer")
         return trainer, report.values["loss"]
 
@@ -100,12 +114,13 @@ class Trainer(Resumable):
         call of each layer, and an ensemble's values have a first axis of members.
         """
         batch = as_batch(batch)
-        return inspecting.next_step(self, batch, {} if patch is None else patch, only)
+        return debug.inspect_step(self, self._plan, batch, {} if patch is None else patch, only)
 
+    @_hide_misplaced
     def fit(
         self,
         data: Any,
-        *,
+        *misplaced: Never,
         epochs: int = 1,
         batch_size: int | None = None,
         validation: Any = None,
@@ -128,6 +143,7 @@ class Trainer(Resumable):
 
         Ctrl-C returns the progress so far. A NaN or infinity raises `NonFiniteError`.
         """
+        _refuse_misplaced("fit", misplaced)
         self._require_concrete("fit")
         epochs = check_int(epochs, "epochs", 0)
         if callback is not None and not callable(callback):
@@ -139,28 +155,41 @@ class Trainer(Resumable):
             checkpoint_every = check_int(checkpoint_every, "checkpoint_every")
             if checkpoint is None:
                 raise TypeError("checkpoint_every needs a file. Pass checkpoint=path too.")
-        result = fitting.Fit(
-            source=self._source(data, batch_size, "data", epochs),
-            validation=validation,
-            epochs=epochs,
-            shuffle=shuffle,
-            metrics=self._metrics(metrics),
-            callback=callback,
-            progress=progress,
-            checkpoint=None if checkpoint is None else as_path(checkpoint),
-            checkpoint_every=checkpoint_every,
-        ).run(copy.copy(self))
-        warn_if_discarded("fit", "trainer, history", "trainer")
-        return result
+        source = self._source(data, batch_size, "data", epochs)
+        named_metrics = self._metrics(metrics)
+        path = None if checkpoint is None else as_path(checkpoint)
 
+        listeners: list[loop.Listener] = []
+        if path is not None:
+            listeners.append(Saving(path, checkpoint_every))
+        if validation is not None:
+            listeners.append(Validation(validation))
+        if ProgressBar.is_wanted(progress):
+            listeners.append(ProgressBar())
+        if callback is not None:
+            listeners.append(UserCallback(callback))
+
+        trainer: Trainer = copy.copy(self)  # If `self` is a draft, the copy is frozen.
+        loop.prepare_data(trainer, self._compiled, source, validation, named_metrics)
+        trainer, position = resume.start(trainer, source, validation, shuffle, path, epochs)
+        job = loop.Job(source, epochs, named_metrics, listeners)
+        trainer, history = loop.Run(job, trainer, position, Trainer._compiled_functions).train()
+        warn_if_discarded("fit", "trainer, history", "trainer")
+        return cast(Self, trainer), history
+
+    @_hide_misplaced
     def evaluate(
-        self, data: Any, *, batch_size: int | None = None, metrics: MetricsArgument = None
+        self,
+        data: Any,
+        *misplaced: Never,
+        batch_size: int | None = None,
+        metrics: MetricsArgument = None,
     ) -> dict[str, Any]:
         """The mean loss and metrics over `data`, in evaluation mode."""
+        _refuse_misplaced("evaluate", misplaced)
         self._require_concrete("evaluate")
-        return inference.evaluate(
-            self, self._source(data, batch_size, "data"), self._metrics(metrics)
-        )
+        source = self._source(data, batch_size, "data")
+        return loop.evaluate(self, self._compiled, source, self._metrics(metrics))
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for an array, a tuple of inputs or a loader, in evaluation mode."""
@@ -170,7 +199,7 @@ class Trainer(Resumable):
                 "A list of arrays could be examples, batches or inputs. "
                 "Pass np.stack(examples), iter(batches) or tuple(inputs)."
             )
-        return inference.predict(self, self._source(data, batch_size, "data"))
+        return loop.predict(self, self._compiled, self._source(data, batch_size, "data"))
 
     def with_hyperparams(self, **values: Any) -> Self:
         """See `Optimizer.with_hyperparams`."""
@@ -178,28 +207,26 @@ class Trainer(Resumable):
         warn_if_discarded("with_hyperparams", "trainer", "trainer")
         return self.replace(optimizer=optimizer)
 
+    def _compiled_functions(self) -> Compiled:
+        return self._compiled
+
     def _source(self, data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
         source = as_source(data, batch_size, name, passes)
-        listed = isinstance(data, list) and data and all(map(is_array, data))
-        if listed and self.loss is not None:
+        is_list_of_arrays = isinstance(data, list) and len(data) > 0 and all(map(is_array, data))
+        if is_list_of_arrays and self.loss is not None:
             raise ValueError(
                 f"{name} is a list, which is taken for batches, and these have no target. "
                 "Pass (xs, ys), as a tuple."
             )
         if not isinstance(source, Arrays):
             return source
-        if is_ensemble(self.model) and 0 in axis_of_each_input(
-            self.model.in_axes, len(source.columns), True
-        ):
+        members.require_examples_first(self.model, source.columns, name)
+        shards = 1 if self._plan is None else self._plan.shards_per_batch()
+        left_over = source.batch_size % shards
+        if left_over and source.batch_size < source.size:
             raise ValueError(
-                f"{name} is cut into batches along axis 0, which in_axes gives to the members. "
-                "Shape it (examples, members, ...) and use in_axes=1."
-            )
-        ways = self._plan.ways(tuple(self._plan.batch)[:1]) if self._plan else 1
-        if source.batch_size % ways and source.batch_size < source.size:
-            raise ValueError(
-                f"batch_size={source.batch_size} does not divide among {ways} devices. "
-                f"Use {source.batch_size + -source.batch_size % ways}."
+                f"batch_size={source.batch_size} does not divide among {shards} devices. "
+                f"Use {source.batch_size - left_over + shards}."
             )
         return source
 
@@ -219,18 +246,25 @@ class Trainer(Resumable):
         return f"Trainer(steps={self.steps}, model={self.model!r})"
 
 
-def _on_mesh(plan: Plan, model: Module, tx: Any) -> tuple[Module, Optimizer]:
-    """The sharded model, and its optimizer, whose state is never whole on any device."""
-    jax.eval_shape(lambda: Optimizer(model, tx))  # for its errors
-    model = shard(model, plan.mesh, dict(plan.rules))
+def _refuse_misplaced(method: str, misplaced: tuple[Any, ...]) -> None:
+    """Keras takes the inputs and the targets as two arguments, and its options by position."""
+    if not misplaced:
+        return
+    if isinstance(misplaced[0], int):
+        fix = f"Pass each option by name: trainer.{method}(data, batch_size=32)."
+    else:
+        fix = f"Pass the inputs and the targets as one tuple: trainer.{method}((xs, ys))."
+    raise TypeError(
+        f"{method} takes one positional argument, the data, but got {1 + len(misplaced)}. {fix}"
+    )
 
-    def start(model: Module) -> Any:
-        return plan.run(lambda m: Optimizer(m, tx), lambda o: plan.of_optimizer(o, model), model)
 
-    return model, jax.jit(start, keep_unused=True)(model)  # the model names the devices
+def _static(value: T) -> T:
+    """Wrap a field's value that may hide arrays. Reading the field gives the value itself."""
+    return cast(T, Static(value))
 
 
-def _function(function: Any, name: str) -> Any:
+def _checked_function(function: Any, name: str) -> Any:
     if isinstance(function, type):
         raise TypeError(f"{name} is the class {function.__name__}. Use {function.__name__}().")
     if function is not None and not callable(function):
@@ -239,5 +273,5 @@ def _function(function: Any, name: str) -> Any:
         raise ValueError(
             f"{name} has parameters, which would not train. Put it in the model and use objective=."
         )
-    # Wrapped because it may close over arrays, such as class weights.
+    # A function needs `Static`, because it may close over arrays, such as class weights.
     return function if isinstance(function, Module | None) else Static(function)

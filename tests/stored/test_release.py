@@ -114,7 +114,7 @@ def test_a_run_is_written_as_the_release_wrote_it(file, tmp_path):
     path = copy_of(file, tmp_path)
     inode = path.stat().st_ino
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pytreenet.training.steps.update_in_place", ctrl_c)
+        patch.setattr("pytreenet.training.compiled.Compiled.update_in_place", ctrl_c)
         _ = models.fit(trainer_of(name), from_loader, checkpoint=path)
     assert path.stat().st_ino != inode
     assert manifest_of(path) == manifest_of(DATA / file)

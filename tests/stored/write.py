@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from pytreenet.training import steps
 
 import pytreenet as ptn
+from pytreenet.training import steps  # Only the release has this module.
 from tests.stored import models
 from tests.stored.models import X, Y
 

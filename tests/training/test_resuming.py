@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
-from pytreenet.training import steps
+from pytreenet.training.compiled import Compiled
 
 XS = np.random.default_rng(0).normal(size=(22, 3))
 YS = (XS[:, 0] > 0).astype(int)
@@ -27,15 +28,10 @@ def fresh(seed=0):
     return ptn.Trainer(model.init(seed), optax.adam(0.05), loss=F.cross_entropy, rng=seed)
 
 
-class Stopping:
+def stopping(n, stop):
     """The compiled step, which calls `stop` in place of its nth run."""
-
-    def __init__(self, n, stop):
-        self.real, self.left, self.stop = steps.update_in_place, n, stop
-
-    def __call__(self, *args):
-        self.left -= 1
-        return self.stop() if self.left == 0 else self.real(*args)
+    real, calls = Compiled.update_in_place, itertools.count(1)
+    return lambda *args: stop() if next(calls) == n else real(*args)
 
 
 def ctrl_c(*args):
@@ -65,7 +61,7 @@ def test_a_killed_run_resumes_to_the_same_bits(path, unbroken):
 
 @pytest.mark.parametrize("step", [1, 7, 11])
 def test_ctrl_c_saves_and_the_run_resumes(path, unbroken, monkeypatch, step):
-    monkeypatch.setattr(steps, "update_in_place", Stopping(step, ctrl_c))
+    monkeypatch.setattr(Compiled, "update_in_place", stopping(step, ctrl_c))
     trainer, _ = fresh().fit((XS, YS), checkpoint=path, **OPTIONS)
     assert trainer.steps == step - 1 and ptn.tree_equal(ptn.load(path, fresh()), trainer)
     assert_same(fresh().fit((XS, YS), checkpoint=path, **OPTIONS), unbroken)
@@ -77,7 +73,7 @@ def test_ctrl_c_in_a_callback_neither_skips_nor_repeats_an_epoch(path, unbroken)
 
 
 def test_a_trainer_knows_its_place_in_the_data(path, unbroken, monkeypatch):
-    monkeypatch.setattr(steps, "update_in_place", Stopping(9, ctrl_c))
+    monkeypatch.setattr(Compiled, "update_in_place", stopping(9, ctrl_c))
     ptn.save(path, fresh().fit((XS, YS), **OPTIONS)[0])
     trainer = ptn.load(path, fresh())
     assert ptn.tree_equal(trainer.fit((XS, YS), epochs=2, batch_size=4)[0], unbroken[0])
@@ -96,7 +92,7 @@ class Shuffling:
 @pytest.mark.parametrize("step", [3, 6, 13])
 def test_a_seeded_loader_resumes_to_the_same_bits(path, monkeypatch, make, step):
     expected = fresh().fit(make(), epochs=3)
-    monkeypatch.setattr(steps, "update_in_place", Stopping(step, ctrl_c))
+    monkeypatch.setattr(Compiled, "update_in_place", stopping(step, ctrl_c))
     _ = fresh().fit(make(), epochs=3, checkpoint=path)
     assert_same(fresh().fit(make(), epochs=3, checkpoint=path), expected)
 
@@ -186,5 +182,5 @@ def test_a_version_1_run_resumes(path):
 
 
 if __name__ == "__main__":
-    steps.update_in_place = Stopping(10, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    Compiled.update_in_place = stopping(10, lambda: os.kill(os.getpid(), signal.SIGKILL))
     _ = fresh().fit((XS, YS), checkpoint=sys.argv[1], checkpoint_every=2, **OPTIONS)

@@ -104,7 +104,7 @@ def test_steps_split_the_batch_trace_once_and_can_be_inspected(kind, caplog):
         for _ in range(3):
             before, (trainer, loss) = trainer, trainer.step(X[:8], Y[:8])
     assert len(traces) == caplog.text.count("Finished XLA compilation of jit(update)") == 1
-    assert piece(start._plan.placed((X[:8],))[0]) == (4, 2, 6, 5)
+    assert piece(start._plan.shard_batch((X[:8],))[0]) == (4, 2, 6, 5)
     close(before.inspect(X[:8], Y[:8], only="5").loss, loss)
 
 

@@ -11,7 +11,8 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
-from pytreenet.training import resuming, steps
+from pytreenet.training.compiled import Compiled
+from pytreenet.training.resume import Position
 
 XS = np.random.default_rng(0).normal(size=(22, 3))
 YS = (XS[:, 0] > 0).astype(np.int64)
@@ -215,7 +216,7 @@ def test_ctrl_c_while_loading_returns_the_progress_so_far():
 
 
 def test_ctrl_c_just_after_a_step_has_taken_the_buffers_loses_only_that_step(monkeypatch):
-    real, calls = steps.update_in_place, []
+    real, calls = Compiled.update_in_place, []
 
     def interrupted(*args):
         result = real(*args)
@@ -224,7 +225,7 @@ def test_ctrl_c_just_after_a_step_has_taken_the_buffers_loses_only_that_step(mon
             raise KeyboardInterrupt
         return result
 
-    monkeypatch.setattr(steps, "update_in_place", interrupted)
+    monkeypatch.setattr(Compiled, "update_in_place", interrupted)
     trainer, history = pushing().fit([np.ones(1)] * 4, epochs=5)
     assert (trainer.steps, trainer.model.w, history["loss"]) == (6, -6, [-1.5])
 
@@ -367,13 +368,13 @@ def test_infinite_running_statistics_stop_the_run():
 
 
 def test_ctrl_c_while_steps_are_recorded_keeps_trainer_and_history_together(monkeypatch):
-    record = resuming.Place.record
+    record = Position.record_step
 
     def interrupted(*args):
         signal.raise_signal(signal.SIGINT)
         record(*args)
 
-    monkeypatch.setattr(resuming.Place, "record", interrupted)
+    monkeypatch.setattr(Position, "record_step", interrupted)
     trainer, history = pushing().fit(np.ones(9), batch_size=1)
     assert history.interrupted and trainer.steps == len(history.step_losses) == 4
 

@@ -1,0 +1,131 @@
+"""What reacts to the events of the training loop. `loop.Listener` lists those events."""
+
+import importlib.util
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pytreenet._base import describe
+from pytreenet.training import members, resume
+from pytreenet.training.data import Source
+from pytreenet.training.history import History
+from pytreenet.training.loop import Listener, Run, evaluate
+from pytreenet.training.loss import Report
+
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class Saving(Listener):
+    """Saves the run after each epoch, on Ctrl-C, and every minute or `every_steps` steps."""
+
+    def __init__(self, path: Path, every_steps: int | None) -> None:
+        self._path, self._every_steps = path, every_steps
+        self._time_of_last_save, self._steps_at_last_save = 0.0, 0
+
+    def on_start(self, run: Run) -> None:
+        self._start_counting(run)
+        if not resume.exists(self._path):
+            self._save(run)  # A path that cannot be written should fail now, not after an epoch.
+
+    def wants_pause(self, run: Run) -> bool:
+        if self._every_steps is not None:
+            steps = run.steps_accepted + run.steps_queued
+            return steps - self._steps_at_last_save >= self._every_steps
+        if jax.process_count() > 1:
+            return False  # Processes must save together, and their clocks differ.
+        return time.monotonic() - self._time_of_last_save >= _SECONDS_BETWEEN_SAVES
+
+    def on_pause(self, run: Run) -> None:
+        self._save(run)
+
+    def between_epochs(self, run: Run) -> None:
+        self._save(run)
+
+    def on_interrupt(self, run: Run) -> None:
+        self._save(run)
+
+    def _save(self, run: Run) -> None:
+        resume.save(self._path, run.resumable_trainer(), run.position)
+        self._start_counting(run)
+
+    def _start_counting(self, run: Run) -> None:
+        self._time_of_last_save, self._steps_at_last_save = time.monotonic(), run.steps_accepted
+
+
+class Validation(Listener):
+    """Adds the loss and the metrics on the validation data to each epoch's values."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def measure_epoch(self, run: Run) -> Mapping[str, Any]:
+        scores = evaluate(run.trainer, run.compiled, self._source, run.job.metrics)
+        return {f"val_{name}": value for name, value in scores.items()}
+
+
+class ProgressBar(Listener):
+    """One bar for the whole run, with the latest value of the loss and of each metric."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._shown: dict[str, str] = {}
+
+    @staticmethod
+    def is_wanted(progress: bool | None) -> bool:
+        """With `progress=None`, the bar shows only in terminals and notebooks."""
+        if progress is not None:
+            return bool(progress)
+        return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+    def on_start(self, run: Run) -> None:
+        has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets") is not None
+        tqdm = importlib.import_module("tqdm.auto" if has_widgets else "tqdm").tqdm
+        steps_per_epoch = run.job.source.length()
+        total = None if steps_per_epoch is None else run.job.epochs * steps_per_epoch
+        self._bar = tqdm(total=total, unit="step", file=sys.stdout if _in_notebook() else None)
+
+    def on_steps(self, run: Run, reports: Sequence[Report]) -> None:
+        self._show(run, reports[-1].values)
+
+    def on_epoch_end(self, run: Run, values: Mapping[str, Any]) -> None:
+        self._show(run, values)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show(self, run: Run, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self._shown[name] = members.short_text(value)
+        self._bar.set_description(f"epoch {run.position.epoch + 1}/{run.job.epochs}", refresh=False)
+        self._bar.set_postfix(self._shown, refresh=False)
+        self._bar.update(run.steps_accepted - self._bar.n)
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+class UserCallback(Listener):
+    """Calls the `callback=` of `fit` after each epoch, and does what its answer says."""
+
+    def __init__(self, callback: Callable[[Any, History], Any]) -> None:
+        self._callback = callback
+
+    def on_epoch_end(self, run: Run, values: Mapping[str, Any]) -> None:
+        answer = self._callback(run.trainer, run.history)
+        if isinstance(answer, type(run.trainer)):
+            run.replace_trainer(answer)
+        elif isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_:
+            if answer:
+                run.stop()
+        elif answer is not None:
+            raise TypeError(
+                f"The callback returned {describe(answer)}. "
+                "Return None to go on, True to stop, or a trainer to go on with."
+            )
