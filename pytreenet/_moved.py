@@ -1,7 +1,7 @@
 """Lets the pickles of earlier releases load, though the classes that they name have moved.
 
 A pickle names a class or a function by its module. For each module that is gone, we register a
-stand-in that looks a name up at its new place. Nothing more is imported until a pickle asks.
+stand-in that looks a name up at its new place. It imports nothing until a pickle asks.
 """
 
 import importlib
@@ -31,17 +31,29 @@ _NAMES = {
     "nn.depth.Remat": "nn.remat.Remat",
 }
 
+# The names that have left a module that still exists. cloudpickle stores a notebook's class with
+# its attributes, and a field's default is a `ClassDefault`.
+_LEFT_BEHIND = {
+    "core.reading.ClassDefault": "core.classes.ClassDefault",
+}
+
+
+def _find(dotted_name: str) -> object:
+    module, _, name = dotted_name.rpartition(".")
+    return getattr(importlib.import_module(f"pytreenet.{module}"), name)
+
 
 class _MovedModule(types.ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # Tools that scan `sys.modules` ask for `__file__` and the like.
             raise AttributeError(name)
         old_module = self.__name__.removeprefix("pytreenet.")
-        new = _NAMES.get(f"{old_module}.{name}", f"{_MODULES[old_module]}.{name}")
-        new_module, _, new_name = new.rpartition(".")
-        return getattr(importlib.import_module(f"pytreenet.{new_module}"), new_name)
+        return _find(_NAMES.get(f"{old_module}.{name}", f"{_MODULES[old_module]}.{name}"))
 
 
 def register_old_modules() -> None:
     for name in _MODULES:
         sys.modules[f"pytreenet.{name}"] = _MovedModule(f"pytreenet.{name}")
+    for old, new in _LEFT_BEHIND.items():
+        module, _, name = old.rpartition(".")
+        setattr(importlib.import_module(f"pytreenet.{module}"), name, _find(new))

@@ -7,6 +7,7 @@ import functools
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import jax
@@ -24,7 +25,7 @@ EXPECTED = json.loads((DATA / "expected.json").read_text())
 each_model = pytest.mark.parametrize("name", models.MODELS)
 net_and_ensemble = pytest.mark.parametrize("name", ["net", "ensemble"])
 
-# Equal trainers share compiled steps only if they are one object.
+# Each new trainer compiles its own step, so the tests share these.
 trainer_of = functools.cache(models.trainer)
 picklable_trainer_of = functools.cache(models.picklable_trainer)
 
@@ -81,6 +82,14 @@ def test_a_pickled_undrawn_model_draws_what_it_drew(name):
     assert_is_the_stored_model(undrawn.init(0, X), name)
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="It holds Python 3.11's bytecode.")
+def test_a_model_whose_class_was_pickled_by_value_opens():
+    model = unpickled("notebook-model")
+    assert (model.scale, type(model).scale) == (3, 2)
+    assert_same_structure(model.layer, built_today("scan"))
+    assert_close(model(X), 3 * model.layer(X))
+
+
 def test_pickled_undrawn_layers_keep_their_initialisers():
     undrawn = unpickled("layers-undrawn")
     assert_same_structure(undrawn, models.layers())
@@ -101,7 +110,7 @@ def test_a_run_stopped_in_mid_epoch_ends_as_an_unbroken_one(file, tmp_path):
 
 @pytest.mark.parametrize("file", [file for file in models.RUNS if file.endswith(".safetensors")])
 def test_a_run_is_written_as_the_release_wrote_it(file, tmp_path):
-    """With no epoch left to run, a Ctrl-C makes `fit` write back just what it has read."""
+    """A Ctrl-C before the first step makes `fit` write back just what it has read."""
 
     def manifest_of(path):
         with safe_open(path, "numpy") as opened:

@@ -14,6 +14,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import cloudpickle
 import numpy as np
 
 import pytreenet as ptn
@@ -83,6 +84,20 @@ def write_inspections(expected):
         expected[f"{name}-inspection"] = models.values_of_inspection(net)
 
 
+def write_notebook_model():
+    """cloudpickle stores a class by value if it cannot be imported, as in a notebook."""
+
+    class Scaled(ptn.Module):
+        layer: ptn.Module
+        scale: float = 2.0
+
+        def forward(self, x):
+            return self.scale * self.layer(x)
+
+    model = Scaled(models.scan(), scale=3.0).init(0, X)
+    (DATA / "notebook-model.pickle").write_bytes(cloudpickle.dumps(model))
+
+
 def main():
     assert not hasattr(ptn, "extend"), "This is not the release. See this file's docstring."
     shutil.rmtree(DATA, ignore_errors=True)
@@ -90,6 +105,7 @@ def main():
     expected = {}
     for write in (write_models, write_runs, write_trainers, write_inspections):
         write(expected)
+    write_notebook_model()
     # Seven digits are as many as float32 has.
     rounded = json.loads(json.dumps(expected), parse_float=lambda text: float(f"{float(text):.7g}"))
     lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in rounded.items()]

@@ -99,8 +99,9 @@ def test_a_seeded_loader_resumes_to_the_same_bits(path, monkeypatch, make, step)
 
 def test_a_loader_that_cannot_repeat_itself_warns(path):
     _ = fresh().fit(Shuffling(0), checkpoint=path)
-    with pytest.warns(UserWarning, match="Seed the loader"):
+    with pytest.warns(UserWarning, match="Seed the loader") as caught:
         assert fresh().fit(Shuffling(1), epochs=2, checkpoint=path)[0].steps == 10
+    assert caught[0].filename == __file__
 
 
 def test_a_finished_run_comes_back_with_a_warning_or_goes_on_to_more_epochs(path, unbroken):

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 import signal
 
 import jax
@@ -159,6 +160,23 @@ def test_a_callback_may_stop_the_run_or_change_the_trainer():
     assert reset[1]["loss"] == [0, 5, 5]
 
 
+def test_a_callback_may_swap_in_a_trainer_on_a_mesh():
+    mesh = jax.make_mesh((2,), ("data",))
+    sharded = ptn.Trainer(
+        Scalar(jnp.zeros(2)),
+        optax.sgd(1.0),
+        objective=lambda m, x: m.w.sum() * x.mean(),
+        mesh=mesh,
+        sharding={"w": "data"},
+    )
+
+    def swap(trainer, history):
+        return sharded if len(history["loss"]) == 1 else None
+
+    trainer, _ = pushing().fit(np.ones(2), epochs=3, validation=np.ones(2), callback=swap)
+    assert [shard.data.tolist() for shard in trainer.model.w.addressable_shards] == [[-2], [-2]]
+
+
 def test_an_objective_takes_dict_batches_and_reports_metrics():
     def objective(model, batch):
         return model.w * batch["x"].mean(), {"size": batch["y"].mean()}
@@ -294,6 +312,17 @@ def test_a_label_out_of_range_is_named(use, label):
 def test_bad_data_is_a_clear_error(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         _ = classifier().fit(data, **options)
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_inputs_and_targets_as_two_arguments_are_a_clear_error(method):
+    call = getattr(classifier(), method)
+    with pytest.raises(TypeError, match=rf"but got 2.*trainer\.{method}\(\(xs, ys\)\)"):
+        call(XS, YS, batch_size=4)
+    with pytest.raises(TypeError, match="each option by name"):
+        call((XS, YS), 4)
+    _, *options = inspect.signature(call).parameters.values()
+    assert all(option.kind is option.KEYWORD_ONLY for option in options)
 
 
 def test_a_trainer_needs_one_scalar_loss():
