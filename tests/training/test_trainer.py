@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 import signal
 
 import jax
@@ -11,7 +12,8 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
-from pytreenet.training import resuming, steps
+from pytreenet.training.compiled import Compiled
+from pytreenet.training.resume import Position
 
 XS = np.random.default_rng(0).normal(size=(22, 3))
 YS = (XS[:, 0] > 0).astype(np.int64)
@@ -158,6 +160,23 @@ def test_a_callback_may_stop_the_run_or_change_the_trainer():
     assert reset[1]["loss"] == [0, 5, 5]
 
 
+def test_a_callback_may_swap_in_a_trainer_on_a_mesh():
+    mesh = jax.make_mesh((2,), ("data",))
+    sharded = ptn.Trainer(
+        Scalar(jnp.zeros(2)),
+        optax.sgd(1.0),
+        objective=lambda m, x: m.w.sum() * x.mean(),
+        mesh=mesh,
+        sharding={"w": "data"},
+    )
+
+    def swap(trainer, history):
+        return sharded if len(history["loss"]) == 1 else None
+
+    trainer, _ = pushing().fit(np.ones(2), epochs=3, validation=np.ones(2), callback=swap)
+    assert [shard.data.tolist() for shard in trainer.model.w.addressable_shards] == [[-2], [-2]]
+
+
 def test_an_objective_takes_dict_batches_and_reports_metrics():
     def objective(model, batch):
         return model.w * batch["x"].mean(), {"size": batch["y"].mean()}
@@ -215,7 +234,7 @@ def test_ctrl_c_while_loading_returns_the_progress_so_far():
 
 
 def test_ctrl_c_just_after_a_step_has_taken_the_buffers_loses_only_that_step(monkeypatch):
-    real, calls = steps.update_in_place, []
+    real, calls = Compiled.update_in_place, []
 
     def interrupted(*args):
         result = real(*args)
@@ -224,7 +243,7 @@ def test_ctrl_c_just_after_a_step_has_taken_the_buffers_loses_only_that_step(mon
             raise KeyboardInterrupt
         return result
 
-    monkeypatch.setattr(steps, "update_in_place", interrupted)
+    monkeypatch.setattr(Compiled, "update_in_place", interrupted)
     trainer, history = pushing().fit([np.ones(1)] * 4, epochs=5)
     assert (trainer.steps, trainer.model.w, history["loss"]) == (6, -6, [-1.5])
 
@@ -293,6 +312,17 @@ def test_a_label_out_of_range_is_named(use, label):
 def test_bad_data_is_a_clear_error(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         _ = classifier().fit(data, **options)
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_inputs_and_targets_as_two_arguments_are_a_clear_error(method):
+    call = getattr(classifier(), method)
+    with pytest.raises(TypeError, match=rf"but got 2.*trainer\.{method}\(\(xs, ys\)\)"):
+        call(XS, YS, batch_size=4)
+    with pytest.raises(TypeError, match="each option by name"):
+        call((XS, YS), 4)
+    _, *options = inspect.signature(call).parameters.values()
+    assert all(option.kind is option.KEYWORD_ONLY for option in options)
 
 
 def test_a_trainer_needs_one_scalar_loss():
@@ -367,13 +397,13 @@ def test_infinite_running_statistics_stop_the_run():
 
 
 def test_ctrl_c_while_steps_are_recorded_keeps_trainer_and_history_together(monkeypatch):
-    record = resuming.Place.record
+    record = Position.record_step
 
     def interrupted(*args):
         signal.raise_signal(signal.SIGINT)
         record(*args)
 
-    monkeypatch.setattr(resuming.Place, "record", interrupted)
+    monkeypatch.setattr(Position, "record_step", interrupted)
     trainer, history = pushing().fit(np.ones(9), batch_size=1)
     assert history.interrupted and trainer.steps == len(history.step_losses) == 4
 
