@@ -13,17 +13,21 @@ from jax import lax
 from pytreenet import nn
 from pytreenet._base import is_traced
 from pytreenet.extend import check_int, check_key, check_number, require_initialised
-from pytreenet.models._prompts import batch_of
+from pytreenet.models._prompts import pad_prompts
 
-# What fills a row once its logits hold NaN or give no token a chance, or if its prompt is empty.
-_FAILED = -1
+# This id fills a row whose prompt is empty, or whose logits hold NaN or have no finite maximum.
+_FAILED_TOKEN = -1
 
 
 class Cache(nn.Module):
-    """Appends its input to the earlier ones along `axis`, and gives them all, followed by zeros.
+    """Appends its input to the earlier inputs along `axis`, and returns them all.
 
-    Like any state it is written through `step`, which gives the next cache. Its size is fixed by
-    the first call, so XLA updates it in place in a loop. The caller keeps within `capacity`.
+    The first call returns only its input. Later calls return `capacity` entries, with zeros in the
+    unused part. With a capacity of 4, the inputs `[1, 2]` and `[3]` give `[1, 2]` and
+    `[1, 2, 3, 0]`.
+
+    Call a cache through `step`, which returns the next cache. The first call fixes the stored
+    shape, so XLA can update the cache in place in a loop. The caller must stay within `capacity`.
     """
 
     def __init__(self, capacity: int, axis: int) -> None:
@@ -32,24 +36,28 @@ class Cache(nn.Module):
         self.past = nn.Buffer(None, persistent=False)
 
     def forward(self, new: jax.Array) -> jax.Array:
-        start, self.length = self.length, self.length + new.shape[self.axis]
-        # A product drops batch axes of size 1, and for a reader that reshapes, XLA would repeat
-        # the update on a copy. So the cache is stored without them.
-        ones = [axis for axis, size in enumerate(new.shape[: self.axis]) if size == 1]
-        part = lax.squeeze(new, ones)
+        start = self.length
+        self.length = start + new.shape[self.axis]
+        # The cache is stored without its leading axes of size 1. A matrix product reshapes those
+        # axes away, and XLA would then repeat the update on a copy of the cache.
+        unit_axes = [axis for axis, size in enumerate(new.shape[: self.axis]) if size == 1]
+        part = lax.squeeze(new, unit_axes)
         if self.past is None:
             padding = [(0, 0)] * part.ndim
             padding[self.axis] = 0, self.capacity - part.shape[self.axis]
             self.past = jnp.pad(part, padding)
             return new
         self.past = lax.dynamic_update_slice_in_dim(self.past, part, start, self.axis % part.ndim)
-        return lax.expand_dims(self.past, ones)
+        return lax.expand_dims(self.past, unit_axes)
 
 
-def end_token(token: Any, vocab_size: int) -> int | None:
-    if token is not None and (token := check_int(token, "eos_token_id", 0)) >= vocab_size:
-        raise ValueError(f"eos_token_id must be below vocab_size, {vocab_size}, not {token}.")
-    return token  # type: ignore[no-any-return]
+def check_eos_token_id(token: Any, vocab_size: int) -> int | None:
+    if token is None:
+        return None
+    token_id = check_int(token, "eos_token_id", 0)
+    if token_id >= vocab_size:
+        raise ValueError(f"eos_token_id must be below vocab_size, {vocab_size}, not {token_id}.")
+    return token_id
 
 
 def generate(
@@ -64,19 +72,20 @@ def generate(
 ) -> jax.Array:
     """Check the arguments of `GPT2.generate` and run the loop."""
     steps = check_int(max_new_tokens, "max_new_tokens")
-    ids, real, longest = batch_of(input_ids, attention_mask, model.vocab_size, model.n_positions)
+    ids, real, longest = pad_prompts(input_ids, attention_mask, model.vocab_size, model.n_positions)
     if longest + steps > model.n_positions:
         room = model.n_positions - longest
         fix = f"Ask for at most {room}." if room > 0 else "Shorten the prompt."
         raise ValueError(
-            f"A prompt of {longest} tokens and {steps} new ones exceed the context of "
+            f"A prompt of {longest} tokens and {steps} new unit_axes exceed the context of "
             f"{model.n_positions}. {fix}"
         )
     if top_k is not None:
         top_k = min(check_int(top_k, "top_k"), model.vocab_size)
     if temperature is not None and math.isinf(check_number(temperature, "temperature", 0)):
         raise ValueError("temperature must be finite.")
-    if temperature == 0 or (temperature is None and top_k is None and rng is None):
+    asks_for_sampling = temperature is not None or top_k is not None or rng is not None
+    if temperature == 0 or not asks_for_sampling:
         key, top_k = None, None
     elif rng is None:
         raise ValueError("Sampling with temperature or top_k draws random numbers. Pass rng=key.")
@@ -84,17 +93,26 @@ def generate(
         key = check_key(rng, "rng")
     require_initialised(model)
 
-    end = end_token(model.eos_token_id, model.vocab_size)
-    prompts = (x.reshape(-1, x.shape[-1]) for x in (ids, real))
-    tokens = _loop(model, *prompts, key, float(temperature or 1), add_caches, steps, top_k, end)
-    if not is_traced(tokens) and (np.asarray(tokens) == _FAILED).any():
+    end = check_eos_token_id(model.eos_token_id, model.vocab_size)
+    is_batch = ids.ndim == 2
+    width = ids.shape[-1]
+    ids, real = ids.reshape(-1, width), real.reshape(-1, width)
+    temperature = float(temperature or 1)  # Greedy decoding ignores the temperature.
+    tokens = _generation_loop(model, ids, real, key, temperature, add_caches, steps, top_k, end)
+    if not is_traced(tokens) and (np.asarray(tokens) == _FAILED_TOKEN).any():
         raise FloatingPointError(
             "The logits held NaN or no finite best, so no token follows. Check the weights."
         )
-    return tokens if ids.ndim == 2 else tokens[0]  # type: ignore[no-any-return]
+    return tokens if is_batch else tokens[0]  # type: ignore[no-any-return]
 
 
-class _State(NamedTuple):
+class _LoopState(NamedTuple):
+    """What one step of generation passes to the next.
+
+    `buffers` holds the model's caches. `tokens` is the result so far, `(batch, steps)`. For each
+    row, `latest` is the newest token, and `done` is true once the row has ended or failed.
+    """
+
     step: jax.Array
     buffers: dict[str, jax.Array]
     tokens: jax.Array
@@ -103,7 +121,7 @@ class _State(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames=("add_caches", "steps", "top_k", "end"))
-def _loop(
+def _generation_loop(
     model: Any,
     ids: jax.Array,
     real: jax.Array,
@@ -114,40 +132,53 @@ def _loop(
     top_k: int | None,
     end: int | None,
 ) -> jax.Array:
-    def emit(state: _State, model: nn.Module, logits: jax.Array) -> _State:
+    """Run the prompts once to fill the caches, and then feed the model one token at a time.
+
+    `real` is false at the padding of `ids`, and `end` is the end token. A `key` of None chooses
+    greedily. Each token is written from its step to the end of its row, so the result is complete
+    whenever the loop stops. With 4 steps and an end token of 9, a row could be `[5, 5, 5, 5]` after
+    one step and `[5, 9, 9, 9]` after two, when that row is done.
+    """
+
+    def append_token(state: _LoopState, model: nn.Module, logits: jax.Array) -> _LoopState:
         step_key = None if key is None else jax.random.fold_in(key, state.step)
-        chosen = _choose(logits[:, -1], step_key, temperature, top_k)
+        chosen = _choose_tokens(logits[:, -1], step_key, temperature, top_k)
         latest = jnp.where(state.done, state.latest, chosen)
-        done = (latest == _FAILED) if end is None else (latest == _FAILED) | (latest == end)
-        # Written to the end of the row, which is then complete whenever the loop stops.
-        tokens = jnp.where(jnp.arange(steps)[None, :] >= state.step, latest[:, None], state.tokens)
-        return _State(state.step + 1, dict(model.named_buffers()), tokens, latest, done)
+        done = latest == _FAILED_TOKEN
+        if end is not None:
+            done |= latest == end
+        from_this_step = jnp.arange(steps)[None, :] >= state.step
+        tokens = jnp.where(from_this_step, latest[:, None], state.tokens)
+        return _LoopState(state.step + 1, dict(model.named_buffers()), tokens, latest, done)
 
-    def advance(state: _State) -> _State:
+    def advance(state: _LoopState) -> _LoopState:
         # Only the buffers go round the loop, so the weights are never copied.
-        return emit(state, *nn.Module.step(model.with_arrays(state.buffers), state.latest[:, None]))
+        with_caches = model.with_arrays(state.buffers)
+        stepped, logits = nn.Module.step(with_caches, state.latest[:, None])
+        return append_token(state, stepped, logits)
 
-    def unfinished(state: _State) -> jax.Array:
+    def unfinished(state: _LoopState) -> jax.Array:
         return (state.step < steps) & ~state.done.all()
 
     model = add_caches(model.eval(), ids.shape[1] + steps - 1)
     model, logits = nn.Module.step(model, ids, real)
-    blank = jnp.full((len(ids), steps), _FAILED, jnp.int32)
-    start = _State(jnp.int32(0), {}, blank, blank[:, 0], done=~real.any(-1))
-    return lax.while_loop(unfinished, advance, emit(start, model, logits)).tokens
+    blank = jnp.full((len(ids), steps), _FAILED_TOKEN, jnp.int32)
+    start = _LoopState(jnp.int32(0), {}, blank, blank[:, 0], done=~real.any(-1))
+    return lax.while_loop(unfinished, advance, append_token(start, model, logits)).tokens
 
 
-def _choose(
+def _choose_tokens(
     logits: jax.Array, key: jax.Array | None, temperature: jax.Array, top_k: int | None
 ) -> jax.Array:
+    """Pick a token for each row of logits: the likeliest, or with a `key` a random draw."""
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
     best = logits.max(-1, keepdims=True)
     usable = jnp.isfinite(best[:, 0]) & ~jnp.isnan(logits).any(-1)
     if key is None:
-        return jnp.where(usable, logits.argmax(-1), _FAILED).astype(jnp.int32)
+        return jnp.where(usable, logits.argmax(-1), _FAILED_TOKEN).astype(jnp.int32)
 
     def draw(logits: jax.Array) -> jax.Array:
-        # Measured from the best, so that no temperature is small enough to overflow.
+        # The best logit is subtracted first, so that a tiny temperature cannot overflow.
         return jax.random.categorical(
             key, jnp.where(logits < best, (logits - best) / temperature, 0)
         )
@@ -157,4 +188,4 @@ def _choose(
     else:
         likeliest, tokens = lax.top_k(logits, top_k)
         chosen = jnp.take_along_axis(tokens, draw(likeliest)[:, None], -1)[:, 0]
-    return jnp.where(usable, chosen, _FAILED).astype(jnp.int32)
+    return jnp.where(usable, chosen, _FAILED_TOKEN).astype(jnp.int32)

@@ -10,12 +10,14 @@ from pytreenet.checkpoint import read_shard_index
 
 Source = str | os.PathLike[str]
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_CONFIG_FILE = "config.json"
+_WEIGHTS_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 
 
-class Files:
+class ModelFiles:
     """A model's folder. From the Hub, the weights are fetched only when they are asked for."""
 
     def __init__(self, source: Source, revision: str | None) -> None:
@@ -30,35 +32,40 @@ class Files:
                 f"There is no folder {self.name!r}. Give a folder, or a Hub name as 'owner/model'."
             )
         if self.remote:
-            config = self._download(_CONFIG, revision)
+            config = self._download(_CONFIG_FILE, revision)
             if config is None:
-                raise FileNotFoundError(f"{self.name} has no {_CONFIG}. Choose a model that does.")
+                raise FileNotFoundError(
+                    f"{self.name} has no {_CONFIG_FILE}. Choose a model that does."
+                )
             self.folder = config.parent
         elif not self.folder.is_dir():
             raise NotADirectoryError(
-                f"{self.name} is a file. Give the folder that holds {_CONFIG} and {_WEIGHTS}."
+                f"{self.name} is a file. "
+                f"Give the folder that holds {_CONFIG_FILE} and {_WEIGHTS_FILE}."
             )
         elif revision is not None:
             raise ValueError(f"{self.name} is a folder, which has no revisions. Drop revision=.")
 
     def config(self) -> dict[str, Any]:
-        if not (self.folder / _CONFIG).is_file():
+        if not (self.folder / _CONFIG_FILE).is_file():
             raise FileNotFoundError(
-                f"{self.name} has no {_CONFIG}. For weights alone, use ptn.load(path, model)."
+                f"{self.name} has no {_CONFIG_FILE}. For weights alone, use ptn.load(path, model)."
             )
-        return _read_object(self.folder / _CONFIG)
+        return _read_json_object(self.folder / _CONFIG_FILE)
 
     def weights(self) -> Path:
-        """The folder, once it holds the safetensors file or files."""
-        # The Hub's cache names a folder after its commit, so these match the config.
+        """Return the folder with the safetensors files, after downloading them if need be."""
+        # The Hub's cache names each folder after its commit. Downloading from that commit keeps the
+        # weights consistent with the config.
         commit = self.folder.name
-        if self.remote and not self._download(_WEIGHTS, commit):
-            index = self._download(_INDEX, commit)
-            for shard in _shards(index) if index else ():
-                self._download(shard, commit)
-        if not any((self.folder / name).is_file() for name in (_WEIGHTS, _INDEX)):
+        if self.remote and not self._download(_WEIGHTS_FILE, commit):
+            index = self._download(_INDEX_FILE, commit)
+            if index is not None:
+                for shard in _shard_names(index):
+                    self._download(shard, commit)
+        if not any((self.folder / name).is_file() for name in (_WEIGHTS_FILE, _INDEX_FILE)):
             raise FileNotFoundError(
-                f"{self.name} has no {_WEIGHTS}, and pickled weights are never read. "
+                f"{self.name} has no {_WEIGHTS_FILE}, and pickled weights are never read. "
                 "Convert them in PyTorch with safetensors.torch.save_model."
             )
         return self.folder
@@ -93,7 +100,7 @@ class Files:
             ) from error
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_json_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
@@ -103,7 +110,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _shards(index: Path) -> list[str]:
+def _shard_names(index: Path) -> list[str]:
     """The files to download. An index from the Hub may name only safetensors files beside it."""
     names = sorted(map(str, read_shard_index(index)))
     for name in names:

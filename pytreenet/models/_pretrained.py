@@ -1,4 +1,4 @@
-"""`from_pretrained`: a config that is understood in full, then weights that fit exactly."""
+"""`from_pretrained`: builds a model from a config, and then loads weights that fit exactly."""
 
 import json
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from pytreenet import nn
 from pytreenet.checkpoint import load_published
-from pytreenet.models._hub import Files, Source
+from pytreenet.models._hub import ModelFiles, Source
 
 M = TypeVar("M", bound=nn.Module)
 
-# What transformers may write into any config, and which has no bearing on the logits: records,
-# labels, choices of output, and defaults for its own generation.
-_INERT = """
+# The transformers library may write these options into any config, and none affects the logits.
+# They are records, labels, choices of output, and defaults for that library's text generation.
+_IRRELEVANT_OPTIONS = """
     _* transformers_version dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss use_cache
     attn_implementation gradient_checkpointing chunk_size_feed_forward initializer_range
     id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class
@@ -28,18 +28,20 @@ class Config:
     """A config.json. Each option must be taken, required or ignored, or loading refuses it."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.options, self.unread = options, dict(options)
+        self.options = options
+        self.unread = dict(options)
 
     def take(self, name: str, default: Any) -> Any:
+        """Return an option or its default, and mark the option as read."""
         self.unread.pop(name, None)
         return self.options.get(name, default)
 
-    def present(self, *names: str) -> dict[str, Any]:
-        """Those of the options that are there, to pass on as keywords."""
+    def take_present(self, *names: str) -> dict[str, Any]:
+        """Take each of these options that the config has, to pass on as keyword arguments."""
         return {name: self.take(name, None) for name in names if name in self.options}
 
     def require(self, name: str, *implemented: Any) -> Any:
-        """An option that must have one of these values. If it is absent, it has the first."""
+        """Take an option that must have an `implemented` value. The first value is the default."""
         value = self.take(name, implemented[0])
         if value not in implemented:
             choices = " or ".join(map(json.dumps, implemented))
@@ -50,6 +52,7 @@ class Config:
         return value
 
     def ignore(self, globs: str) -> None:
+        """Mark as read every option that matches one of the space-separated `globs`."""
         for name in list(self.unread):
             if any(fnmatchcase(name, glob) for glob in globs.split()):
                 del self.unread[name]
@@ -65,10 +68,11 @@ class Config:
         self.require("pruned_heads", {}, None)
         self.require("add_cross_attention", False)
         self.require("is_encoder_decoder", False)
-        self.ignore(_INERT)
+        self.ignore(_IRRELEVANT_OPTIONS)
 
-    def refuse_the_rest(self) -> None:
-        if unknown := [name for name, value in self.unread.items() if value is not None]:
+    def refuse_unread(self) -> None:
+        unknown = [name for name, value in self.unread.items() if value is not None]
+        if unknown:
             raise NotImplementedError(
                 f"its config has options that are not implemented: {', '.join(unknown)}. "
                 "If they leave the output as it is, remove them in a copy of the folder."
@@ -79,16 +83,21 @@ def load(
     cls: type[M],
     source: Source,
     revision: str | None,
-    arguments: Callable[[Config], dict[str, Any]],
+    read_arguments: Callable[[Config], dict[str, Any]],
     rename: Callable[[str], str | None] | None = None,
     is_transposed: Callable[[str], Any] | None = None,
 ) -> M:
-    """Build `cls` from its config's `arguments`, and load its weights as `load_published` does."""
-    files = Files(source, revision)
-    config, failure = Config(files.config()), f"{cls.__name__} cannot load {files.name}"
+    """Construct `cls` from a published config, load its weights, and return it in eval mode.
+
+    `read_arguments` turns the config into the constructor's keyword arguments. `rename` and
+    `is_transposed` go to `load_published`.
+    """
+    files = ModelFiles(source, revision)
+    config = Config(files.config())
+    failure = f"{cls.__name__} cannot load {files.name}"
     try:
-        keywords = arguments(config)
-        config.refuse_the_rest()
+        keywords = read_arguments(config)
+        config.refuse_unread()
         model = cls(**keywords)
     except NotImplementedError as error:
         raise NotImplementedError(f"{failure}: {error}") from None

@@ -10,17 +10,17 @@ from pytreenet._base import is_traced
 from pytreenet.extend import check_indices
 
 # Prompts are padded to a multiple of this, so that nearby lengths share one compiled loop.
-_BUCKET = 16
+_LENGTH_MULTIPLE = 16
 
 
 def as_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
-    """An `attention_mask` for ids of this shape, true at the real tokens."""
+    """Check an `attention_mask` for ids of this shape. The result is true at the real tokens."""
     if mask is None:
         return jnp.ones(shape, bool)
-    return jnp.asarray(_checked_mask(mask, shape))
+    return jnp.asarray(_check_mask(mask, shape))
 
 
-def _checked_mask(mask: Any, shape: tuple[int, ...]) -> Any:
+def _check_mask(mask: Any, shape: tuple[int, ...]) -> Any:
     mask = mask if is_traced(mask) else np.asarray(mask)
     if mask.shape != shape:
         raise ValueError(f"Expected an attention_mask of the ids' shape {shape}, got {mask.shape}.")
@@ -29,14 +29,19 @@ def _checked_mask(mask: Any, shape: tuple[int, ...]) -> Any:
     return mask != 0
 
 
-def _stacked(rows: Any) -> tuple[Any, Any]:
-    """An array, from one or from a list of rows of any lengths, and where it was not padded."""
+def _stack_rows(rows: Any) -> tuple[Any, Any]:
+    """Turn an array, or a list of rows of any lengths, into an array and a mask of given entries.
+
+    For example, `[[3, 1], [4]]` gives `[[3, 1], [4, 0]]` and `[[True, True], [True, False]]`.
+    """
     if any(map(is_traced, jax.tree.leaves(rows))):
         rows = jnp.asarray(rows)
     elif isinstance(rows, list | tuple) and rows and all(np.ndim(row) == 1 for row in rows):
         lengths = np.array([len(row) for row in rows])
         filled = np.arange(lengths.max())[None, :] < lengths[:, None]
-        values = np.concatenate([np.asarray(row) for row in rows if len(row)] or [np.zeros(0)])
+        # Empty rows are left out, because NumPy would make them floats.
+        non_empty = [np.asarray(row) for row in rows if len(row)]
+        values = np.concatenate(non_empty) if non_empty else np.zeros(0)
         padded = np.zeros(filled.shape, values.dtype)
         padded[filled] = values
         return padded, filled
@@ -45,11 +50,21 @@ def _stacked(rows: Any) -> tuple[Any, Any]:
     return rows, np.ones(rows.shape, bool)
 
 
-def batch_of(
+def pad_prompts(
     input_ids: Any, attention_mask: Any, vocab_size: int, context: int
 ) -> tuple[Any, Any, int]:
-    """Ids padded on the left, their mask, and the most tokens that a prompt may have."""
-    ids, real = _stacked(input_ids)
+    """Return the ids padded on the left, a mask of the real tokens, and the longest length.
+
+    For example, `[[3, 1, 4], [1, 5]]` with a `context` of 4 gives a longest length of 3 and:
+
+        ids          mask
+        0 3 1 4      0 1 1 1
+        0 0 1 5      0 0 1 1
+
+    The width is rounded up to a multiple of `_LENGTH_MULTIPLE`, but not beyond `context`. If the
+    mask is traced, the longest length is taken to be the width of `input_ids`.
+    """
+    ids, real = _stack_rows(input_ids)
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(
             f"Expected integer token ids, got {ids.dtype}. Pass tokenizer(text)['input_ids']."
@@ -57,20 +72,25 @@ def batch_of(
     if ids.ndim not in (1, 2):
         raise ValueError(f"Expected prompts of shape (batch, time) or (time,), got {ids.shape}.")
     if attention_mask is not None:
-        mask, filled = _stacked(attention_mask)
-        mask = _checked_mask(mask, ids.shape)
+        mask, filled = _stack_rows(attention_mask)
+        mask = _check_mask(mask, ids.shape)
         if not np.array_equal(filled, real):
             raise ValueError("Each row of attention_mask must be as long as its prompt.")
         real = mask
-    if not ids.size or not (is_traced(real) or real.any(-1).all()):
+    if ids.size == 0 or (not is_traced(real) and not real.any(-1).all()):
         raise ValueError("A prompt is empty. To start from nothing, give [model.eos_token_id].")
 
+    # Concrete prompts are padded in NumPy, so that a new length compiles nothing here.
     xp: Any = jnp if is_traced(ids) or is_traced(real) else np
     ids = xp.where(real, ids, 0)
     if xp is np:
         check_indices(ids, "id", vocab_size)
     longest = ids.shape[-1] if is_traced(real) else int(real.sum(-1).max())
+    # A stable sort of the mask moves the padding to the left and keeps the tokens in order.
     order = xp.argsort(real, axis=-1, stable=True)[..., -longest:]
-    padding = [(0, 0)] * (ids.ndim - 1) + [(min(-longest % _BUCKET, max(context - longest, 0)), 0)]
-    ids, real = (xp.pad(xp.take_along_axis(x, order, -1), padding) for x in (ids, real))
+    to_next_multiple = -longest % _LENGTH_MULTIPLE
+    room = max(context - longest, 0)
+    padding = [(0, 0)] * (ids.ndim - 1) + [(min(to_next_multiple, room), 0)]
+    ids = xp.pad(xp.take_along_axis(ids, order, -1), padding)
+    real = xp.pad(xp.take_along_axis(real, order, -1), padding)
     return ids.astype(np.int32), real, longest

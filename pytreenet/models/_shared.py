@@ -12,7 +12,7 @@ from pytreenet.nn import functional as F
 
 
 def as_images(images: Any) -> jax.Array:
-    """Refuses raw pixels, which the first convolution would take and answer with nonsense."""
+    """Return float images. Integer pixels are refused, because they have not been normalised."""
     x = as_array(images, "The images")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"Expected float images, got {x.dtype}. Use (pixels / 255 - mean) / std.")
@@ -25,13 +25,13 @@ def require_heads(width: int, heads: int, width_name: str, heads_name: str) -> N
 
 
 class MultiHead(nn.Module):
-    """The base of an attention layer, which adds the projections."""
+    """The base of an attention layer. A subclass adds the projections."""
 
     def __init__(self, num_heads: int, dropout: float) -> None:
         self.num_heads, self.dropout = num_heads, dropout
 
     def split(self, x: jax.Array) -> jax.Array:
-        """From `(..., time, width)` to `(..., heads, time, width / heads)`."""
+        """Reshape `(..., time, width)` to `(..., heads, time, width / heads)`."""
         shape = *x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads
         heads: jax.Array = divisible(x, self.num_heads).reshape(shape)
         return heads.swapaxes(-2, -3)

@@ -99,7 +99,7 @@ class GPT2(nn.Module):
         out_scale = 1 / math.sqrt(2 * check_int(n_layer, "n_layer"))
         vocab_size = check_int(vocab_size, "vocab_size")
         self.n_positions = check_int(n_positions, "n_positions")
-        self.eos_token_id = _generation.end_token(eos_token_id, vocab_size)
+        self.eos_token_id = _generation.check_eos_token_id(eos_token_id, vocab_size)
 
         def block() -> Block:
             attn = Attention(n_embd, n_head, attn_pdrop, out_scale)
@@ -121,7 +121,7 @@ class GPT2(nn.Module):
         return self.wte.num_embeddings
 
     def forward(self, input_ids: Any, attention_mask: Any = None) -> Any:
-        """`attention_mask` is 0 at padding, which no token sees and which takes no position."""
+        """`attention_mask` is 0 at padding, which takes no position and which no token sees."""
         x = self.wte(input_ids)
         if x.ndim < 2 or not 0 < x.shape[-2] <= self.n_positions:
             raise ValueError(
@@ -129,6 +129,8 @@ class GPT2(nn.Module):
                 f"{self.n_positions}, got {x.shape[:-1]}."
             )
         real = as_mask(attention_mask, x.shape[:-1])
+        # A slot is an index into the keys, padding included. With caches, the new tokens take the
+        # slots after the tokens of earlier calls.
         slots = jnp.arange(x.shape[-2])
         if self.mask_cache is not None:
             slots += self.mask_cache.length
@@ -136,11 +138,13 @@ class GPT2(nn.Module):
         causal = jnp.arange(real.shape[-1])[None, :] <= slots[:, None]
         visible = real[..., None, :] & jnp.expand_dims(causal, range(real.ndim - 1))
 
-        x = self.drop(x + self.wpe(jnp.maximum(visible.sum(-1) - 1, 0)))
+        # A token's position is the number of real tokens before it.
+        positions = jnp.maximum(visible.sum(-1) - 1, 0)
+        x = self.drop(x + self.wpe(positions))
         for block in self.h:
             x = block(x, visible[..., None, :, :])
         if self.mask_cache is not None:
-            x = x[..., -1:, :]  # generation needs no logits for the rest of the prompt
+            x = x[..., -1:, :]  # Generation needs the logits of the last token only.
         return self.lm_head(self.ln_f(x))
 
     def generate(
@@ -159,8 +163,9 @@ class GPT2(nn.Module):
         `attention_mask` marks, or one prompt, which gives `(max_new_tokens,)`. A row that reaches
         `self.eos_token_id` repeats it from there on. Dropout is off in either mode.
 
-        Without `rng`, or at temperature 0, each token is the likeliest. With it, each is drawn
-        from `softmax(logits / temperature)`, 1 by default, over the `top_k` likeliest or all.
+        Without `rng`, or at temperature 0, each token is the likeliest. With `rng`, each token is
+        drawn from `softmax(logits / temperature)`, where the temperature is 1 by default. `top_k`
+        limits the draw to that many of the likeliest tokens.
         """
         return _generation.generate(
             self, _add_caches, input_ids, attention_mask, max_new_tokens, temperature, top_k, rng
@@ -170,11 +175,18 @@ class GPT2(nn.Module):
     def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
         """A language model such as "distilbert/distilgpt2", or its folder, in eval mode."""
         return _pretrained.load(
-            cls, source, revision, _arguments, _our_name, _STORED_IN_OUT.fullmatch
+            cls,
+            source,
+            revision,
+            _arguments_from_config,
+            _rename_stored_array,
+            _STORED_TRANSPOSED.fullmatch,
         )
 
 
 def _add_caches(model: GPT2, capacity: int) -> GPT2:
+    """Return a copy of `model` with empty caches for `capacity` tokens."""
+
     def add(module: nn.Module) -> None:
         if isinstance(module, Attention):
             module.key_cache, module.value_cache = Cache(capacity, -2), Cache(capacity, -2)
@@ -182,15 +194,16 @@ def _add_caches(model: GPT2, capacity: int) -> GPT2:
     return model.apply(add).replace(mask_cache=Cache(capacity, -1))
 
 
-def _arguments(config: _pretrained.Config) -> dict[str, Any]:
+def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     config.require_transformers("gpt2", "GPT2LMHeadModel")
     config.require("activation_function", "gelu_new", "gelu_pytorch_tanh")
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("n_special", 0)
-    # Scores are always float32 here. The rest are obsolete, or for other heads.
+    # Attention scores are always float32 here, so `reorder_and_upcast_attn` changes nothing. The
+    # other options are obsolete, or belong to other heads.
     config.ignore("reorder_and_upcast_attn n_ctx predict_special_tokens summary_*")
-    arguments = config.present(
+    arguments = config.take_present(
         "vocab_size",
         "n_positions",
         "n_embd",
@@ -203,16 +216,19 @@ def _arguments(config: _pretrained.Config) -> dict[str, Any]:
         "layer_norm_epsilon",
         "tie_word_embeddings",
     )
-    # A config with a smaller vocabulary often keeps GPT-2's own end token, which then never comes.
+    # A config with a smaller vocabulary often keeps GPT-2's end token, which the model cannot emit.
     end = config.take("eos_token_id", 50256)
     unreachable = isinstance(end, int) and end >= arguments.get("vocab_size", 50257)
     return arguments | {"eos_token_id": None if unreachable else end}
 
 
+# Published files may hold each layer's causal mask, which this model computes instead.
 _STORED_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
-_STORED_IN_OUT = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
+# Published files store these weights as (in, out), and `nn.Linear` needs (out, in).
+_STORED_TRANSPOSED = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
 
 
-def _our_name(name: str) -> str | None:
+def _rename_stored_array(name: str) -> str | None:
+    """Our name for an array in a published file, or None to skip the array."""
     name = name.removeprefix("transformer.")
     return None if _STORED_MASK.fullmatch(name) else name

@@ -39,7 +39,10 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    """A 3x3 convolution, which takes the stride, at a quarter of the width between two 1x1."""
+    """A 1x1, a 3x3 and a 1x1 convolution, added to the input.
+
+    The 3x3 convolution has a quarter of the output channels, and takes the stride.
+    """
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         width = outputs // 4
@@ -57,7 +60,7 @@ class Bottleneck(nn.Module):
         return F.relu(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
-# For each depth: the block, the first stage's output channels, and the blocks in each stage.
+# Each depth has a kind of block, the first stage's output channels, and each stage's block count.
 _DESIGNS = {
     18: (BasicBlock, 64, (2, 2, 2, 2)),
     34: (BasicBlock, 64, (3, 4, 6, 3)),
@@ -103,10 +106,10 @@ class ResNet(nn.Module):
     @classmethod
     def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
         """A model in timm's format, such as "timm/resnet18.a1_in1k" or a folder, in eval mode."""
-        return _pretrained.load(cls, source, revision, _arguments)
+        return _pretrained.load(cls, source, revision, _arguments_from_config)
 
 
-def _arguments(config: _pretrained.Config) -> dict[str, Any]:
+def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     if "architecture" not in config.options:
         raise NotImplementedError(
             "its config is not in timm's format. Choose a model such as timm/resnet50.a1_in1k."
@@ -117,4 +120,4 @@ def _arguments(config: _pretrained.Config) -> dict[str, Any]:
     config.require("model_args", {}, None)
     # pretrained_cfg says how to prepare the images, which is the caller's part.
     config.ignore("pretrained_cfg num_features label_names label_descriptions")
-    return {"depth": depth, **config.present("num_classes")}
+    return {"depth": depth, **config.take_present("num_classes")}

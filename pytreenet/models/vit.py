@@ -15,11 +15,11 @@ from pytreenet.models._hub import Source
 from pytreenet.models._shared import MultiHead, as_images, require_heads
 from pytreenet.nn import functional as F
 
-_SMALL = truncated_normal(0.02)
+_SMALL_NORMAL = truncated_normal(0.02)
 
 
 def _linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias, weight_init=_SMALL, bias_init=zeros)
+    return nn.Linear(inputs, outputs, bias, weight_init=_SMALL_NORMAL, bias_init=zeros)
 
 
 class Attention(MultiHead):
@@ -86,8 +86,9 @@ class ViT(nn.Module):
         )
         self.image_size = check_sizes(image_size, "image_size", 2)
         patch = check_sizes(patch_size, "patch_size", 2)
-        (rows, below), (columns, beside) = map(divmod, self.image_size, patch)
-        if below or beside:
+        rows, spare_height = divmod(self.image_size[0], patch[0])
+        columns, spare_width = divmod(self.image_size[1], patch[1])
+        if spare_height or spare_width:
             raise ValueError(
                 f"image_size, {image_size}, must be a multiple of patch_size, {patch_size}."
             )
@@ -96,10 +97,17 @@ class ViT(nn.Module):
             attn = Attention(hidden_size, num_attention_heads, attn_dropout, qkv_bias)
             return Block(attn, hidden_size, intermediate_size, hidden_dropout_prob, layer_norm_eps)
 
-        self.cls_token = nn.Parameter(shape=(1, 1, hidden_size), init=_SMALL)
-        self.pos_embed = nn.Parameter(shape=(1, 1 + rows * columns, hidden_size), init=_SMALL)
+        self.cls_token = nn.Parameter(shape=(1, 1, hidden_size), init=_SMALL_NORMAL)
+        self.pos_embed = nn.Parameter(
+            shape=(1, 1 + rows * columns, hidden_size), init=_SMALL_NORMAL
+        )
         self.patch_embed = nn.Conv2d(
-            num_channels, hidden_size, patch, stride=patch, weight_init=_SMALL, bias_init=zeros
+            num_channels,
+            hidden_size,
+            patch,
+            stride=patch,
+            weight_init=_SMALL_NORMAL,
+            bias_init=zeros,
         )
         self.drop = nn.Dropout(hidden_dropout_prob)
         depth = check_int(num_hidden_layers, "num_hidden_layers")
@@ -115,9 +123,10 @@ class ViT(nn.Module):
                 f"Expected images of shape (..., channels, {height}, {width}), got {x.shape}. "
                 "Resize them, with the channels first."
             )
+        # The grid `(..., hidden, rows, columns)` becomes a sequence `(..., patches, hidden)`.
         patches = jax.lax.collapse(self.patch_embed(x), x.ndim - 2).swapaxes(-1, -2)
-        first = jnp.broadcast_to(self.cls_token[0], patches[..., :1, :].shape)
-        x = jnp.concatenate([sharded_like(first, patches), patches], axis=-2)
+        cls_token = jnp.broadcast_to(self.cls_token[0], patches[..., :1, :].shape)
+        x = jnp.concatenate([sharded_like(cls_token, patches), patches], axis=-2)
         positions = sharded_like(jnp.broadcast_to(self.pos_embed[0], x.shape), x)
         x = self.blocks(self.drop(x + positions))
         return self.head(self.norm(x[..., 0, :]))
@@ -125,18 +134,17 @@ class ViT(nn.Module):
     @classmethod
     def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
         """A classifier such as "google/vit-base-patch16-224", or its folder, in eval mode."""
-        return _pretrained.load(cls, source, revision, _arguments, _our_name)
+        return _pretrained.load(cls, source, revision, _arguments_from_config, _rename_stored_array)
 
 
-def _arguments(config: _pretrained.Config) -> dict[str, Any]:
+def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     config.require_transformers("vit", "ViTForImageClassification")
     config.require("hidden_act", "gelu")
-    config.ignore("encoder_stride pooler_* tie_word_embeddings")  # for other heads
+    config.ignore("encoder_stride pooler_* tie_word_embeddings")  # Other heads use these.
     labels = config.take("id2label", None)
-    # transformers leaves the labels out when there are two.
-    return {
-        "num_classes": len(labels) if labels else config.take("num_labels", 2)
-    } | config.present(
+    # The transformers library leaves the labels out when there are two classes.
+    num_classes = len(labels) if labels else config.take("num_labels", 2)
+    arguments = config.take_present(
         "image_size",
         "patch_size",
         "num_channels",
@@ -149,10 +157,11 @@ def _arguments(config: _pretrained.Config) -> dict[str, Any]:
         "layer_norm_eps",
         "qkv_bias",
     )
+    return {"num_classes": num_classes, **arguments}
 
 
-# From transformers' names to ours, applied in this order.
-_NAMES = {
+# These patterns turn the names of the transformers library into ours. They apply in this order.
+_RENAMES = {
     r"^vit\.embeddings\.cls_token": "cls_token",
     r"^vit\.embeddings\.position_embeddings": "pos_embed",
     r"^vit\.embeddings\.patch_embeddings\.projection": "patch_embed",
@@ -168,7 +177,7 @@ _NAMES = {
 }
 
 
-def _our_name(name: str) -> str:
-    for theirs, ours in _NAMES.items():
+def _rename_stored_array(name: str) -> str:
+    for theirs, ours in _RENAMES.items():
         name = re.sub(theirs, ours, name)
     return name

@@ -1,4 +1,4 @@
-"""Checks for the options of the image layers, norms and activations."""
+"""Helpers for the options of layers: checking an axis, `inplace=`, and printing."""
 
 import functools
 import inspect
@@ -10,30 +10,40 @@ from pytreenet._base import warn_if_discarded
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def axis_index(dim: Any, argument: str = "dim") -> int:
-    """An axis, counted from either end."""
+def check_axis(dim: Any, argument: str = "dim") -> int:
+    """Return `dim` as an int. A negative axis, which counts from the end, stays negative."""
     if isinstance(dim, bool) or not hasattr(dim, "__index__"):
         raise TypeError(f"{argument} must be an int, not {dim!r}. The last axis is -1.")
     return int(dim)
 
 
-def axis_of(shape: Sequence[int], dim: Any, argument: str = "dim") -> int:
-    """`dim` as a non-negative axis of an array of this shape."""
-    axis = axis_index(dim, argument)
+def resolve_axis(shape: Sequence[int], dim: Any, argument: str = "dim") -> int:
+    """Return `dim` as a non-negative axis of an array of this shape."""
+    axis = check_axis(dim, argument)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{argument}={dim} is out of range for an input of shape {tuple(shape)}.")
     return axis % len(shape)
 
 
-def never_in_place(function: F) -> F:
-    """Warn about `F.relu(x, inplace=True)` as a bare statement, which here would do nothing."""
+def changed_options(layer: Any, **defaults: Any) -> list[str]:
+    """For `extra_repr`, "name=value" for each of the layer's options that is not at its default."""
+    shown = []
+    for name, default in defaults.items():
+        value = getattr(layer, name)
+        if value != default:
+            shown.append(f"{name}={value}")
+    return shown
 
-    position = [*inspect.signature(function).parameters].index("inplace")
+
+def warns_about_inplace(function: F) -> F:
+    """Warn about `F.relu(x, inplace=True)` as a bare statement, which here would do nothing."""
+    position = list(inspect.signature(function).parameters).index("inplace")
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if kwargs.get("inplace") or any(args[position : position + 1]):
+        inplace = args[position] if len(args) > position else kwargs.get("inplace")
+        if inplace:
             warn_if_discarded(function.__name__, "x", "F")
         return result
 

@@ -15,6 +15,14 @@ def require_rank(array: Any, rank: int, name: str) -> None:
         raise ValueError(f"Expected {name} with {rank} axes, got shape {array.shape}. {fix}")
 
 
-def exempt(x: jax.Array) -> jax.Array:
-    """Under `autocast`, `x` in float32, so that a softmax or a norm does not round its result."""
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether an array of `shape` broadcasts to `target` without making `target` any larger."""
+    if len(shape) > len(target):
+        return False
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return all(size in (1, target_size) for size, target_size in sizes)
+
+
+def float32_under_autocast(x: jax.Array) -> jax.Array:
+    """Widen `x` to float32 under `autocast`, so that a softmax or a norm keeps its precision."""
     return x if autocast_dtype() is None else widened(x)

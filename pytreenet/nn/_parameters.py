@@ -11,18 +11,18 @@ import jax.numpy as jnp
 
 from pytreenet.extend import Undrawn, complete_parameter
 
-# A function of (key, shape, dtype), as those in `jax.nn.initializers` are.
+# An initialiser is a function of (key, shape, dtype), like those in `jax.nn.initializers`.
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
 
-def complete(array: Any, shape: Sequence[int], fan_in: int) -> Any:
-    """`complete_parameter`, where the default initialiser depends on the fan-in."""
+def complete_with_fan_in(array: Any, shape: Sequence[int], fan_in: int) -> Any:
+    """Give a lazy parameter its shape. If its initialiser is the default, also set the fan-in."""
     has_default = isinstance(array, Undrawn) and array.init is _fan_in_unknown
     return complete_parameter(array, shape, fan_in_uniform(fan_in) if has_default else None)
 
 
 def uniform(bound: float) -> Initializer:
-    """Uniform within plus and minus `bound`. Unlike a closure, it can be pickled."""
+    """An initialiser that is uniform from `-bound` to `bound` and that can be pickled."""
     return functools.partial(_uniform, bound)
 
 
@@ -30,13 +30,16 @@ def _uniform(bound: float, key: jax.Array, shape: tuple[int, ...], dtype: Any) -
     if jnp.issubdtype(dtype, jnp.complexfloating):
         real, imaginary = _uniform(bound, key, (2, *shape), jnp.finfo(dtype).dtype)
         return jax.lax.complex(real, imaginary)
-    # Drawn in at least 32 bits: a 16-bit draw has few distinct values and a visible bias.
-    wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
-    return jax.random.uniform(key, shape, wide, -bound, bound).astype(dtype)
+    # The draw has at least 32 bits, because a 16-bit draw has few distinct values and is biased.
+    draw_dtype = jnp.float64 if dtype == jnp.float64 else jnp.float32
+    return jax.random.uniform(key, shape, draw_dtype, -bound, bound).astype(dtype)
 
 
 def fan_in_uniform(fan_in: int | None) -> Initializer:
-    """PyTorch's default for linear and conv layers. With None, `complete` supplies the fan-in."""
+    """The default initialiser of linear and conv layers: uniform within `1 / sqrt(fan_in)`.
+
+    A lazy layer passes None and gets a placeholder, which `complete_with_fan_in` replaces.
+    """
     if fan_in is None:
         return _fan_in_unknown
     return uniform(1 / math.sqrt(fan_in) if fan_in else 0.0)
@@ -46,13 +49,13 @@ def _fan_in_unknown(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.A
     raise RuntimeError("This layer's input size is unknown. Use model.init(key, example_input).")
 
 
-def choose(
+def choose_initializer(
     custom: Any, default: Initializer, argument: str, axes: tuple[int, int] | None = None
 ) -> Initializer:
-    """The user's initialiser, or else the default. For a weight, `axes` is its (in, out) axes.
+    """Return the user's initialiser, or else the default. `axes` is a weight's (in, out) axes.
 
-    JAX's initialisers take a weight to be `(*kernel, in, out)` unless told otherwise, so on
-    PyTorch's layout `he_normal()` would scale by the wrong fan. Those draw in their own layout.
+    JAX's initialisers assume that a weight is `(*kernel, in, out)`, so on PyTorch's layout
+    `he_normal()` would scale by the wrong fan. Such an initialiser is wrapped in `_in_jax_layout`.
     """
     if custom is None:
         return default
@@ -67,16 +70,22 @@ def choose(
 
 
 def _assumes_jax_layout(init: Any) -> bool:
+    """Whether `init` is one of JAX's initialisers and has its default input and output axes."""
     if not inspect.isfunction(init) or not init.__module__.startswith("jax."):
         return False
     options = inspect.getclosurevars(init).nonlocals
-    fans = options.get("in_axis"), options.get("out_axis")
-    return fans == (-2, -1) or options.get("column_axis") == -1
+    fan_axes = options.get("in_axis"), options.get("out_axis")
+    return fan_axes == (-2, -1) or options.get("column_axis") == -1
 
 
 def _in_jax_layout(
     init: Initializer, axes: tuple[int, int], key: jax.Array, shape: tuple[int, ...], dtype: Any
 ) -> jax.Array:
+    """Draw a weight as `(*kernel, in, out)`, and then move its last two axes to `axes`.
+
+    For example, the weight of `Conv2d(3, 8, 5)` is `(8, 3, 5, 5)` with `axes=(1, 0)`. It is drawn
+    as `(5, 5, 3, 8)`.
+    """
     kernel = [size for axis, size in enumerate(shape) if axis not in axes]
     drawn = init(key, (*kernel, shape[axes[0]], shape[axes[1]]), dtype)
     return jnp.moveaxis(drawn, (-2, -1), axes)

@@ -1,6 +1,6 @@
-"""From the weights and input of a recurrent layer to its arithmetic, in `kernels/recurrent.py`.
+"""Prepares a recurrent layer's weights and input for the arithmetic in `kernels/recurrent.py`.
 
-Autocast and sharding are handled here.
+This file handles autocast and sharding.
 """
 
 import functools
@@ -15,11 +15,11 @@ from pytreenet.extend import cast_operands
 from pytreenet.kernels import Inputs, State, cell, recur
 from pytreenet.nn.linear import linear
 
-GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
+GATE_COUNTS = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 
 
 class Weights(NamedTuple):
-    """One direction of one layer, under PyTorch's names and in its order."""
+    """The weights of one direction of one layer, under PyTorch's names and in PyTorch's order."""
 
     weight_ih: jax.Array
     weight_hh: jax.Array
@@ -29,15 +29,15 @@ class Weights(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="mode")
-def advance(mode: str, weights: Weights, x: jax.Array, state: State | None) -> State:
-    """The state after one step on `x`, `(batch, features)`. None starts from zeros."""
-    weight, inputs = _prepare(mode, weights, x, state)
+def run_cell(mode: str, weights: Weights, x: jax.Array, state: State | None) -> State:
+    """Return the state after one step on `x`, `(batch, features)`. A state of None is zeros."""
+    weight, inputs = _kernel_inputs(mode, weights, x, state)
     return cell(mode, weight.T, inputs)
 
 
-# Jitted, or each call outside jit would compile its loop afresh.
+# Without this jit, every eager call would compile the loop again.
 @functools.partial(jax.jit, static_argnames=("mode", "reverse"))
-def unroll(
+def run_sequence(
     mode: str,
     weights: Weights,
     x: jax.Array,
@@ -49,16 +49,23 @@ def unroll(
 
     Where `running`, `(time, batch, 1)`, is false, the state is kept and the output is zero.
     """
-    weight, inputs = _prepare(mode, weights, x, state)
+    weight, inputs = _kernel_inputs(mode, weights, x, state)
     return recur(mode, weight, inputs, running, reverse)
 
 
-def _prepare(
+def _kernel_inputs(
     mode: str, weights: Weights, x: jax.Array, state: State | None
 ) -> tuple[jax.Array, Inputs]:
     # Weights that are split over devices are gathered once, and not at every step.
+    """Project the input for all steps at once, and make the initial state.
+
+    A kernel computes the gates as `drive + h @ weight_hh.T`. For an RNN or an LSTM, `drive` is the
+    projected input plus both biases. A GRU's reset gate scales only the term that comes from the
+    state, so there `drive` is only `bias_hh`, and the projected input goes in `bypass`.
+    """
+    # Sharded weights are gathered once here, and not at every step.
     weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = map(gathered, weights)
-    if mode == "GRU":  # the reset gate scales the state's share alone, so the two stay apart
+    if mode == "GRU":
         bypass = linear(x, weight_ih, bias_ih)
         drive = _zeros_like(bypass)
         if bias_hh is not None:
@@ -67,18 +74,23 @@ def _prepare(
         bias = None if bias_ih is None or bias_hh is None else bias_ih + bias_hh
         drive, bypass = linear(x, weight_ih, bias), None
 
-    # Under autocast only the products narrow: rounding the state would compound over time.
-    dtype = jnp.result_type(x, weight_hh, *(state or ()))
-    sizes = (weight_hh.shape[1], len(weight_hh) // 4)[: 2 if mode == "LSTM" else 1]
-    # Cut from the drive, so that a carry is sharded like the batch from the first step on.
-    first = drive[0] if drive.ndim == 3 else drive
-    start = tuple(_zeros_like(first[:, :size]).astype(dtype) for size in sizes)
+    # Autocast narrows only the products, because rounding the state would compound over time.
+    state_dtype = jnp.result_type(x, weight_hh, *(state or ()))
+    state_sizes = [weight_hh.shape[1]]
+    if mode == "LSTM":
+        state_sizes.append(len(weight_hh) // GATE_COUNTS["LSTM"])  # This is the size of `c`.
+    # The zeros are made from a slice of `drive`, so that the state is sharded like the batch.
+    first_step = drive[0] if drive.ndim == 3 else drive
+    initial = tuple(_zeros_like(first_step[:, :size]).astype(state_dtype) for size in state_sizes)
     if state is not None:
-        start = tuple(zeros + given for zeros, given in zip(start, state, strict=True))
-    _, weight_hh, weight_hr = cast_operands(start[0], weight_hh, weight_hr)
-    return weight_hh, Inputs(widened(drive), bypass, weight_hr, start)
+        initial = tuple(zeros + given for zeros, given in zip(initial, state, strict=True))
+    _, weight_hh, weight_hr = cast_operands(initial[0], weight_hh, weight_hr)
+    return weight_hh, Inputs(widened(drive), bypass, weight_hr, initial)
 
 
 def _zeros_like(x: jax.Array) -> jax.Array:
-    """Outside `jax.set_mesh`, `jnp.zeros_like` drops an Explicit sharding on JAX 0.12."""
+    """Zeros with the shape, dtype and sharding of `x`.
+
+    On JAX 0.12, `jnp.zeros_like` drops an Explicit sharding outside `jax.set_mesh`.
+    """
     return jnp.where(False, lax.stop_gradient(x), 0)

@@ -19,135 +19,138 @@ from pytreenet.extend import (
     declare_parameter,
 )
 from pytreenet.kernels import activate
-from pytreenet.nn._arguments import axis_index, axis_of, never_in_place
-from pytreenet.nn._inputs import exempt, require_rank
-from pytreenet.nn._spatial import floating, wrong_channels
+from pytreenet.nn._arguments import check_axis, resolve_axis, warns_about_inplace
+from pytreenet.nn._inputs import float32_under_autocast, require_rank
+from pytreenet.nn._spatial import as_floating, wrong_channels_error
 
 
-def _floats(input: Any, dtype: Any = None) -> jax.Array:
+def _as_float_array(input: Any, dtype: Any = None) -> jax.Array:
     x = as_array(input)
-    return floating(x) if dtype is None else x.astype(check_floating_dtype(dtype, "dtype="))
+    return as_floating(x) if dtype is None else x.astype(check_floating_dtype(dtype, "dtype="))
 
 
-@never_in_place
+@warns_about_inplace
 def relu(input: Any, inplace: bool = False) -> jax.Array:
     """`max(x, 0)`."""
     return activate("relu", as_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def relu6(input: Any, inplace: bool = False) -> jax.Array:
     """`min(max(x, 0), 6)`."""
     return jax.nn.relu6(as_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> jax.Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    x = _floats(input)
+    x = _as_float_array(input)
     return jnp.where(x > 0, x, negative_slope * x)
 
 
 def prelu(input: Any, weight: Any) -> jax.Array:
     """`leaky_relu` with one slope, or one for each channel (axis 1)."""
-    x, slope = _floats(input), jnp.atleast_1d(as_array(weight, "The weight"))
+    x, slope = _as_float_array(input), jnp.atleast_1d(as_array(weight, "The weight"))
     require_rank(slope, 1, "a weight")
     if slope.size != 1 and x.shape[1:2] != slope.shape:
-        raise wrong_channels(x, 1, slope.size, f"(N, {slope.size}, ...)")
-    slope = gathered(slope).reshape([slope.size if axis == 1 else 1 for axis in range(x.ndim)])
+        raise wrong_channels_error(x, 1, slope.size, f"(N, {slope.size}, ...)")
+    along_channels = [slope.size if axis == 1 else 1 for axis in range(x.ndim)]
+    slope = gathered(slope).reshape(along_channels)
     return jnp.where(x > 0, x, (slope * x).astype(x.dtype))
 
 
-@never_in_place
+@warns_about_inplace
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return jax.nn.elu(_floats(input), alpha)
+    return jax.nn.elu(_as_float_array(input), alpha)
 
 
-@never_in_place
+@warns_about_inplace
 def selu(input: Any, inplace: bool = False) -> jax.Array:
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
-    return jax.nn.selu(_floats(input))
+    return jax.nn.selu(_as_float_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
-    x, alpha = _floats(input), _non_zero(alpha, "alpha")
+    x, alpha = _as_float_array(input), _check_non_zero(alpha, "alpha")
+    # The inner `where` keeps a large x from overflowing, which would make the gradient NaN.
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
 def gelu(input: Any, approximate: str = "none") -> jax.Array:
-    """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
-    x = _floats(input)
-    is_exact = _approximation(approximate) == "none"
+    """`x * Phi(x)`, where Phi is the standard normal CDF. See `nn.GELU` for `approximate`."""
+    x = _as_float_array(input)
+    is_exact = _check_approximation(approximate) == "none"
     return activate("gelu" if is_exact else "gelu_tanh", widened(x)).astype(x.dtype)
 
 
-@never_in_place
+@warns_about_inplace
 def silu(input: Any, inplace: bool = False) -> jax.Array:
     """`x * sigmoid(x)`, also called swish."""
-    return activate("silu", _floats(input))
+    return activate("silu", _as_float_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def mish(input: Any, inplace: bool = False) -> jax.Array:
     """`x * tanh(softplus(x))`."""
-    return jax.nn.mish(_floats(input))
+    return jax.nn.mish(_as_float_array(input))
 
 
 def sigmoid(input: Any) -> jax.Array:
     """`1 / (1 + exp(-x))`."""
-    return jax.nn.sigmoid(_floats(input))
+    return jax.nn.sigmoid(_as_float_array(input))
 
 
 def logsigmoid(input: Any) -> jax.Array:
     """`log(sigmoid(x))`, without overflow."""
-    return jax.nn.log_sigmoid(_floats(input))
+    return jax.nn.log_sigmoid(_as_float_array(input))
 
 
 def tanh(input: Any) -> jax.Array:
     """The hyperbolic tangent."""
-    return jnp.tanh(_floats(input))
+    return jnp.tanh(_as_float_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> jax.Array:
     """`x` clipped to `[min_val, max_val]`."""
-    x, (low, high) = _floats(input), _interval(min_val, max_val)
+    x = _as_float_array(input)
+    low, high = _check_interval(min_val, max_val)
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
-@never_in_place
+@warns_about_inplace
 def hardsigmoid(input: Any, inplace: bool = False) -> jax.Array:
     """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
     return (hardtanh(input, -3, 3) + 3) / 6
 
 
-@never_in_place
+@warns_about_inplace
 def hardswish(input: Any, inplace: bool = False) -> jax.Array:
     """`x * hardsigmoid(x)`."""
-    x = _floats(input)
+    x = _as_float_array(input)
     return x * hardsigmoid(x)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
-    x, beta = _floats(input), _non_zero(beta, "beta")
+    x, beta = _as_float_array(input), _check_non_zero(beta, "beta")
     return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
 
 
 def softsign(input: Any) -> jax.Array:
     """`x / (1 + |x|)`."""
-    return jax.nn.soft_sign(_floats(input))
+    return jax.nn.soft_sign(_as_float_array(input))
 
 
 def glu(input: Any, dim: int = -1) -> jax.Array:
     """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
-    x = _floats(input)
-    axis = axis_of(x.shape, dim)
+    x = _as_float_array(input)
+    axis = resolve_axis(x.shape, dim)
     if x.shape[axis] % 2:
         raise ValueError(f"Expected an even size along dim={dim}, got an input of shape {x.shape}.")
     return jax.nn.glu(x, axis)
@@ -155,14 +158,14 @@ def glu(input: Any, dim: int = -1) -> jax.Array:
 
 def softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32."""
-    x = exempt(_floats(input, dtype))
-    return jax.nn.softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
+    x = float32_under_autocast(_as_float_array(input, dtype))
+    return jax.nn.softmax(widened(x), resolve_axis(x.shape, dim)).astype(x.dtype)
 
 
 def log_softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
-    x = exempt(_floats(input, dtype))
-    return jax.nn.log_softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
+    x = float32_under_autocast(_as_float_array(input, dtype))
+    return jax.nn.log_softmax(widened(x), resolve_axis(x.shape, dim)).astype(x.dtype)
 
 
 def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
@@ -186,22 +189,23 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
     return jnp.where(rows.any(-1, keepdims=True), rows, jnp.nan)
 
 
-def _non_zero(value: Any, argument: str) -> float:
+def _check_non_zero(value: Any, argument: str) -> float:
     if check_number(value, argument) == 0:
         raise ValueError(f"{argument} must not be 0, because the formula divides by it.")
     return float(value)
 
 
-def _interval(min_val: Any, max_val: Any) -> tuple[float, float]:
+def _check_interval(min_val: Any, max_val: Any) -> tuple[float, float]:
     low = check_number(min_val, "min_val")
     return low, check_number(max_val, "max_val", low)
 
 
-def _approximation(approximate: Any) -> str:
+def _check_approximation(approximate: Any) -> str:
     return check_choice(approximate, "approximate", ("none", "tanh"))
 
 
 def _filled(value: float, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """An initialiser that fills an array with `value`. Pickled layers refer to it by name."""
     return jnp.full(shape, value, dtype)
 
 
@@ -217,7 +221,7 @@ def last_axis_log_softmax(input: Any) -> jax.Array:
     return log_softmax(input, -1)
 
 
-_NAMED: dict[str, Callable[..., Any]] = {
+_ACTIVATIONS_BY_NAME: dict[str, Callable[..., Any]] = {
     "celu": celu,
     "elu": elu,
     "exponential": jnp.exp,
@@ -258,20 +262,21 @@ def by_name(activation: Any) -> Callable[..., Any] | None:
         return activation  # type: ignore[no-any-return]
     if not isinstance(activation, str):
         raise TypeError(f"activation must be a name or a function, not {describe(activation)}.")
-    for name, function in _NAMED.items():
+    for name, function in _ACTIVATIONS_BY_NAME.items():
         if name.replace("_", "") == activation.lower().replace("_", ""):
             return function
-    raise ValueError(f"There is no activation {activation!r}.{nearest(activation.lower(), _NAMED)}")
+    suggestion = nearest(activation.lower(), _ACTIVATIONS_BY_NAME)
+    raise ValueError(f"There is no activation {activation!r}.{suggestion}")
 
 
-class _Plain(Module):
-    """An activation whose one argument is `inplace`, which changes no result."""
+class _AcceptsInplace(Module):
+    """The base of an activation whose only argument is `inplace`, which has no effect."""
 
     def __init__(self, inplace: bool = False) -> None:
         pass
 
 
-class ReLU(_Plain, init=False):
+class ReLU(_AcceptsInplace, init=False):
     """`max(x, 0)`.
 
     >>> nn.ReLU()(jnp.array([-1.0, 2.0])).tolist()
@@ -282,7 +287,7 @@ class ReLU(_Plain, init=False):
         return relu(input)
 
 
-class ReLU6(_Plain, init=False):
+class ReLU6(_AcceptsInplace, init=False):
     """`min(max(x, 0), 6)`."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -308,8 +313,8 @@ class PReLU(Module):
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
         self.num_parameters = check_int(num_parameters, "num_parameters")
-        start = functools.partial(_filled, check_number(init, "init"))
-        self.weight = declare_parameter((num_parameters,), start, device, dtype)
+        initializer = functools.partial(_filled, check_number(init, "init"))
+        self.weight = declare_parameter((num_parameters,), initializer, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
         return prelu(input, self.weight)
@@ -328,7 +333,7 @@ class ELU(Module):
         return elu(input, self.alpha)
 
 
-class SELU(_Plain, init=False):
+class SELU(_AcceptsInplace, init=False):
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -339,7 +344,7 @@ class CELU(Module):
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = _non_zero(alpha, "alpha")
+        self.alpha = _check_non_zero(alpha, "alpha")
 
     def forward(self, input: Any) -> jax.Array:
         return celu(input, self.alpha)
@@ -349,20 +354,20 @@ class GELU(Module):
     """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
 
     def __init__(self, approximate: str = "none") -> None:
-        self.approximate = _approximation(approximate)
+        self.approximate = _check_approximation(approximate)
 
     def forward(self, input: Any) -> jax.Array:
         return gelu(input, self.approximate)
 
 
-class SiLU(_Plain, init=False):
+class SiLU(_AcceptsInplace, init=False):
     """`x * sigmoid(x)`, also called swish."""
 
     def forward(self, input: Any) -> jax.Array:
         return silu(input)
 
 
-class Mish(_Plain, init=False):
+class Mish(_AcceptsInplace, init=False):
     """`x * tanh(softplus(x))`."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -394,20 +399,20 @@ class Hardtanh(Module):
     """`x` clipped to `[min_val, max_val]`."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        self.min_val, self.max_val = _interval(min_val, max_val)
+        self.min_val, self.max_val = _check_interval(min_val, max_val)
 
     def forward(self, input: Any) -> jax.Array:
         return hardtanh(input, self.min_val, self.max_val)
 
 
-class Hardsigmoid(_Plain, init=False):
+class Hardsigmoid(_AcceptsInplace, init=False):
     """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
 
     def forward(self, input: Any) -> jax.Array:
         return hardsigmoid(input)
 
 
-class Hardswish(_Plain, init=False):
+class Hardswish(_AcceptsInplace, init=False):
     """`x * hardsigmoid(x)`."""
 
     def forward(self, input: Any) -> jax.Array:
@@ -418,7 +423,8 @@ class Softplus(Module):
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
-        self.beta, self.threshold = _non_zero(beta, "beta"), check_number(threshold, "threshold")
+        self.beta = _check_non_zero(beta, "beta")
+        self.threshold = check_number(threshold, "threshold")
 
     def forward(self, input: Any) -> jax.Array:
         return softplus(input, self.beta, self.threshold)
@@ -435,7 +441,7 @@ class GLU(Module):
     """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
 
     def __init__(self, dim: int = -1) -> None:
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
 
     def forward(self, input: Any) -> jax.Array:
         return glu(input, self.dim)
@@ -449,7 +455,7 @@ class Softmax(Module):
     """
 
     def __init__(self, dim: int) -> None:
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
 
     def forward(self, input: Any) -> jax.Array:
         return softmax(input, self.dim)
@@ -459,7 +465,7 @@ class LogSoftmax(Module):
     """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
 
     def __init__(self, dim: int) -> None:
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
 
     def forward(self, input: Any) -> jax.Array:
         return log_softmax(input, self.dim)

@@ -20,8 +20,9 @@ from pytreenet.extend import (
     declare_parameter,
 )
 from pytreenet.kernels import Options, attend, attention_weights, usable_target
+from pytreenet.nn._arguments import changed_options
 from pytreenet.nn._distributions import normal, xavier_uniform
-from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._inputs import broadcasts_to, require_rank
 from pytreenet.nn.linear import Linear, linear
 
 
@@ -61,37 +62,43 @@ def scaled_dot_product_attention(
             )
         if k.shape[-3] != v.shape[-3]:
             k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    own = 3 if enable_gqa else 2  # the last axes, which do not broadcast
+    core_axes = 3 if enable_gqa else 2  # This many trailing axes do not broadcast.
     try:
-        batch = np.broadcast_shapes(q.shape[:-own], k.shape[:-own], v.shape[:-own])
+        batch = np.broadcast_shapes(
+            q.shape[:-core_axes], k.shape[:-core_axes], v.shape[:-core_axes]
+        )
     except ValueError:
         raise ValueError(
             f"Expected a query, key and value whose leading axes broadcast, {given}. "
             "For fewer key heads than query heads, pass enable_gqa=True."
         ) from None
-    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-own:]) for x in (q, k, v))
+    q, k, v = (jnp.broadcast_to(x, batch + x.shape[-core_axes:]) for x in (q, k, v))
 
-    shape = (*q.shape[:-1], k.shape[-2])
+    scores_shape = (*q.shape[:-1], k.shape[-2])
     masks = []
     if attn_mask is not None:
-        masks.append(mask := _mask(attn_mask, "attn_mask"))
-        sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
-        if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-            raise ValueError(f"Expected an attn_mask that broadcasts to {shape}, got {mask.shape}.")
+        mask = _as_mask(attn_mask, "attn_mask")
+        if not broadcasts_to(mask.shape, scores_shape):
+            raise ValueError(
+                f"Expected an attn_mask that broadcasts to {scores_shape}, got {mask.shape}."
+            )
+        masks.append(mask)
     rate = check_number(dropout_p, "dropout_p", 0, 1)
 
-    q, k, v = _in_one_dtype(q, k, v)
+    q, k, v = _cast_to_one_float_dtype(q, k, v)
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
-    elif not isinstance(scale, numbers.Real):  # an array, which may be traced or learned
+    elif not isinstance(scale, numbers.Real):
+        # An array scale may be traced or learned, and the kernel takes only a Python number.
         q, scale = (widened(q) * scale).astype(q.dtype), 1.0
+    # The kernel needs an axis of heads.
     heads = [x[None] if x.ndim == 2 else x for x in (q, k, v)]
     options = Options(heads[0].ndim - 2, float(scale), bool(is_causal), rate=rate)
     output: jax.Array = attend(heads, masks, _dropout_key(rng, rate), options)
     return output[0] if q.ndim == 2 else output
 
 
-def _mask(value: Any, name: str) -> jax.Array:
+def _as_mask(value: Any, name: str) -> jax.Array:
     mask = as_array(value, name)
     if mask.dtype != bool and not jnp.issubdtype(mask.dtype, jnp.floating):
         raise TypeError(
@@ -100,7 +107,7 @@ def _mask(value: Any, name: str) -> jax.Array:
     return mask
 
 
-def _in_one_dtype(*heads: jax.Array) -> list[jax.Array]:
+def _cast_to_one_float_dtype(*heads: jax.Array) -> list[jax.Array]:
     return cast_operands(*(x.astype(jnp.result_type(x, 1.0)) for x in heads))
 
 
@@ -152,17 +159,18 @@ class MultiheadAttention(Module):
         self.batch_first = check_flag(batch_first, "batch_first")
         bias, add_bias_kv = check_flag(bias, "bias"), check_flag(add_bias_kv, "add_bias_kv")
 
-        def optional(wanted: bool, shape: tuple[int, ...], init: Any) -> Any:
+        def declare_if(wanted: bool, shape: tuple[int, ...], init: Any) -> Any:
             return declare_parameter(shape, init, device, dtype) if wanted else None
 
-        packed, zeros = self.kdim == self.vdim == size, jax.nn.initializers.zeros
-        self.in_proj_weight = optional(packed, (3 * size, size), xavier_uniform)
-        self.q_proj_weight = optional(not packed, (size, size), xavier_uniform)
-        self.k_proj_weight = optional(not packed, (size, self.kdim), xavier_uniform)
-        self.v_proj_weight = optional(not packed, (size, self.vdim), xavier_uniform)
-        self.in_proj_bias = optional(bias, (3 * size,), zeros)
-        self.bias_k = optional(add_bias_kv, (1, 1, size), normal(1 / math.sqrt(size)))
-        self.bias_v = optional(add_bias_kv, (1, 1, size), normal(1 / math.sqrt(size)))
+        packed = self.kdim == size and self.vdim == size
+        zeros = jax.nn.initializers.zeros
+        self.in_proj_weight = declare_if(packed, (3 * size, size), xavier_uniform)
+        self.q_proj_weight = declare_if(not packed, (size, size), xavier_uniform)
+        self.k_proj_weight = declare_if(not packed, (size, self.kdim), xavier_uniform)
+        self.v_proj_weight = declare_if(not packed, (size, self.vdim), xavier_uniform)
+        self.in_proj_bias = declare_if(bias, (3 * size,), zeros)
+        self.bias_k = declare_if(add_bias_kv, (1, 1, size), normal(1 / math.sqrt(size)))
+        self.bias_v = declare_if(add_bias_kv, (1, 1, size), normal(1 / math.sqrt(size)))
         self.out_proj = Linear(size, size, bias, device, dtype, bias_init=zeros)
 
     @property
@@ -189,52 +197,68 @@ class MultiheadAttention(Module):
         from query `i` the keys after `i`. A query that sees no key has weights of zero.
         """
         inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
-        batch, queries, keys = self._sizes(*inputs)
-        masks = self._masks(key_padding_mask, attn_mask, batch, queries, keys)
+        batch, num_queries, num_keys = self._check_input_shapes(*inputs)
+        masks = self._check_masks(key_padding_mask, attn_mask, batch, num_queries, num_keys)
         require_rank(self.in_proj_weight, 2, "in_proj_weight")
         require_rank(self.in_proj_bias, 1, "in_proj_bias")
 
-        time, extra = self._time_axis(inputs[0].ndim), self._extra_keys()
-        if query is key is value and self._projects_at_once(inputs[0]):
+        time_axis = self._time_axis(inputs[0].ndim)
+        extra_keys = self._num_extra_keys()
+        is_self_attention = query is key and key is value
+        if is_self_attention and self._uses_packed_projection(inputs[0]):
             packed = linear(inputs[0], self.in_proj_weight, self.in_proj_bias)
             heads = [packed.reshape(*packed.shape[:-1], 3 * self.num_heads, self.head_dim)]
         else:
             heads = [self._split_heads(x) for x in self._project(*inputs)]
-        if extra:
+        if extra_keys:
             q, k, v = heads
-            heads = [q, self._extended(k, self.bias_k, time), self._extended(v, self.bias_v, time)]
-            masks = [_widened_by(mask, extra) for mask in masks]
+            k = self._append_extra_keys(k, self.bias_k, time_axis)
+            v = self._append_extra_keys(v, self.bias_v, time_axis)
+            heads = [q, k, v]
+            masks = [_pad_mask(mask, extra_keys) for mask in masks]
 
         rate = self.dropout if self.training else 0.0
-        options = Options(time, 1 / math.sqrt(self.head_dim), bool(is_causal), extra, rate)
-        arguments = _in_one_dtype(*heads), masks, self.next_key() if rate else None, options
-        attended = attend(*arguments)
+        options = Options(
+            time_axis, 1 / math.sqrt(self.head_dim), bool(is_causal), extra_keys, rate
+        )
+        heads = _cast_to_one_float_dtype(*heads)
+        rng = self.next_key() if rate else None
+        attended = attend(heads, masks, rng, options)
         output = self.out_proj(attended.reshape(*attended.shape[:-2], self.embed_dim))
         if not need_weights:
             return output, None
-        weights = attention_weights(*arguments)
-        return output, weights.mean(-3) if average_attn_weights else weights
+        weights = attention_weights(heads, masks, rng, options)
+        if average_attn_weights:
+            weights = weights.mean(-3)
+        return output, weights
 
-    def _extra_keys(self) -> int:
-        return (self.bias_k is not None) + self.add_zero_attn
+    def _num_extra_keys(self) -> int:
+        """The number of keys that `add_bias_kv` and `add_zero_attn` append, from 0 to 2."""
+        return int(self.bias_k is not None) + int(self.add_zero_attn)
 
-    def _projects_at_once(self, x: jax.Array) -> bool:
-        """Whether one product makes all the heads. Only compiled kernels read that in place."""
-        if self.in_proj_weight is None or self._extra_keys():
+    def _uses_packed_projection(self, x: jax.Array) -> bool:
+        """Whether one matrix product should make the queries, keys and values together.
+
+        Only the compiled kernels can read the packed result without copying its three parts.
+        """
+        if self.in_proj_weight is None or self._num_extra_keys():
             return False
         return usable_target(x, self.in_proj_weight) is not None
 
     def _time_axis(self, rank: int) -> int:
         return 1 if self.batch_first and rank == 3 else 0
 
-    def _sizes(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[tuple[int, ...], int, int]:
-        """The batch shape, which may be empty, and the numbers of queries and of keys."""
-        time = self._time_axis(q.ndim)
+    def _check_input_shapes(
+        self, q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> tuple[tuple[int, ...], int, int]:
+        """Return the batch shape, which may be empty, and the numbers of queries and of keys."""
+        time_axis = self._time_axis(q.ndim)
         if q.ndim in (2, 3) and q.ndim == k.ndim == v.ndim and k.shape[:-1] == v.shape[:-1]:
-            batch, of_keys = (x.shape[:time] + x.shape[time + 1 : -1] for x in (q, k))
+            query_batch = q.shape[:time_axis] + q.shape[time_axis + 1 : -1]
+            key_batch = k.shape[:time_axis] + k.shape[time_axis + 1 : -1]
             features = q.shape[-1], k.shape[-1], v.shape[-1]
-            if batch == of_keys and features == (self.embed_dim, self.kdim, self.vdim):
-                return batch, q.shape[time], k.shape[time]
+            if query_batch == key_batch and features == (self.embed_dim, self.kdim, self.vdim):
+                return query_batch, q.shape[time_axis], k.shape[time_axis]
         form = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
         raise ValueError(
             f"Expected a query {form.format('L', self.embed_dim)}, a key "
@@ -242,25 +266,37 @@ class MultiheadAttention(Module):
             f"without the batch axis, got {q.shape}, {k.shape} and {v.shape}."
         )
 
-    def _masks(
-        self, padding: Any, pairs: Any, batch: tuple[int, ...], queries: int, keys: int
+    def _check_masks(
+        self,
+        key_padding_mask: Any,
+        attn_mask: Any,
+        batch: tuple[int, ...],
+        num_queries: int,
+        num_keys: int,
     ) -> list[jax.Array]:
+        """Return the given masks in the kernel's form.
+
+        Each result broadcasts to `(*batch, heads, queries, keys)`. A boolean mask is inverted,
+        because for the kernel true means that a key is visible.
+        """
         masks = []
-        if padding is not None:
-            mask = _mask(padding, "key_padding_mask")
-            if mask.shape != (*batch, keys):
+        if key_padding_mask is not None:
+            mask = _as_mask(key_padding_mask, "key_padding_mask")
+            expected = (*batch, num_keys)
+            if mask.shape != expected:
                 raise ValueError(
-                    f"Expected a key_padding_mask of shape {(*batch, keys)}, got {mask.shape}."
+                    f"Expected a key_padding_mask of shape {expected}, got {mask.shape}."
                 )
             masks.append(mask[..., None, None, :])
-        if pairs is not None:
-            mask = _mask(pairs, "attn_mask")
-            each_head = math.prod(batch) * self.num_heads, queries, keys
-            if mask.shape == each_head:
-                mask = mask.reshape(*batch, self.num_heads, queries, keys)
-            elif mask.shape != (queries, keys):
+        if attn_mask is not None:
+            mask = _as_mask(attn_mask, "attn_mask")
+            shared_shape = (num_queries, num_keys)
+            per_head_shape = (math.prod(batch) * self.num_heads, num_queries, num_keys)
+            if mask.shape == per_head_shape:
+                mask = mask.reshape(*batch, self.num_heads, num_queries, num_keys)
+            elif mask.shape != shared_shape:
                 raise ValueError(
-                    f"Expected an attn_mask of shape {(queries, keys)} or {each_head}, "
+                    f"Expected an attn_mask of shape {shared_shape} or {per_head_shape}, "
                     f"got {mask.shape}."
                 )
             masks.append(mask)
@@ -271,32 +307,48 @@ class MultiheadAttention(Module):
         if self.in_proj_weight is not None:
             weights = jnp.split(self.in_proj_weight, 3)
         biases = [None] * 3 if self.in_proj_bias is None else jnp.split(self.in_proj_bias, 3)
-        return [linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
+        return [
+            linear(x, weight, bias) for x, weight, bias in zip(inputs, weights, biases, strict=True)
+        ]
 
     def _split_heads(self, x: jax.Array) -> jax.Array:
         heads: jax.Array = divisible(x, self.num_heads)
         return heads.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
 
-    def _extended(self, x: jax.Array, learned: jax.Array | None, time: int) -> jax.Array:
-        """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
+    def _append_extra_keys(
+        self, x: jax.Array, learned: jax.Array | None, time_axis: int
+    ) -> jax.Array:
+        """Append the rows of `add_bias_kv` and `add_zero_attn` to the keys or to the values.
 
-        def padded(array: jax.Array, before: int, after: int) -> jax.Array:
-            return jnp.pad(array, [(before, after) if i == time else (0, 0) for i in range(x.ndim)])
+        With both options, the keys `[k0, k1]` become `[k0, k1, bias_k, 0]`. That is computed as
+        `[k0, k1, 0, 0] + [0, 0, bias_k, 0]`, in which the second term broadcasts over the batch.
+        """
 
-        extended = padded(x, 0, self._extra_keys())
+        def pad_time(array: jax.Array, before: int, after: int) -> jax.Array:
+            widths = [(0, 0)] * x.ndim
+            widths[time_axis] = (before, after)
+            return jnp.pad(array, widths)
+
+        extra_keys = self._num_extra_keys()
+        extended = pad_time(x, 0, extra_keys)
         if learned is not None:
-            row = learned.reshape(*[1] * (x.ndim - 2), self.num_heads, self.head_dim)
-            extended += padded(row.astype(x.dtype), x.shape[time], self._extra_keys() - 1)
+            leading_ones = (1,) * (x.ndim - 2)
+            row = learned.reshape(*leading_ones, self.num_heads, self.head_dim)
+            extended += pad_time(row.astype(x.dtype), x.shape[time_axis], extra_keys - 1)
         return extended
 
     def extra_repr(self) -> str:
         size = self.embed_dim
-        defaults = dict(dropout=0, add_zero_attn=False, kdim=size, vdim=size, batch_first=False)
-        changed = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
+        changed = changed_options(
+            self, dropout=0, add_zero_attn=False, kdim=size, vdim=size, batch_first=False
+        )
         return ", ".join([f"embed_dim={size}", f"num_heads={self.num_heads}", *changed])
 
 
-def _widened_by(mask: jax.Array, keys: int) -> jax.Array:
-    """`mask` with further keys, which every query sees."""
-    widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys)]
-    return jnp.pad(mask, widths, constant_values=mask.dtype == bool)
+def _pad_mask(mask: jax.Array, extra_keys: int) -> jax.Array:
+    """Add columns to `mask` for `extra_keys` more keys, which every query sees."""
+    widths = [(0, 0)] * (mask.ndim - 1) + [(0, extra_keys)]
+    is_boolean = (
+        mask.dtype == bool
+    )  # A visible key is True in a boolean mask, and 0 in a float mask.
+    return jnp.pad(mask, widths, constant_values=is_boolean)

@@ -21,61 +21,80 @@ from pytreenet.extend import (
     require_stateful,
 )
 from pytreenet.kernels import group_norm
-from pytreenet.nn._spatial import layout, over_batch, require_channels, wrong_channels
-from pytreenet.nn.normalization import real_input, scale_and_shift, shaped
+from pytreenet.nn._spatial import (
+    describe_layout,
+    require_channels,
+    with_one_batch_axis,
+    wrong_channels_error,
+)
+from pytreenet.nn.normalization import as_norm_input, check_shapes, declare_affine
 
-# The output, and each channel's mean and unbiased variance.
-Normalised = tuple[jax.Array, jax.Array, jax.Array]
+# A norm returns its output, and each channel's mean and unbiased variance.
+OutputAndStats = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def _bessel(values: int, x: jax.Array, fix: str) -> float:
-    """What makes the variance of so many values unbiased. `init` may run on a single example."""
-    if values < 2 and not is_building():
+def _bessel_correction(count: int, x: jax.Array, fix: str) -> float:
+    """The factor `count / (count - 1)`, which makes the variance of `count` values unbiased."""
+    if count < 2 and not is_building():  # `init` may run on a single example.
         raise ValueError(
             f"Expected more than one value a channel to take statistics from, got an input of "
             f"shape {x.shape}. {fix}"
         )
-    return values / max(values - 1, 1)
+    return count / max(count - 1, 1)
 
 
-def _by_batch(
+def _normalise_by_batch(
     x: jax.Array, weight: Any, bias: Any, eps: float, axis_name: Hashable | None = None
-) -> Normalised:
-    values = x.shape[0] * math.prod(x.shape[2:])
-    if is_building():  # `init` runs outside the transform that binds the name
+) -> OutputAndStats:
+    count = x.shape[0] * math.prod(x.shape[2:])
+    if is_building():  # `init` runs outside the transform that binds the axis name.
         axis_name = None
     if axis_name is not None:
-        values *= jax.lax.axis_size(axis_name)
-    unbias = _bessel(values, x, "Use a larger batch, or model.eval() with running statistics.")
-    affine = shaped(x.shape[1:2], weight=weight, bias=bias)
+        count *= jax.lax.axis_size(axis_name)
+    correction = _bessel_correction(
+        count, x, "Use a larger batch, or model.eval() with running statistics."
+    )
+    affine = check_shapes(x.shape[1:2], weight=weight, bias=bias)
     y, mean, var = kernels.batch_norm(x, *affine, eps=eps, axis_name=axis_name)
-    return y, mean, var * unbias
+    return y, mean, var * correction
 
 
-def _by_instance(x: jax.Array, weight: Any, bias: Any, eps: float) -> Normalised:
-    unbias = _bessel(math.prod(x.shape[2:]), x, "Use a larger spatial size.")
-    affine = shaped(x.shape[1:2], weight=weight, bias=bias)
+def _normalise_by_instance(x: jax.Array, weight: Any, bias: Any, eps: float) -> OutputAndStats:
+    correction = _bessel_correction(math.prod(x.shape[2:]), x, "Use a larger spatial size.")
+    affine = check_shapes(x.shape[1:2], weight=weight, bias=bias)
     y, mean, var = group_norm(x, *affine, groups=x.shape[1], eps=eps)
-    return y, mean.mean(0), var.mean(0) * unbias
+    return y, mean.mean(0), var.mean(0) * correction
 
 
-def _by_running(x: jax.Array, mean: Any, var: Any, weight: Any, bias: Any, eps: float) -> jax.Array:
-    arrays = shaped(x.shape[1:2], running_mean=mean, running_var=var, weight=weight, bias=bias)
+def _normalise_by_running_stats(
+    x: jax.Array, mean: Any, var: Any, weight: Any, bias: Any, eps: float
+) -> jax.Array:
+    arrays = check_shapes(
+        x.shape[1:2], running_mean=mean, running_var=var, weight=weight, bias=bias
+    )
     y: jax.Array = kernels.batch_norm_inference(x, *arrays, eps=eps)
     return y
 
 
-def _functional_input(input: Any, mean: Any, var: Any, fresh: bool, switch: str) -> jax.Array:
-    x = real_input(input)
+def _moving_average(old: jax.Array, new: jax.Array, momentum: jax.Array | float) -> jax.Array:
+    """Move `old` towards `new`. The sum is taken in the dtype of `new`, which may be wider."""
+    return ((1 - momentum) * old.astype(new.dtype) + momentum * new).astype(old.dtype)
+
+
+def _functional_input(
+    input: Any, mean: Any, var: Any, use_input_stats: bool, flag_name: str
+) -> jax.Array:
+    """Check the input of `batch_norm` or `instance_norm`, and which statistics came with it."""
+    x = as_norm_input(input)
     if x.ndim < 2:
         raise ValueError(f"Expected an input of shape (N, channels, ...), got {x.shape}.")
-    if check_flag(fresh, switch) and (mean is not None or var is not None):
+    if check_flag(use_input_stats, flag_name) and (mean is not None or var is not None):
         raise ValueError(
-            f"With {switch}=True, running_mean and running_var would have to change in place, "
+            f"With {flag_name}=True, running_mean and running_var would have to change in place, "
             "which a function cannot do. Pass None for both, or use the layer, which keeps them."
         )
-    if not fresh and (mean is None or var is None):
-        raise ValueError(f"With {switch}=False, pass both running_mean and running_var.")
+    if not use_input_stats and (mean is None or var is None):
+        raise ValueError(f"With {flag_name}=False, pass both running_mean and running_var.")
     return x
 
 
@@ -96,8 +115,10 @@ def batch_norm(
     """
     x = _functional_input(input, running_mean, running_var, training, "training")
     if training:
-        return _by_batch(x, weight, bias, check_number(eps, "eps", 0))[0]
-    return _by_running(x, running_mean, running_var, weight, bias, check_number(eps, "eps", 0))
+        return _normalise_by_batch(x, weight, bias, check_number(eps, "eps", 0))[0]
+    return _normalise_by_running_stats(
+        x, running_mean, running_var, weight, bias, check_number(eps, "eps", 0)
+    )
 
 
 def instance_norm(
@@ -116,11 +137,15 @@ def instance_norm(
     """
     x = _functional_input(input, running_mean, running_var, use_input_stats, "use_input_stats")
     if use_input_stats:
-        return _by_instance(x, weight, bias, check_number(eps, "eps", 0))[0]
-    return _by_running(x, running_mean, running_var, weight, bias, check_number(eps, "eps", 0))
+        return _normalise_by_instance(x, weight, bias, check_number(eps, "eps", 0))[0]
+    return _normalise_by_running_stats(
+        x, running_mean, running_var, weight, bias, check_number(eps, "eps", 0)
+    )
 
 
 class _RunningNorm(LoadingRules, Module):
+    """The base of batch norm and instance norm. It owns and updates the running statistics."""
+
     _rank: ClassVar[int]
 
     weight: jax.Array | None
@@ -146,7 +171,7 @@ class _RunningNorm(LoadingRules, Module):
         self.affine = check_flag(affine, "affine")
         self.track_running_stats = check_flag(track_running_stats, "track_running_stats")
         shape = (num_features,)
-        self.weight, self.bias = scale_and_shift(shape, affine, bias, device, dtype)
+        self.weight, self.bias = declare_affine(shape, affine, bias, device, dtype)
         if track_running_stats:
             self.running_mean = declare_buffer(shape, zeros, device, dtype)
             self.running_var = declare_buffer(shape, ones, device, dtype)
@@ -157,34 +182,38 @@ class _RunningNorm(LoadingRules, Module):
             self.running_mean = self.running_var = self.num_batches_tracked = None
 
     def optional_on_load(self) -> tuple[str, ...]:
-        """Older PyTorch files have no count of batches, and PyTorch lets that pass too."""
+        """Older PyTorch files have no count of batches, so a file may leave that buffer out."""
         return ("num_batches_tracked",)
 
-    def _measure(self, x: jax.Array) -> Normalised:
+    def _normalise_by_input_stats(self, x: jax.Array) -> OutputAndStats:
         """Normalise by the input's own statistics."""
         raise NotImplementedError
 
-    def _rate(self) -> jax.Array | float:
-        """The share of the newest statistics in the running ones."""
+    def _next_momentum(self) -> jax.Array | float:
+        """This batch's weight in the running statistics. A batch norm also counts the batch."""
         raise NotImplementedError
 
     def _normalise(self, x: jax.Array) -> jax.Array:
-        old = shaped(x.shape[1:2], running_mean=self.running_mean, running_var=self.running_var)
-        kept = all(statistic is not None for statistic in old)
-        if kept and not self.training:
-            return _by_running(x, old[0], old[1], self.weight, self.bias, self.eps)
-        y, *new = self._measure(x)
-        if kept and self.track_running_stats:
-            if not len(x):
+        """Normalise `(N, C, ...)`. In training, also update the running statistics, if any."""
+        old_mean, old_var = check_shapes(
+            x.shape[1:2], running_mean=self.running_mean, running_var=self.running_var
+        )
+        has_running_stats = old_mean is not None and old_var is not None
+        if has_running_stats and not self.training:
+            return _normalise_by_running_stats(
+                x, old_mean, old_var, self.weight, self.bias, self.eps
+            )
+        y, batch_mean, batch_var = self._normalise_by_input_stats(x)
+        if has_running_stats and self.track_running_stats:
+            if len(x) == 0:
                 raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
             require_stateful(self, "its running statistics")
-            rate = self._rate()
-            mean, var = (
-                ((1 - rate) * was.astype(now.dtype) + rate * now).astype(was.dtype)
-                for was, now in zip(old, jax.lax.stop_gradient(new), strict=True)
-            )
-            self.running_mean = sharded_like(mean, self.running_mean)
-            self.running_var = sharded_like(var, self.running_var)
+            momentum = self._next_momentum()
+            batch_mean, batch_var = jax.lax.stop_gradient((batch_mean, batch_var))
+            new_mean = _moving_average(old_mean, batch_mean, momentum)
+            new_var = _moving_average(old_var, batch_var, momentum)
+            self.running_mean = sharded_like(new_mean, self.running_mean)
+            self.running_var = sharded_like(new_var, self.running_var)
         return y
 
     def extra_repr(self) -> str:
@@ -214,28 +243,29 @@ class _BatchNorm(_RunningNorm):
         self.axis_name = axis_name
 
     def forward(self, input: Any) -> jax.Array:
-        x, channels = real_input(input), self.num_features
+        x, channels = as_norm_input(input), self.num_features
+        # BatchNorm1d also takes an input that has no spatial axis.
         ranks = (0, 1) if self._rank == 1 else (self._rank,)
-        expected = " or ".join(layout("N", channels, rank) for rank in ranks)
+        expected = " or ".join(describe_layout("N", channels, rank) for rank in ranks)
         if x.ndim - 2 not in ranks:
             unbatched = x.ndim - 1 in ranks and len(x) == channels
             fix = " Add a batch axis with x[None]." if unbatched else ""
             raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.{fix}")
         if x.shape[1] != channels:
-            raise wrong_channels(x, 1, channels, expected)
+            raise wrong_channels_error(x, 1, channels, expected)
         return self._normalise(x)
 
-    def _measure(self, x: jax.Array) -> Normalised:
-        return _by_batch(x, self.weight, self.bias, self.eps, self.axis_name)
+    def _normalise_by_input_stats(self, x: jax.Array) -> OutputAndStats:
+        return _normalise_by_batch(x, self.weight, self.bias, self.eps, self.axis_name)
 
-    def _rate(self) -> jax.Array | float:
+    def _next_momentum(self) -> jax.Array | float:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked += 1
         return 1 / self.num_batches_tracked if self.momentum is None else self.momentum
 
     def extra_repr(self) -> str:
-        named = "" if self.axis_name is None else f", axis_name={self.axis_name!r}"
-        return super().extra_repr() + named
+        axis = "" if self.axis_name is None else f", axis_name={self.axis_name!r}"
+        return super().extra_repr() + axis
 
 
 class BatchNorm1d(_BatchNorm, init=False):
@@ -287,14 +317,14 @@ class _InstanceNorm(_RunningNorm):
         )
 
     def forward(self, input: Any) -> jax.Array:
-        x = real_input(input)
+        x = as_norm_input(input)
         require_channels(x, self._rank, self.num_features)
-        return over_batch(self._normalise, x, self._rank)
+        return with_one_batch_axis(self._normalise, x, self._rank)
 
-    def _measure(self, x: jax.Array) -> Normalised:
-        return _by_instance(x, self.weight, self.bias, self.eps)
+    def _normalise_by_input_stats(self, x: jax.Array) -> OutputAndStats:
+        return _normalise_by_instance(x, self.weight, self.bias, self.eps)
 
-    def _rate(self) -> float:
+    def _next_momentum(self) -> float:
         return check_number(self.momentum, "momentum")
 
 

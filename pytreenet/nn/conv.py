@@ -20,15 +20,25 @@ from pytreenet.extend import (
 )
 from pytreenet.kernels import add_bias, usable_target
 from pytreenet.nn._inputs import require_rank
-from pytreenet.nn._parameters import Initializer, choose, complete, fan_in_uniform
-from pytreenet.nn._spatial import over_batch, require_channels, too_small
+from pytreenet.nn._parameters import (
+    Initializer,
+    choose_initializer,
+    complete_with_fan_in,
+    fan_in_uniform,
+)
+from pytreenet.nn._spatial import (
+    kernel_spans,
+    require_channels,
+    require_spatial_size,
+    with_one_batch_axis,
+)
 from pytreenet.nn.padding import pad_edges
 
 Size = int | Sequence[int]
 Ints = tuple[int, ...]
 
 
-def _padding(padding: Any, stride: Ints) -> str | Ints:
+def _check_padding(padding: Any, stride: Ints) -> str | Ints:
     if not isinstance(padding, str):
         return check_sizes(padding, "padding", len(stride), 0)
     if check_choice(padding, "padding", ("same", "valid")) == "same" and max(stride) > 1:
@@ -36,9 +46,10 @@ def _padding(padding: Any, stride: Ints) -> str | Ints:
     return padding
 
 
-def _output_padding(output_padding: Any, stride: Ints, dilation: Ints) -> Ints:
+def _check_output_padding(output_padding: Any, stride: Ints, dilation: Ints) -> Ints:
     extra = check_sizes(output_padding, "output_padding", len(stride), 0)
-    if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)):
+    limits = map(max, stride, dilation)
+    if any(amount >= limit for amount, limit in zip(extra, limits, strict=True)):
         raise ValueError(
             f"output_padding must be less than the stride {stride} or the dilation {dilation}, "
             f"not {extra}."
@@ -46,28 +57,43 @@ def _output_padding(output_padding: Any, stride: Ints, dilation: Ints) -> Ints:
     return extra
 
 
-def _operands(
+def _check_operands(
     rank: int, input: Any, weight: Any, bias: Any, groups: int, transposed: bool
 ) -> list[Any]:
+    """Check that the input, weight and bias fit each other, and cast them to one dtype."""
     x, weight = as_array(input), as_array(weight, "The weight")
     bias = None if bias is None else as_array(bias, "The bias")
     require_rank(weight, rank + 2, "a weight")
     if weight.shape[0] % check_int(groups, "groups"):
         raise ValueError(f"groups={groups} must divide axis 0 of the weight, {weight.shape}.")
-    inputs, outputs = weight.shape[1] * groups, weight.shape[0]
+    in_channels, out_channels = weight.shape[1] * groups, weight.shape[0]
     if transposed:
-        inputs, outputs = outputs, inputs
-    if bias is not None and bias.shape != (outputs,):
-        raise ValueError(f"Expected a bias of shape {(outputs,)}, got {bias.shape}.")
-    require_channels(x, rank, inputs)
+        in_channels, out_channels = out_channels, in_channels
+    if bias is not None and bias.shape != (out_channels,):
+        raise ValueError(f"Expected a bias of shape {(out_channels,)}, got {bias.shape}.")
+    require_channels(x, rank, in_channels)
     return cast_operands(x, weight, bias)
 
 
-def _with_bias(convolve: Callable[..., jax.Array], bias: Any, x: jax.Array) -> jax.Array:
-    """With compiled kernels the bias is a step of its own, which an activation can join."""
+def _convolve_and_add_bias(
+    convolve: Callable[..., jax.Array], bias: Any, x: jax.Array
+) -> jax.Array:
+    """With compiled kernels, add the bias separately, so that an activation can fuse with it."""
     if bias is None or x.dtype != "float32" or usable_target(x, bias) is None:
         return convolve(x, bias=bias)
     return add_bias(convolve(x), bias)
+
+
+def _padding_edges(padding: str | Ints, spans: Ints) -> tuple[tuple[int, int], ...]:
+    """The padding `(before, after)` of each axis, for a kernel that spans `spans` positions.
+
+    "same" pads by `span - 1` in all, with the larger half after: a span of 4 gives `(1, 2)`.
+    """
+    if not isinstance(padding, str):
+        return tuple((amount, amount) for amount in padding)
+    if padding == "same":
+        return tuple(((span - 1) // 2, span // 2) for span in spans)
+    return ((0, 0),) * len(spans)
 
 
 def _conv(
@@ -81,29 +107,26 @@ def _conv(
     groups: int,
     mode: str = "zeros",
 ) -> jax.Array:
-    x, weight, bias = _operands(rank, input, weight, bias, groups, transposed=False)
+    x, weight, bias = _check_operands(rank, input, weight, bias, groups, transposed=False)
     stride, dilation = check_sizes(stride, "stride", rank), check_sizes(dilation, "dilation", rank)
-    padding = _padding(padding, stride)
-    reach = [d * (k - 1) for k, d in zip(weight.shape[2:], dilation, strict=True)]
-    none = ((0, 0),) * rank
-    if isinstance(padding, str):
-        edges = tuple((r // 2, r - r // 2) for r in reach) if padding == "same" else none
-    else:
-        edges = tuple((p, p) for p in padding)
-    least = [max(r + 1 - low - high, 1) for r, (low, high) in zip(reach, edges, strict=True)]
-    if any(n < need for n, need in zip(x.shape[-rank:], least, strict=True)):
-        raise too_small(x, least)
+    padding = _check_padding(padding, stride)
+    spans = kernel_spans(weight.shape[2:], dilation)
+    edges = _padding_edges(padding, spans)
+    min_size = [max(span - low - high, 1) for span, (low, high) in zip(spans, edges, strict=True)]
+    require_spatial_size(x, min_size)
     if mode != "zeros":
-        x, edges = pad_edges(x, edges, mode), none
-    options = {"stride": stride, "padding": edges, "dilation": dilation, "groups": groups}
-    kernel = functools.partial(kernels.conv, weight=weight, **options)
-    return over_batch(functools.partial(_with_bias, kernel, bias), x, rank)
+        x = pad_edges(x, edges, mode)
+        edges = ((0, 0),) * rank
+    convolve = functools.partial(
+        kernels.conv, weight=weight, stride=stride, padding=edges, dilation=dilation, groups=groups
+    )
+    return with_one_batch_axis(functools.partial(_convolve_and_add_bias, convolve, bias), x, rank)
 
 
 def _transposed_size(size: Ints, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Ints:
-    """The output's size before `output_padding`."""
-    axes = zip(size, kernel, stride, padding, dilation, strict=True)
-    return tuple((n - 1) * s + d * (k - 1) + 1 - 2 * p for n, k, s, p, d in axes)
+    """The spatial size of a transposed convolution's output, without `output_padding`."""
+    axes = zip(size, kernel_spans(kernel, dilation), stride, padding, strict=True)
+    return tuple((length - 1) * step + span - 2 * pad for length, span, step, pad in axes)
 
 
 def _conv_transpose(
@@ -117,26 +140,27 @@ def _conv_transpose(
     groups: int,
     dilation: Size,
 ) -> jax.Array:
-    x, weight, bias = _operands(rank, input, weight, bias, groups, transposed=True)
+    x, weight, bias = _check_operands(rank, input, weight, bias, groups, transposed=True)
     stride, dilation = check_sizes(stride, "stride", rank), check_sizes(dilation, "dilation", rank)
     padding = check_sizes(padding, "padding", rank, 0)
-    extra = _output_padding(output_padding, stride, dilation)
+    extra = _check_output_padding(output_padding, stride, dilation)
     size = _transposed_size(x.shape[-rank:], weight.shape[2:], stride, padding, dilation)
-    if 0 in x.shape[-rank:] or any(n + e < 1 for n, e in zip(size, extra, strict=True)):
+    output_size = [length + added for length, added in zip(size, extra, strict=True)]
+    if 0 in x.shape[-rank:] or any(length < 1 for length in output_size):
         raise ValueError(
             f"An input of shape {x.shape} leaves no output with padding={padding}. "
             "Use a larger input, or less padding."
         )
-    kernel = functools.partial(
+    convolve = functools.partial(
         kernels.conv_transpose,
         weight=weight,
         stride=stride,
-        padding=tuple((p, p) for p in padding),
+        padding=tuple((amount, amount) for amount in padding),
         output_padding=extra,
         dilation=dilation,
         groups=groups,
     )
-    return over_batch(functools.partial(_with_bias, kernel, bias), x, rank)
+    return with_one_batch_axis(functools.partial(_convolve_and_add_bias, convolve, bias), x, rank)
 
 
 def conv1d(
@@ -226,10 +250,11 @@ def conv_transpose3d(
     )
 
 
-class _Filters(Module):
+class _ConvBase(Module):
     """The weights and options that a convolution and its transpose share."""
 
     _rank: ClassVar[int]
+    # These are the axes of the weight that hold the input channels and the output channels.
     _in_out_axes: ClassVar[tuple[int, int]]
 
     weight: jax.Array
@@ -240,7 +265,7 @@ class _Filters(Module):
         self.dilation = check_sizes(dilation, "dilation", self._rank)
         self.groups = check_int(groups, "groups")
 
-    def _declare(
+    def _declare_parameters(
         self,
         in_channels: int | None,
         out_channels: int,
@@ -251,34 +276,44 @@ class _Filters(Module):
         weight_init: Any,
         bias_init: Any,
     ) -> None:
-        channels = in_channels, check_int(out_channels, "out_channels")
-        for name, size in zip(("in_channels", "out_channels"), channels, strict=True):
+        """Declare the weight and the bias. A lazy layer passes None as `in_channels`."""
+        out_channels = check_int(out_channels, "out_channels")
+        for name, size in (("in_channels", in_channels), ("out_channels", out_channels)):
             if size is not None and size % self.groups:
                 raise ValueError(f"{name} must be a multiple of groups={self.groups}, not {size}.")
-        whole, grouped = channels if self._in_out_axes == (0, 1) else channels[::-1]
         kernel = check_sizes(kernel_size, "kernel_size", self._rank)
-        shape = whole, grouped and grouped // self.groups, *kernel
-        default = fan_in_uniform(shape[1] and shape[1] * math.prod(kernel))
-        weight_init = choose(weight_init, default, "weight_init", self._in_out_axes)
-        bias_init = choose(bias_init, default, "bias_init")
-        self.weight = declare_parameter(shape, weight_init, device, dtype)
-        self.bias = (
-            declare_parameter(channels[1:], bias_init, device, dtype)
-            if check_flag(bias, "bias")
-            else None
-        )
 
-    def _channels(self, axis: int) -> int:
+        # The weight is (out, in / groups, *kernel), or (in, out / groups, *kernel) if transposed.
+        is_transposed = self._in_out_axes == (0, 1)
+        whole = in_channels if is_transposed else out_channels
+        grouped = out_channels if is_transposed else in_channels
+        per_group = None if grouped is None else grouped // self.groups
+        fan_in = None if per_group is None else per_group * math.prod(kernel)
+
+        default = fan_in_uniform(fan_in)
+        weight_init = choose_initializer(weight_init, default, "weight_init", self._in_out_axes)
+        bias_init = choose_initializer(bias_init, default, "bias_init")
+        self.weight = declare_parameter((whole, per_group, *kernel), weight_init, device, dtype)
+        if check_flag(bias, "bias"):
+            self.bias = declare_parameter((out_channels,), bias_init, device, dtype)
+        else:
+            self.bias = None
+
+    def _channels_on_axis(self, axis: int) -> int:
+        """The number of channels that axis 0 or 1 of the weight stands for, or None if unknown."""
+        # The axis is counted from the end, because a stack of layers has more axes in front.
         size = self.weight.shape[axis - self._rank - 2]
-        return size and size * self.groups if axis else size
+        if axis == 0 or size is None:
+            return size
+        return size * self.groups  # Axis 1 holds the channels of one group.
 
     @property
     def in_channels(self) -> int:
-        return self._channels(self._in_out_axes[0])
+        return self._channels_on_axis(self._in_out_axes[0])
 
     @property
     def out_channels(self) -> int:
-        return self._channels(self._in_out_axes[1])
+        return self._channels_on_axis(self._in_out_axes[1])
 
     @property
     def kernel_size(self) -> Ints:
@@ -286,15 +321,28 @@ class _Filters(Module):
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self._rank, (1,) * self._rank
-        defaults = {"padding": zeros, "dilation": ones, "output_padding": zeros, "groups": 1}
-        shown = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
-        for name, default in {"stride": None, **defaults, "padding_mode": "zeros"}.items():
-            if (value := getattr(self, name, default)) != default:
+        defaults = {
+            "padding": zeros,
+            "dilation": ones,
+            "output_padding": zeros,
+            "groups": 1,
+            "padding_mode": "zeros",
+        }
+        shown = [
+            f"{self.in_channels}, {self.out_channels}",
+            f"kernel_size={self.kernel_size}",
+            f"stride={self.stride!r}",
+        ]
+        for name, default in defaults.items():
+            value = getattr(self, name, default)  # Only a transposed layer has `output_padding`.
+            if value != default:
                 shown.append(f"{name}={value!r}")
-        return ", ".join(shown) + (", bias=False" if self.bias is None else "")
+        if self.bias is None:
+            shown.append("bias=False")
+        return ", ".join(shown)
 
 
-class _Conv(_Filters):
+class _Conv(_ConvBase):
     _in_out_axes = (1, 0)
 
     def __init__(
@@ -314,17 +362,17 @@ class _Conv(_Filters):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        self._configure(stride, padding, dilation, groups, padding_mode)
-        inputs = check_int(in_channels, "in_channels")
-        self._declare(
-            inputs, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
+        self._set_options(stride, padding, dilation, groups, padding_mode)
+        in_channels = check_int(in_channels, "in_channels")
+        self._declare_parameters(
+            in_channels, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
         )
 
-    def _configure(
+    def _set_options(
         self, stride: Size, padding: Size | str, dilation: Size, groups: int, padding_mode: str
     ) -> None:
         super().__init__(stride, dilation, groups)
-        self.padding = _padding(padding, self.stride)
+        self.padding = _check_padding(padding, self.stride)
         modes = "zeros", "reflect", "replicate", "circular"
         self.padding_mode = check_choice(padding_mode, "padding_mode", modes)
 
@@ -340,7 +388,7 @@ class Conv1d(_Conv, init=False):
 
 
 class Conv2d(_Conv, init=False):
-    """Cross-correlation of inputs of shape `(..., in_channels, height, width)`.
+    """Cross-correlation of in_channels of shape `(..., in_channels, height, width)`.
 
     `y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])`, over the
     taps t and the input channels i of o's group. `padding` is a number, "valid" or "same". Weight
@@ -376,8 +424,10 @@ class _LazyConv(_Conv):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        self._configure(stride, padding, dilation, groups, padding_mode)
-        self._declare(None, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init)
+        self._set_options(stride, padding, dilation, groups, padding_mode)
+        self._declare_parameters(
+            None, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
+        )
 
     def build(self, input: Any) -> None:
         x = as_array(input)
@@ -389,8 +439,9 @@ class _LazyConv(_Conv):
                 f"{channels} in an input of shape {x.shape}."
             )
         shape = self.out_channels, channels // self.groups, *self.kernel_size
-        self.weight = complete(self.weight, shape, math.prod(shape[1:]))
-        self.bias = complete(self.bias, shape[:1], math.prod(shape[1:]))
+        fan_in = math.prod(shape[1:])
+        self.weight = complete_with_fan_in(self.weight, shape, fan_in)
+        self.bias = complete_with_fan_in(self.bias, (self.out_channels,), fan_in)
 
 
 class LazyConv1d(_LazyConv, Conv1d, init=False):
@@ -409,7 +460,7 @@ class LazyConv3d(_LazyConv, Conv3d, init=False):
     """A `Conv3d` that takes `in_channels` from `init`'s example input, or from loaded weights."""
 
 
-class _ConvTranspose(_Filters):
+class _ConvTranspose(_ConvBase):
     _in_out_axes = (0, 1)
 
     def __init__(
@@ -432,35 +483,43 @@ class _ConvTranspose(_Filters):
     ) -> None:
         super().__init__(stride, dilation, groups)
         self.padding = check_sizes(padding, "padding", self._rank, 0)
-        self.output_padding = _output_padding(output_padding, self.stride, self.dilation)
+        self.output_padding = _check_output_padding(output_padding, self.stride, self.dilation)
         self.padding_mode = check_choice(padding_mode, "padding_mode", ("zeros",))
-        inputs = check_int(in_channels, "in_channels")
-        self._declare(
-            inputs, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
+        in_channels = check_int(in_channels, "in_channels")
+        self._declare_parameters(
+            in_channels, out_channels, kernel_size, bias, device, dtype, weight_init, bias_init
         )
 
     def forward(self, input: Any, output_size: Sequence[int] | None = None) -> jax.Array:
         x = as_array(input)
-        extra = self.output_padding if output_size is None else self._padding_to(x, output_size)
+        extra = (
+            self.output_padding if output_size is None else self._output_padding_for(x, output_size)
+        )
         options = self.stride, self.padding, extra, self.groups, self.dilation
         return _conv_transpose(self._rank, x, self.weight, self.bias, *options)
 
-    def _padding_to(self, x: jax.Array, output_size: Sequence[int]) -> Ints:
-        """The output padding that gives `output_size`, with or without its leading axes."""
+    def _output_padding_for(self, x: jax.Array, output_size: Sequence[int]) -> Ints:
+        """The output padding that gives `output_size`, which may include the leading axes.
+
+        For example, a length of 3 with a kernel of 3 and a stride of 2 grows to 7. An `output_size`
+        of 7 or 8 is then possible, with an output padding of 0 or 1.
+        """
         rank = self._rank
         require_channels(x, rank, self.in_channels)
         if isinstance(output_size, Sequence) and len(output_size) == x.ndim:
             output_size = output_size[-rank:]
         wanted = check_sizes(output_size, "output_size", rank)
-        options = self.kernel_size, self.stride, self.padding, self.dilation
-        least = _transposed_size(x.shape[-rank:], *options)
-        most = tuple(n + s - 1 for n, s in zip(least, self.stride, strict=True))
-        if not all(a <= n <= b for a, n, b in zip(least, wanted, most, strict=True)):
+        smallest = _transposed_size(
+            x.shape[-rank:], self.kernel_size, self.stride, self.padding, self.dilation
+        )
+        largest = tuple(size + step - 1 for size, step in zip(smallest, self.stride, strict=True))
+        axes = zip(smallest, wanted, largest, strict=True)
+        if not all(low <= size <= high for low, size, high in axes):
             raise ValueError(
-                f"output_size must be from {least} to {most} for an input of shape {x.shape}, "
-                f"not {wanted}."
+                f"output_size must be from {smallest} to {largest} for an input of shape "
+                f"{x.shape}, not {wanted}."
             )
-        return tuple(n - a for n, a in zip(wanted, least, strict=True))
+        return tuple(size - low for size, low in zip(wanted, smallest, strict=True))
 
 
 class ConvTranspose1d(_ConvTranspose, init=False):

@@ -10,8 +10,8 @@ import numpy as np
 
 from pytreenet._base import widened
 from pytreenet.extend import Module, as_array, check_flag, check_key, check_number
-from pytreenet.nn._arguments import never_in_place
-from pytreenet.nn._spatial import floating, require_channels
+from pytreenet.nn._arguments import warns_about_inplace
+from pytreenet.nn._spatial import as_floating, require_channels
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -21,33 +21,35 @@ def _scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Uniform 32-bit words: a hash of each element's position and of 64 bits drawn from `key`.
 
-    On a CPU, `jax.random.bits` runs a loop of passes over whole arrays. This is twenty integer
-    operations an element, which XLA fuses into the loop that applies the mask.
+    On a CPU, `jax.random.bits` runs a loop of passes over whole arrays. This hash takes twenty
+    integer operations for each element, which XLA fuses into the loop that applies the mask.
     """
-    if math.prod(shape) >= 2**32:  # positions would repeat
+    if math.prod(shape) >= 2**32:  # A 32-bit position would repeat.
         return jax.random.bits(key, shape, jnp.uint32)
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
-    position = jnp.broadcast_to(first, shape)
+    offset, salt = jax.random.bits(key, (2,), jnp.uint32)
+    # The position is `offset + flat index * 0x9E3779B9`. That odd factor spreads neighbours apart.
+    position = jnp.broadcast_to(offset, shape)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) * 0x9E3779B9 % 2**32)
         position += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return _scramble(_scramble(position) ^ second)
+    return _scramble(_scramble(position) ^ salt)
 
 
 @functools.partial(jax.jit, static_argnames=("p", "rank"))
-def _drop(x: jax.Array, key: jax.Array, p: float, rank: int) -> jax.Array:
+def _apply_dropout(x: jax.Array, key: jax.Array, p: float, rank: int) -> jax.Array:
     if p == 1:
         return jnp.zeros_like(x)
-    keep = _bits(key, (*x.shape[: x.ndim - rank], *[1] * rank)) >= np.uint32(p * 2**32)
-    # Scaled in float32: bfloat16 rounds 1 / 0.9 by 0.2%, which would bias every activation.
+    mask_shape = x.shape[: x.ndim - rank] + (1,) * rank
+    keep = _random_bits(key, mask_shape) >= np.uint32(p * 2**32)
+    # The scaling is in float32, because bfloat16 rounds 1 / 0.9 by 0.2% and would bias the result.
     return jnp.where(keep, (widened(x) * (1 / (1 - p))).astype(x.dtype), 0)
 
 
 def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.Array:
-    """Drop whole slices along the last `rank` axes."""
+    """Drop whole slices over the last `rank` axes. With a rank of 0, drop single values."""
     x, p = as_array(input), check_number(p, "p", 0, 1)
     if rank:
         require_channels(x, rank)
@@ -58,10 +60,10 @@ def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.A
             "Dropout in training needs rng=. In a module, pass rng=self.next_key() and "
             "training=self.training."
         )
-    return _drop(floating(x), check_key(rng, "rng"), p, rank)  # type: ignore[no-any-return]
+    return _apply_dropout(as_floating(x), check_key(rng, "rng"), p, rank)  # type: ignore[no-any-return]
 
 
-@never_in_place
+@warns_about_inplace
 def dropout(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
@@ -69,7 +71,7 @@ def dropout(
     return _dropout(0, input, p, training, rng)
 
 
-@never_in_place
+@warns_about_inplace
 def dropout1d(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
@@ -77,7 +79,7 @@ def dropout1d(
     return _dropout(1, input, p, training, rng)
 
 
-@never_in_place
+@warns_about_inplace
 def dropout2d(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
@@ -85,7 +87,7 @@ def dropout2d(
     return _dropout(2, input, p, training, rng)
 
 
-@never_in_place
+@warns_about_inplace
 def dropout3d(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:

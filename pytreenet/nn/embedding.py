@@ -11,18 +11,19 @@ from pytreenet._base import describe, is_array, is_inexact
 from pytreenet.extend import Module, as_array, check_indices, check_int, declare_parameter
 from pytreenet.nn._distributions import normal
 from pytreenet.nn._inputs import require_rank
-from pytreenet.nn._parameters import Initializer, choose
+from pytreenet.nn._parameters import Initializer, choose_initializer
 
 
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> jax.Array:
     """`weight[input]`, for ids of any shape. The row `padding_idx` gets no gradient.
 
-    An id out of range, a negative one too, raises, or gives a row of NaN where it is traced.
+    An id that is negative or too large raises an error. If the ids are traced, as under `jit`, such
+    an id gives a row of NaN instead.
     """
-    ids, table = as_array(input), _table(weight)
+    ids, table = as_array(input), _as_table(weight)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"Ids must be integers, not {describe(ids)}. Use ids.astype(int).")
-    padding = _padding_row(padding_idx, len(table))
+    padding = _check_padding_idx(padding_idx, len(table))
     check_indices(input if is_array(input) else ids, "id", len(table))
     ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
     rows = table.at[ids].get(
@@ -36,7 +37,7 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> jax.Ar
     return jnp.where((ids == padding)[..., None], jax.lax.stop_gradient(rows), rows)
 
 
-def _table(weight: Any) -> jax.Array:
+def _as_table(weight: Any) -> jax.Array:
     table = as_array(weight, "The table")
     require_rank(table, 2, "a table")
     if not is_inexact(table):
@@ -44,7 +45,8 @@ def _table(weight: Any) -> jax.Array:
     return table
 
 
-def _padding_row(padding_idx: int | None, rows: int) -> int | None:
+def _check_padding_idx(padding_idx: int | None, rows: int) -> int | None:
+    """Return `padding_idx` as a non-negative row, or None."""
     if padding_idx is None:
         return None
     index = check_int(padding_idx, "padding_idx", -rows)
@@ -54,15 +56,21 @@ def _padding_row(padding_idx: int | None, rows: int) -> int | None:
 
 
 def _sharding_of_rows(ids: jax.Array, table: jax.Array) -> NamedSharding | None:
-    """Under Explicit mesh axes JAX must be told: the rows lie where their ids do."""
-    of_ids, of_table = jax.typeof(ids).sharding, jax.typeof(table).sharding
-    if not any(of_ids.spec) and not any(of_table.spec):
+    """The sharding of `table[ids]`, which JAX cannot infer under Explicit mesh axes.
+
+    The rows are sharded like their ids, and the columns like the table's columns. For example, ids
+    with `P("data")` and a table with `P(None, "model")` give `P("data", "model")`.
+    """
+    ids_sharding, table_sharding = jax.typeof(ids).sharding, jax.typeof(table).sharding
+    if not any(ids_sharding.spec) and not any(table_sharding.spec):
         return None
-    columns = of_table.spec[1]
-    if set(jax.tree.leaves(columns)) & set(jax.tree.leaves(tuple(of_ids.spec))):
-        columns = None
-    mesh = of_ids.mesh if any(of_ids.spec) else of_table.mesh
-    return NamedSharding(mesh, PartitionSpec(*of_ids.spec, columns))
+    column_spec = table_sharding.spec[1]
+    column_mesh_axes = set(jax.tree.leaves(column_spec))
+    ids_mesh_axes = set(jax.tree.leaves(tuple(ids_sharding.spec)))
+    if column_mesh_axes & ids_mesh_axes:  # One mesh axis cannot split two axes of an array.
+        column_spec = None
+    mesh = ids_sharding.mesh if any(ids_sharding.spec) else table_sharding.mesh
+    return NamedSharding(mesh, PartitionSpec(*ids_sharding.spec, column_spec))
 
 
 def _with_zero_row(
@@ -107,8 +115,8 @@ class Embedding(Module):
             check_int(num_embeddings, "num_embeddings"),
             check_int(embedding_dim, "embedding_dim"),
         )
-        self.padding_idx = _padding_row(padding_idx, shape[0])
-        init = choose(weight_init, normal(1.0), "weight_init")
+        self.padding_idx = _check_padding_idx(padding_idx, shape[0])
+        init = choose_initializer(weight_init, normal(1.0), "weight_init")
         if self.padding_idx is not None:
             init = functools.partial(_with_zero_row, init, self.padding_idx)
         self.weight = declare_parameter(shape, init, device, dtype)
@@ -117,8 +125,11 @@ class Embedding(Module):
     def from_pretrained(
         cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None
     ) -> Self:
-        """A layer that holds `embeddings`, `(num_embeddings, embedding_dim)`. Needs no `init`."""
-        table = _table(embeddings)
+        """Make a layer from a table `(num_embeddings, embedding_dim)`. The layer needs no `init`.
+
+        With `freeze`, training leaves the table as it is.
+        """
+        table = _as_table(embeddings)
         layer = cls(table.shape[0], table.shape[1], padding_idx).replace(weight=table)
         return layer.requires_grad_(not freeze)
 

@@ -47,18 +47,27 @@ class Ensemble(Stacked, child="members"):
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         inputs, inputs_of = split_by_member(args, self.in_axes, self.n)
-        super().build(*inputs_of([array[0] for array in inputs]), **kwargs)
+        first_members_inputs = inputs_of([array[0] for array in inputs])
+        super().build(*first_members_inputs, **kwargs)
 
     @independent_members(in_axes=lambda self: self.in_axes)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         lift = StackLift(self)
         inputs, inputs_of = split_by_member(args, self.in_axes, self.n)
 
-        def member(arrays: list[Any], rows: list[Any], index: jax.Array) -> tuple[Partition, Any]:
-            output, changes = lift.run(arrays, lambda m: m(*inputs_of(rows), **kwargs), index)
+        def run_member(
+            arrays: list[Any], rows: list[Any], index: jax.Array
+        ) -> tuple[Partition, Any]:
+            """Run one member, given its own arrays and its rows of the mapped inputs."""
+
+            def call(member: Any) -> Any:
+                return member(*inputs_of(rows), **kwargs)
+
+            output, changes = lift.run(arrays, call, index)
             return split_arrays(output), changes
 
-        outputs, changes = jax.vmap(member)(*mapped_alike(lift.arrays, inputs, jnp.arange(self.n)))
+        mapped_arguments = mapped_alike(lift.arrays, inputs, jnp.arange(self.n))
+        outputs, changes = jax.vmap(run_member)(*mapped_arguments)
         lift.finish(changes)
         return outputs.merge()
 

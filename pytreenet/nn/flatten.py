@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from pytreenet.extend import Module, as_array, check_int
-from pytreenet.nn._arguments import axis_index, axis_of
+from pytreenet.nn._arguments import check_axis, resolve_axis
 
 
 class Flatten(Module):
@@ -20,15 +20,17 @@ class Flatten(Module):
     """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim = axis_index(start_dim, "start_dim")
-        self.end_dim = axis_index(end_dim, "end_dim")
-        if start_dim > end_dim and (start_dim < 0) == (end_dim < 0):
+        self.start_dim = check_axis(start_dim, "start_dim")
+        self.end_dim = check_axis(end_dim, "end_dim")
+        # If the signs differ, the order of the two axes depends on the input's rank.
+        same_sign = (start_dim < 0) == (end_dim < 0)
+        if same_sign and start_dim > end_dim:
             raise ValueError(f"start_dim={start_dim} comes after end_dim={end_dim}. Swap them.")
 
     def forward(self, input: Any) -> jax.Array:
         x = as_array(input)
-        start = axis_of(x.shape, self.start_dim, "start_dim")
-        end = axis_of(x.shape, self.end_dim, "end_dim")
+        start = resolve_axis(x.shape, self.start_dim, "start_dim")
+        end = resolve_axis(x.shape, self.end_dim, "end_dim")
         if start > end:
             raise ValueError(
                 f"start_dim={self.start_dim} comes after end_dim={self.end_dim} in an input of "
@@ -47,7 +49,7 @@ class Unflatten(Module):
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         if not isinstance(unflattened_size, Sequence) or not unflattened_size:
             raise TypeError(f"unflattened_size must be a tuple of ints, not {unflattened_size!r}.")
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
         self.unflattened_size = tuple(
             check_int(n, "unflattened_size", -1) for n in unflattened_size
         )
@@ -56,9 +58,11 @@ class Unflatten(Module):
 
     def forward(self, input: Any) -> jax.Array:
         x = as_array(input)
-        axis = axis_of(x.shape, self.dim)
-        known = math.prod(n for n in self.unflattened_size if n != -1)
-        parts = [x.shape[axis] // max(known, 1) if n == -1 else n for n in self.unflattened_size]
+        axis = resolve_axis(x.shape, self.dim)
+        known = math.prod(size for size in self.unflattened_size if size != -1)
+        parts = list(self.unflattened_size)
+        if -1 in parts:
+            parts[parts.index(-1)] = x.shape[axis] // max(known, 1)
         if math.prod(parts) != x.shape[axis]:
             raise ValueError(
                 f"Expected an axis {self.dim} that splits into {self.unflattened_size}, got an "

@@ -16,7 +16,12 @@ from pytreenet.extend import (
 )
 from pytreenet.kernels import fusing_dense
 from pytreenet.nn._inputs import require_rank
-from pytreenet.nn._parameters import Initializer, choose, complete, fan_in_uniform
+from pytreenet.nn._parameters import (
+    Initializer,
+    choose_initializer,
+    complete_with_fan_in,
+    fan_in_uniform,
+)
 from pytreenet.nn.activation import by_name
 
 
@@ -64,9 +69,9 @@ class Linear(Module):
         bias_init: Initializer | None = None,
     ) -> None:
         sizes = check_int(out_features, "out_features", 0), check_int(in_features, "in_features", 0)
-        self._declare(sizes, bias, device, dtype, weight_init, bias_init)
+        self._declare_parameters(sizes, bias, device, dtype, weight_init, bias_init)
 
-    def _declare(
+    def _declare_parameters(
         self,
         shape: tuple[int, Any],
         bias: bool,
@@ -75,16 +80,16 @@ class Linear(Module):
         weight_init: Any,
         bias_init: Any,
     ) -> None:
-        default = fan_in_uniform(shape[1])
-        self.weight = declare_parameter(
-            shape, choose(weight_init, default, "weight_init", (1, 0)), device, dtype
-        )
-        bias_init = choose(bias_init, default, "bias_init")
-        self.bias = (
-            declare_parameter(shape[:1], bias_init, device, dtype)
-            if check_flag(bias, "bias")
-            else None
-        )
+        """Declare a weight `(out, in)` and a bias. A lazy layer passes None as the input size."""
+        out_features, in_features = shape
+        default = fan_in_uniform(in_features)
+        weight_init = choose_initializer(weight_init, default, "weight_init", (1, 0))
+        self.weight = declare_parameter(shape, weight_init, device, dtype)
+        bias_init = choose_initializer(bias_init, default, "bias_init")
+        if check_flag(bias, "bias"):
+            self.bias = declare_parameter((out_features,), bias_init, device, dtype)
+        else:
+            self.bias = None
 
     @property
     def in_features(self) -> int:
@@ -116,14 +121,17 @@ class LazyLinear(Linear):
         bias_init: Initializer | None = None,
     ) -> None:
         shape = check_int(out_features, "out_features", 0), None
-        self._declare(shape, bias, device, dtype, weight_init, bias_init)
+        self._declare_parameters(shape, bias, device, dtype, weight_init, bias_init)
 
     def build(self, input: Any) -> None:
         shape = as_array(input).shape
         if not shape:
             raise ValueError("Expected an input of shape (..., features), got a scalar.")
-        self.weight = complete(self.weight, (self.out_features, shape[-1]), shape[-1])
-        self.bias = complete(self.bias, (self.out_features,), shape[-1])
+        in_features = shape[-1]
+        self.weight = complete_with_fan_in(
+            self.weight, (self.out_features, in_features), in_features
+        )
+        self.bias = complete_with_fan_in(self.bias, (self.out_features,), in_features)
 
 
 class Dense(LazyLinear):
@@ -144,9 +152,8 @@ class Dense(LazyLinear):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        self._declare(
-            (check_int(units, "units"), None), bias, device, dtype, weight_init, bias_init
-        )
+        shape = check_int(units, "units"), None
+        self._declare_parameters(shape, bias, device, dtype, weight_init, bias_init)
         self.activation = by_name(activation)
 
     @property

@@ -20,7 +20,7 @@ from pytreenet.extend import (
     loss_sum,
     note_binary_logits,
 )
-from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._inputs import broadcasts_to, require_rank
 
 
 def cross_entropy(
@@ -35,30 +35,33 @@ def cross_entropy(
     """`-weight[target] * log_softmax(input)[target]`, for logits `(batch, classes, ...)`.
 
     `target` holds integer labels `(batch, ...)`, or probabilities shaped like `input`. One example
-    may come without the batch axis. With labels, the mean is over the weights of those that are
-    not `ignore_index`. A label out of range raises, or gives NaN where it is traced.
+    may come without the batch axis. With labels, the mean divides by the total weight of the labels
+    that are not `ignore_index`. A label out of range raises an error, or gives NaN under `jit`.
 
     >>> round(float(F.cross_entropy(jnp.zeros((2, 4)), jnp.array([0, 3]))), 4)
     1.3863
     """
     label_smoothing = check_number(label_smoothing, "label_smoothing", 0, 1)
-    logits, axis = _scores(input)
+    logits, axis = _class_scores(input)
     log_probs = jax.nn.log_softmax(logits, axis)
     given = as_array(target, "The target")
-    if not is_inexact(given) or given.shape != logits.shape:
-        return _of_labels(log_probs, axis, target, weight, ignore_index, reduction, label_smoothing)
+    is_probabilities = is_inexact(given) and given.shape == logits.shape
+    if not is_probabilities:
+        return _loss_for_labels(
+            log_probs, axis, target, weight, ignore_index, reduction, label_smoothing
+        )
     if ignore_index >= 0:
         raise ValueError("ignore_index needs integer labels. Set those probabilities to zero.")
-    if logits.shape[axis] == 1 < logits.size:
+    if logits.shape[axis] == 1 and logits.size > 1:
         raise ValueError(
             f"An input of shape {logits.shape} has one class, so its cross-entropy is always 0. "
             "For one logit an example, use binary_cross_entropy_with_logits."
         )
-    wanted = widened(given) * (1 - label_smoothing) + label_smoothing / logits.shape[axis]
-    wanted = _by_class(wanted, weight, axis)
+    target_probs = widened(given) * (1 - label_smoothing) + label_smoothing / logits.shape[axis]
+    target_probs = _weight_by_class(target_probs, weight, axis)
     # A masked class that has no probability adds nothing, where 0 * -inf would be NaN.
-    log_probs = jnp.where((wanted == 0) & jnp.isneginf(log_probs), 0, log_probs)
-    return _reduce(-jnp.sum(wanted * log_probs, axis), reduction)
+    log_probs = jnp.where((target_probs == 0) & jnp.isneginf(log_probs), 0, log_probs)
+    return _reduce(-jnp.sum(target_probs * log_probs, axis), reduction)
 
 
 def nll_loss(
@@ -70,7 +73,8 @@ def nll_loss(
     reduction: str = "mean",
 ) -> jax.Array:
     """`-weight[target] * input[target]`: `cross_entropy` for an input of log-probabilities."""
-    return _of_labels(*_scores(input), target, weight, ignore_index, reduction, 0.0)
+    log_probs, axis = _class_scores(input)
+    return _loss_for_labels(log_probs, axis, target, weight, ignore_index, reduction, 0.0)
 
 
 def binary_cross_entropy_with_logits(
@@ -82,23 +86,25 @@ def binary_cross_entropy_with_logits(
     pos_weight: Any = None,
 ) -> jax.Array:
     """`-weight * (pos_weight * y * log(sigmoid(x)) + (1 - y) * log(sigmoid(-x)))`."""
-    x, y = _pair(input, target)
+    x, y = _input_and_target(input, target)
     note_binary_logits()
-    positive = _scaled(y, pos_weight, "pos_weight") * jax.nn.log_sigmoid(x)
+    positive = _scale_by(y, pos_weight, "pos_weight") * jax.nn.log_sigmoid(x)
     losses = -(positive + (1 - y) * jax.nn.log_sigmoid(-x))
-    return _reduce(_scaled(losses, weight, "weight"), reduction)
+    return _reduce(_scale_by(losses, weight, "weight"), reduction)
 
 
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
     """`abs(input - target) ** 2`."""
-    error = jnp.subtract(*_pair(input, target))
+    x, y = _input_and_target(input, target)
+    error = jnp.subtract(x, y)
     return _reduce(jnp.square(jnp.abs(error) if jnp.iscomplexobj(error) else error), reduction)
 
 
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
     """`abs(input - target)`. An exact prediction gets no gradient."""
-    error = jnp.subtract(*_pair(input, target))
-    # JAX gives abs a slope of 1 at zero.
+    x, y = _input_and_target(input, target)
+    error = jnp.subtract(x, y)
+    # JAX gives abs a slope of 1 at zero, and the `where` makes that slope 0.
     return _reduce(jnp.abs(jnp.where(error == 0, 0, error)), reduction)
 
 
@@ -115,20 +121,21 @@ def smooth_l1_loss(
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> jax.Array:
     """For an error `d`: `d**2 / 2` within `delta` of zero, else `delta * (abs(d) - delta / 2)`."""
     _check_delta(delta)
-    error = jnp.subtract(*_pair(input, target))
+    x, y = _input_and_target(input, target)
+    error = jnp.subtract(x, y)
     clipped = jnp.where(jnp.abs(error) < delta, error, delta * jnp.sign(error))
     return _reduce(clipped * (error - clipped / 2), reduction)
 
 
-def _scores(input: Any) -> tuple[jax.Array, int]:
-    """Scores for each class, and the axis of the classes."""
+def _class_scores(input: Any) -> tuple[jax.Array, int]:
+    """Return the scores in at least float32, and the class axis: 1, or 0 for a single example."""
     scores = widened(as_array(input))
     if scores.ndim == 0:
         raise ValueError("Expected an input of shape (batch, classes, ...), got a scalar.")
     return scores, min(1, scores.ndim - 1)
 
 
-def _of_labels(
+def _loss_for_labels(
     log_probs: jax.Array,
     axis: int,
     target: Any,
@@ -137,35 +144,45 @@ def _of_labels(
     reduction: str,
     smoothing: float,
 ) -> jax.Array:
-    labels = _labels(target, log_probs.shape, axis, ignore_index)
-    classes = log_probs.shape[axis]
+    """The negative log-likelihood of integer labels, with the classes along `axis`.
+
+    A boolean mask selects each label's log-probability. A gather would do too, but its gradient is
+    a scatter, which does not fuse with the softmax's gradient. With 3 classes, for example:
+
+        label    kept    out_of_range    selected    loss
+        2        yes     no              0 0 1       -log_probs[2]
+        -100     no      yes             0 0 0       0
+        7        yes     yes             1 1 1       NaN
+    """
+    labels = _check_labels(target, log_probs.shape, axis, ignore_index)
+    num_classes = log_probs.shape[axis]
     bounds = np.iinfo(labels.dtype)
     if bounds.min <= ignore_index <= bounds.max:
         kept = labels != labels.dtype.type(ignore_index)
-    else:
+    else:  # No label of this dtype can equal `ignore_index`.
         kept = jnp.ones_like(labels, bool)
-    bad = (labels < 0) | (labels >= classes)
+    out_of_range = (labels < 0) | (labels >= num_classes)
 
-    # A mask, not a gather: its gradient fuses with the softmax's, where a scatter would not.
-    each_class = _along(jnp.arange(classes, dtype=labels.dtype), axis, log_probs.ndim)
-    chosen = (jnp.expand_dims(labels, axis) == each_class) | jnp.expand_dims(bad, axis)
-    chosen &= jnp.expand_dims(kept, axis)
-    log_probs = _by_class(log_probs, weight, axis)
-    losses = -jnp.sum(jnp.where(chosen, log_probs, 0), axis)
+    classes = _expand_along(jnp.arange(num_classes, dtype=labels.dtype), axis, log_probs.ndim)
+    selected = (jnp.expand_dims(labels, axis) == classes) | jnp.expand_dims(out_of_range, axis)
+    selected &= jnp.expand_dims(kept, axis)
+    log_probs = _weight_by_class(log_probs, weight, axis)
+    losses = -jnp.sum(jnp.where(selected, log_probs, 0), axis)
     if smoothing:
         uniform = jnp.where(kept, -jnp.mean(log_probs, axis), 0)
         losses = (1 - smoothing) * losses + smoothing * uniform
-    # A bad label chose every class, so that this factor spoils the gradient as well as the loss.
-    losses *= jnp.where(kept & bad, jnp.nan, 1.0)
+    # A label out of range selects every class, so this NaN reaches the gradient as well as the loss.
+    losses *= jnp.where(kept & out_of_range, jnp.nan, 1.0)
     if reduction != "mean":
         return _reduce(losses, reduction)
-    counted = kept if weight is None else _by_class(chosen, weight, axis)
-    return loss_mean(losses.sum(), jnp.sum(counted, dtype=losses.dtype), kept)
+    label_weights = kept if weight is None else _weight_by_class(selected, weight, axis)
+    return loss_mean(losses.sum(), jnp.sum(label_weights, dtype=losses.dtype), kept)
 
 
-def _labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> jax.Array:
-    """`target` as integers of at least 32 bits, once it fits scores of this shape."""
-    labels, expected = as_array(target, "The target"), shape[:axis] + shape[axis + 1 :]
+def _check_labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> jax.Array:
+    """Check `target` against scores of this shape, and return it as 32-bit or wider ints."""
+    labels = as_array(target, "The target")
+    expected = shape[:axis] + shape[axis + 1 :]
     if labels.shape != expected:
         if labels.shape == (*expected, 1):
             fix = "Use target.squeeze(-1)."
@@ -185,11 +202,13 @@ def _labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
 
 
-def _along(vector: jax.Array, axis: int, rank: int) -> jax.Array:
+def _expand_along(vector: jax.Array, axis: int, rank: int) -> jax.Array:
+    """Reshape `vector` to `rank` axes, with its values along `axis`, so that it broadcasts."""
     return lax.expand_dims(vector, [other for other in range(rank) if other != axis])
 
 
-def _by_class(values: jax.Array, weight: Any, axis: int) -> jax.Array:
+def _weight_by_class(values: jax.Array, weight: Any, axis: int) -> jax.Array:
+    """Multiply `values` by one weight for each class along `axis`, unless `weight` is None."""
     if weight is None:
         return values
     weight = as_array(weight, "weight")
@@ -198,33 +217,35 @@ def _by_class(values: jax.Array, weight: Any, axis: int) -> jax.Array:
         raise ValueError(
             f"Expected a weight for each of {values.shape[axis]} classes, got {len(weight)}."
         )
-    return values * _along(widened(weight), axis, values.ndim)
+    return values * _expand_along(widened(weight), axis, values.ndim)
 
 
-def _pair(input: Any, target: Any) -> tuple[jax.Array, jax.Array]:
+def _input_and_target(input: Any, target: Any) -> tuple[jax.Array, jax.Array]:
+    """Return both arrays in at least float32. Their shapes must be equal."""
     x, y = as_array(input), as_array(target, "The target")
     if x.shape != y.shape:
-        fix = "target.reshape" if x.size == y.size else "jnp.broadcast_to"
-        arguments = "input.shape" if x.size == y.size else "target, input.shape"
+        if x.size == y.size:
+            fix = "target.reshape(input.shape)"
+        else:
+            fix = "jnp.broadcast_to(target, input.shape)"
         raise ValueError(
             f"Expected a target of the input's shape, {x.shape}, got {y.shape}. "
-            f"If that is meant, use {fix}({arguments})."
+            f"If that is meant, use {fix}."
         )
     return widened(x), widened(y)
 
 
-def _scaled(values: jax.Array, factor: Any, name: str) -> jax.Array:
+def _scale_by(values: jax.Array, factor: Any, name: str) -> jax.Array:
+    """Multiply `values` by a `factor` that broadcasts to their shape, unless `factor` is None."""
     if factor is None:
         return values
     factor = widened(as_array(factor, name))
-    extra = values.ndim - factor.ndim
-    sizes = zip(factor.shape, values.shape[extra:], strict=True)
-    if extra < 0 or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(factor.shape, values.shape):
         raise ValueError(
             f"Expected a {name} that broadcasts to the input's shape, {values.shape}, "
             f"got {factor.shape}."
         )
-    return values * lax.expand_dims(factor, range(extra))
+    return values * lax.expand_dims(factor, range(values.ndim - factor.ndim))
 
 
 def _reduce(losses: jax.Array, reduction: str) -> jax.Array:
@@ -250,7 +271,7 @@ def _check_delta(delta: float) -> None:
         raise ValueError(f"delta must be finite and above 0, not {delta}.")
 
 
-def _weights(weight: Any, name: str) -> jax.Array:
+def _as_weight_buffer(weight: Any, name: str) -> jax.Array:
     """A loss module's weights, as a floating buffer."""
     if weight is not None:
         weight = as_array(weight, name)
@@ -272,7 +293,7 @@ class _LabelLoss(_Loss):
         if isinstance(ignore_index, bool) or not hasattr(ignore_index, "__index__"):
             raise TypeError(f"ignore_index must be an int, not {ignore_index!r}.")
         self.ignore_index = int(ignore_index)
-        self.weight = _weights(weight, "weight")
+        self.weight = _as_weight_buffer(weight, "weight")
         if weight is not None and self.weight.ndim != 1:
             raise ValueError(f"Expected one weight for each class, got shape {self.weight.shape}.")
 
@@ -322,8 +343,8 @@ class BCEWithLogitsLoss(_Loss):
         self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
     ) -> None:
         super().__init__(reduction=reduction)
-        self.weight = _weights(weight, "weight")
-        self.pos_weight = _weights(pos_weight, "pos_weight")
+        self.weight = _as_weight_buffer(weight, "weight")
+        self.pos_weight = _as_weight_buffer(pos_weight, "pos_weight")
 
     def forward(self, input: Any, target: Any) -> jax.Array:
         return binary_cross_entropy_with_logits(

@@ -18,52 +18,55 @@ from pytreenet.extend import (
     check_number,
     declare_parameter,
 )
-from pytreenet.nn._arguments import axis_of
-from pytreenet.nn._inputs import exempt, require_rank
-from pytreenet.nn._spatial import floating, wrong_channels
+from pytreenet.nn._arguments import resolve_axis
+from pytreenet.nn._inputs import float32_under_autocast, require_rank
+from pytreenet.nn._spatial import as_floating, wrong_channels_error
 
 Shape = int | Sequence[int]
 
 
-def real_input(input: Any) -> jax.Array:
-    """A norm's input. The formulas here square values, which is not a complex one's magnitude."""
-    x = exempt(floating(as_array(input)))
+def as_norm_input(input: Any) -> jax.Array:
+    """Convert a norm's input to real floats.
+
+    A complex input is refused: the norms square values, which is not a complex value's magnitude.
+    """
+    x = float32_under_autocast(as_floating(as_array(input)))
     if jnp.iscomplexobj(x):
         raise TypeError(f"Expected a real input, got {x.dtype}. Normalise its two parts apart.")
     return x
 
 
-def shaped(shape: tuple[int, ...], **arrays: Any) -> list[Any]:
-    """The arrays, each of which must be None or have exactly this shape."""
-    given = {name: v if v is None else as_array(v, name) for name, v in arrays.items()}
-    for name, array in given.items():
+def check_shapes(shape: tuple[int, ...], **arrays: Any) -> list[Any]:
+    """Return the arrays in order, gathered if sharded. Each must be None or have this shape."""
+    checked = []
+    for name, given in arrays.items():
+        array = None if given is None else as_array(given, name)
         require_rank(array, len(shape), name)
         if array is not None and array.shape != shape:
             raise ValueError(f"Expected {name} of shape {shape}, got {array.shape}.")
-    return [*map(gathered, given.values())]
+        checked.append(array)
+    return [gathered(array) for array in checked]
 
 
-def scale_and_shift(
+def declare_affine(
     shape: tuple[int, ...], affine: bool, bias: bool, device: Any, dtype: Any
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """A norm's weight and bias, which start as ones and zeros."""
-    shift = (
-        declare_parameter(shape, zeros, device, dtype)
-        if check_flag(bias, "bias") and affine
-        else None
-    )
-    return declare_parameter(shape, ones, device, dtype) if affine else None, shift
+    """Declare a norm's weight and bias, which start as ones and zeros. An absent array is None."""
+    has_bias = check_flag(bias, "bias") and affine
+    shift = declare_parameter(shape, zeros, device, dtype) if has_bias else None
+    scale = declare_parameter(shape, ones, device, dtype) if affine else None
+    return scale, shift
 
 
-def _normalized_shape(shape: Shape) -> tuple[int, ...]:
+def _check_normalized_shape(shape: Shape) -> tuple[int, ...]:
     given = shape if isinstance(shape, Sequence) else (shape,)
     if not given:
         raise ValueError("normalized_shape must hold at least one size.")
     return tuple(check_int(size, "normalized_shape") for size in given)
 
 
-def _trailing(input: Any, normalized_shape: Shape) -> tuple[jax.Array, tuple[int, ...]]:
-    x, shape = real_input(input), _normalized_shape(normalized_shape)
+def _check_trailing_axes(input: Any, normalized_shape: Shape) -> tuple[jax.Array, tuple[int, ...]]:
+    x, shape = as_norm_input(input), _check_normalized_shape(normalized_shape)
     if x.shape[-len(shape) :] != shape:
         expected = ", ".join(map(str, shape))
         raise ValueError(f"Expected an input of shape (..., {expected}), got {x.shape}.")
@@ -74,8 +77,8 @@ def layer_norm(
     input: Any, normalized_shape: Shape, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> jax.Array:
     """`nn.LayerNorm` with a given weight and bias."""
-    x, shape = _trailing(input, normalized_shape)
-    affine = shaped(shape, weight=weight, bias=bias)
+    x, shape = _check_trailing_axes(input, normalized_shape)
+    affine = check_shapes(shape, weight=weight, bias=bias)
     y: jax.Array = kernels.layer_norm(x, *affine, rank=len(shape), eps=check_number(eps, "eps", 0))
     return y
 
@@ -84,10 +87,10 @@ def rms_norm(
     input: Any, normalized_shape: Shape, weight: Any = None, eps: float | None = None
 ) -> jax.Array:
     """`nn.RMSNorm` with a given weight."""
-    x, shape = _trailing(input, normalized_shape)
+    x, shape = _check_trailing_axes(input, normalized_shape)
     if eps is None:
         eps = float(np.finfo(jnp.promote_types(x.dtype, jnp.float32)).eps)
-    (weight,) = shaped(shape, weight=weight)
+    (weight,) = check_shapes(shape, weight=weight)
     y: jax.Array = kernels.rms_norm(x, weight, rank=len(shape), eps=check_number(eps, "eps", 0))
     return y
 
@@ -96,13 +99,13 @@ def group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> jax.Array:
     """`nn.GroupNorm` with a given weight and bias."""
-    x, groups = real_input(input), check_int(num_groups, "num_groups")
+    x, groups = as_norm_input(input), check_int(num_groups, "num_groups")
     if x.ndim < 2 or x.shape[1] % groups:
         raise ValueError(
             f"Expected an input of shape (N, channels, ...) whose channels are a multiple of "
             f"num_groups={groups}, got {x.shape}."
         )
-    affine = shaped(x.shape[1:2], weight=weight, bias=bias)
+    affine = check_shapes(x.shape[1:2], weight=weight, bias=bias)
     y: jax.Array = kernels.group_norm(x, *affine, groups=groups, eps=check_number(eps, "eps", 0))[0]
     return y
 
@@ -111,7 +114,7 @@ def local_response_norm(
     input: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> jax.Array:
     """`nn.LocalResponseNorm` as a function."""
-    x = real_input(input)
+    x = as_norm_input(input)
     if x.ndim < 3:
         raise ValueError(f"Expected an input of shape (N, channels, length, ...), got {x.shape}.")
     options = {
@@ -131,20 +134,29 @@ def normalize(
     >>> F.normalize(jnp.array([[1.0, 3.0]]), p=1).tolist()
     [[0.25, 0.75]]
     """
-    x, eps = exempt(floating(as_array(input))), check_number(eps, "eps", 0)
+    x, eps = float32_under_autocast(as_floating(as_array(input))), check_number(eps, "eps", 0)
     if check_number(p, "p") <= 0:
         raise ValueError(f"p must be positive, not {p}.")
-    axes = [axis_of(x.shape, d) for d in (dim if isinstance(dim, Sequence) else (dim,))]
+    dims = dim if isinstance(dim, Sequence) else (dim,)
+    axes = [resolve_axis(x.shape, each) for each in dims]
     wide = widened(x)
-    # Zeros are set aside before each power, whose slope there would make the gradient NaN.
-    size = jnp.abs(jnp.where(wide == 0, 1, wide))
-    if p == jnp.inf:
-        norm = jnp.where(wide == 0, 0, size).max(axes, keepdims=True)
-    else:
-        total = jnp.where(wide == 0, 0, size * size if p == 2 else size**p).sum(axes, keepdims=True)
-        safe = jnp.where(total == 0, 1, total)
-        norm = jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+    norm = _p_norm(wide, p, axes)
     return (wide / jnp.where(norm < eps, eps, norm)).astype(x.dtype)
+
+
+def _p_norm(x: jax.Array, p: float, axes: list[int]) -> jax.Array:
+    """`sum(abs(x) ** p) ** (1 / p)` over `axes`, with a finite gradient at zero.
+
+    A power can have an infinite slope at zero, which would make the gradient NaN. So each zero is
+    replaced by 1 before a power, and put back after the power.
+    """
+    magnitude = jnp.abs(jnp.where(x == 0, 1, x))
+    if p == jnp.inf:
+        return jnp.where(x == 0, 0, magnitude).max(axes, keepdims=True)
+    powers = jnp.where(x == 0, 0, magnitude * magnitude if p == 2 else magnitude**p)
+    total = powers.sum(axes, keepdims=True)
+    non_zero = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0, jnp.sqrt(non_zero) if p == 2 else non_zero ** (1 / p))
 
 
 class LayerNorm(Module):
@@ -168,10 +180,10 @@ class LayerNorm(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.normalized_shape = shape = _normalized_shape(normalized_shape)
+        self.normalized_shape = shape = _check_normalized_shape(normalized_shape)
         self.eps = check_number(eps, "eps", 0)
         self.elementwise_affine = check_flag(elementwise_affine, "elementwise_affine")
-        self.weight, self.bias = scale_and_shift(shape, elementwise_affine, bias, device, dtype)
+        self.weight, self.bias = declare_affine(shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -198,10 +210,10 @@ class RMSNorm(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.normalized_shape = shape = _normalized_shape(normalized_shape)
+        self.normalized_shape = shape = _check_normalized_shape(normalized_shape)
         self.eps = None if eps is None else check_number(eps, "eps", 0)
         self.elementwise_affine = check_flag(elementwise_affine, "elementwise_affine")
-        self.weight, _ = scale_and_shift(shape, elementwise_affine, False, device, dtype)
+        self.weight, _ = declare_affine(shape, elementwise_affine, False, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
         return rms_norm(input, self.normalized_shape, self.weight, self.eps)
@@ -241,13 +253,14 @@ class GroupNorm(Module):
             raise ValueError(
                 f"num_channels must be a multiple of num_groups={num_groups}, not {num_channels}."
             )
-        self.eps, self.affine = check_number(eps, "eps", 0), check_flag(affine, "affine")
-        self.weight, self.bias = scale_and_shift((num_channels,), affine, bias, device, dtype)
+        self.eps = check_number(eps, "eps", 0)
+        self.affine = check_flag(affine, "affine")
+        self.weight, self.bias = declare_affine((num_channels,), affine, bias, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
         x = as_array(input)
         if x.shape[1:2] != (self.num_channels,):
-            raise wrong_channels(x, 1, self.num_channels, f"(N, {self.num_channels}, ...)")
+            raise wrong_channels_error(x, 1, self.num_channels, f"(N, {self.num_channels}, ...)")
         return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
@@ -263,11 +276,9 @@ class LocalResponseNorm(Module):
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         self.size = check_int(size, "size")
-        self.alpha, self.beta, self.k = (
-            check_number(alpha, "alpha"),
-            check_number(beta, "beta"),
-            check_number(k, "k"),
-        )
+        self.alpha = check_number(alpha, "alpha")
+        self.beta = check_number(beta, "beta")
+        self.k = check_number(k, "k")
 
     def forward(self, input: Any) -> jax.Array:
         return local_response_norm(input, self.size, self.alpha, self.beta, self.k)

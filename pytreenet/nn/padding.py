@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet.extend import as_array, check_choice
-from pytreenet.nn._arguments import axis_index
+from pytreenet.nn._arguments import check_axis
 
 
 def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
@@ -30,16 +30,18 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
         )
     if mode != "constant" and value is not None and value != 0:
         raise ValueError(f"value= has no meaning with mode={mode!r}. Leave it out.")
-    amounts = [axis_index(n, "pad") for n in pad]
-    return pad_edges(x, [*zip(amounts[::2], amounts[1::2], strict=True)][::-1], mode, value)
+    amounts = [check_axis(n, "pad") for n in pad]
+    last_axis_first = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return pad_edges(x, last_axis_first[::-1], mode, value)
 
 
 def pad_edges(
     x: jax.Array, edges: Sequence[tuple[int, int]], mode: str, value: Any = None
 ) -> jax.Array:
     """Pad the last axes by `(low, high)` each, given in the axes' own order."""
-    edges = [*[(0, 0)] * (x.ndim - len(edges)), *edges]
-    if any(n + low + high < 0 for n, (low, high) in zip(x.shape, edges, strict=True)):
+    unpadded_axes = [(0, 0)] * (x.ndim - len(edges))
+    edges = [*unpadded_axes, *edges]
+    if any(size + low + high < 0 for size, (low, high) in zip(x.shape, edges, strict=True)):
         raise ValueError(f"The padding crops more than an input of shape {x.shape} holds.")
     if mode == "constant":
         fill = jnp.asarray(0 if value is None else value, x.dtype)
@@ -51,27 +53,41 @@ def pad_edges(
 
 
 def _pad_axis(x: jax.Array, axis: int, low: int, high: int, mode: str) -> jax.Array:
-    """Slices of this axis alone. `jnp.pad` slices every axis, which a sharded batch refuses."""
+    """Pad one axis with slices of `x`. A negative amount crops.
+
+    With `low=2` and `high=1`, `[a, b, c]` becomes:
+
+        reflect      c b | a b c | b
+        replicate    a a | a b c | c
+        circular     b c | a b c | a
+
+    `jnp.pad` is not used because it slices every axis, which fails on a sharded batch.
+    """
 
     def part(x: jax.Array, start: int, stop: int | None) -> jax.Array:
         return jax.lax.slice_in_dim(x, start, stop, axis=axis)
 
-    crop = max(-low, 0), min(high, 0) or None
-    if mode == "circular":  # what wraps around is what the crop leaves
-        x, crop = part(x, *crop), (0, None)
-    size, low, high = x.shape[axis], max(low, 0), max(high, 0)
+    crop_start = max(-low, 0)
+    crop_stop = high if high < 0 else None
+    if mode == "circular":  # This mode crops first, so only the remaining values wrap around.
+        x = part(x, crop_start, crop_stop)
+        crop_start, crop_stop = 0, None
+    size = x.shape[axis]
+    low, high = max(low, 0), max(high, 0)
     amount = max(low, high)
-    least = {"reflect": amount + 1, "circular": amount, "replicate": 1}[mode]
-    if size < least:
+    min_size = {"reflect": amount + 1, "circular": amount, "replicate": 1}[mode]
+    if size < min_size:
         raise ValueError(
-            f"Padding by {amount} in mode {mode!r} needs an axis of at least {least}, got {size}. "
-            "Pad by less."
+            f"Padding by {amount} in mode {mode!r} needs an axis of at least {min_size}, "
+            f"got {size}. Pad by less."
         )
     if mode == "reflect":
         before = jnp.flip(part(x, 1, low + 1), axis)
         after = jnp.flip(part(x, size - high - 1, size - 1), axis)
     elif mode == "replicate":
-        before, after = part(x, 0, 1).repeat(low, axis), part(x, size - 1, size).repeat(high, axis)
+        before = part(x, 0, 1).repeat(low, axis)
+        after = part(x, size - 1, size).repeat(high, axis)
     else:
-        before, after = part(x, size - low, size), part(x, 0, high)
-    return part(jnp.concatenate([before, x, after], axis), *crop)
+        before = part(x, size - low, size)
+        after = part(x, 0, high)
+    return part(jnp.concatenate([before, x, after], axis), crop_start, crop_stop)

@@ -12,7 +12,15 @@ import numpy as np
 from pytreenet import kernels
 from pytreenet._base import widened
 from pytreenet.extend import Module, as_array, check_flag, check_int, check_per_axis, check_sizes
-from pytreenet.nn._spatial import floating, over_batch, require_channels, too_small
+from pytreenet.nn._arguments import changed_options
+from pytreenet.nn._spatial import (
+    as_floating,
+    kernel_spans,
+    require_channels,
+    require_spatial_size,
+    too_small_error,
+    with_one_batch_axis,
+)
 
 Size = int | Sequence[int]
 OutputSize = int | Sequence[int | None] | None
@@ -29,22 +37,32 @@ class _Windows(NamedTuple):
     ceil_mode: bool
 
     def edges(self, x: jax.Array) -> tuple[tuple[int, int], ...]:
-        """The padding of each axis, with what `ceil_mode` adds for a last, partial window."""
+        """The padding `(before, after)` of each axis, including what `ceil_mode` adds.
+
+        For example, take a length of 5, a kernel and a stride of 2, and no padding. Windows start
+        at 0 and 2, and the result is `(0, 0)`. With `ceil_mode`, a third window starts at 4 and
+        overhangs the input by one position, so the result is `(0, 1)`.
+        """
         rank = len(self.stride)
         require_channels(x, rank)
-        edges, least = [], []
-        for n, k, s, p, d in zip(x.shape[-rank:], *self[:4], strict=True):
-            span, overhang = d * (k - 1) + 1, s - 1 if self.ceil_mode else 0
-            least.append(max(span - 2 * p - overhang, 1))
+        spans = kernel_spans(self.kernel_size, self.dilation)
+        edges, min_size = [], []
+        for size, span, stride, pad in zip(
+            x.shape[-rank:], spans, self.stride, self.padding, strict=True
+        ):
+            max_overhang = stride - 1 if self.ceil_mode else 0
+            min_size.append(max(span - 2 * pad - max_overhang, 1))
+            last_that_fits = (size + 2 * pad - span + max_overhang) // stride
             # No window may start in the padding at the far end.
-            last = min((n + 2 * p - span + overhang) // s, (n + p - 1) // s)
-            edges.append((p, max(p, last * s + span - n - p)))
-        if any(n < need for n, need in zip(x.shape[-rank:], least, strict=True)):
-            raise too_small(x, least)
+            last_that_starts_inside = (size + pad - 1) // stride
+            last_window = min(last_that_fits, last_that_starts_inside)
+            end = last_window * stride + span - pad
+            edges.append((pad, max(pad, end - size)))
+        require_spatial_size(x, min_size)
         return tuple(edges)
 
 
-def _windows(
+def _check_windows(
     rank: int,
     kernel_size: Size,
     stride: Size | None,
@@ -52,15 +70,15 @@ def _windows(
     dilation: Size,
     ceil_mode: bool,
 ) -> _Windows:
-    kernel, pads = (
-        check_sizes(kernel_size, "kernel_size", rank),
-        check_sizes(padding, "padding", rank, 0),
-    )
-    if any(2 * p > k for p, k in zip(pads, kernel, strict=True)):
-        raise ValueError(f"padding must be at most half of kernel_size={kernel}, not {pads}.")
-    steps = kernel if stride is None else check_sizes(stride, "stride", rank)
-    gaps = check_sizes(dilation, "dilation", rank)
-    return _Windows(kernel, steps, pads, gaps, check_flag(ceil_mode, "ceil_mode"))
+    kernel_size = check_sizes(kernel_size, "kernel_size", rank)
+    padding = check_sizes(padding, "padding", rank, 0)
+    if any(2 * pad > size for pad, size in zip(padding, kernel_size, strict=True)):
+        raise ValueError(
+            f"padding must be at most half of kernel_size={kernel_size}, not {padding}."
+        )
+    stride = kernel_size if stride is None else check_sizes(stride, "stride", rank)
+    dilation = check_sizes(dilation, "dilation", rank)
+    return _Windows(kernel_size, stride, padding, dilation, check_flag(ceil_mode, "ceil_mode"))
 
 
 def _refuse_indices(return_indices: bool) -> None:
@@ -70,77 +88,124 @@ def _refuse_indices(return_indices: bool) -> None:
         )
 
 
-def _divisor(divisor_override: int | None) -> int | None:
+def _check_divisor(divisor_override: int | None) -> int | None:
     return None if divisor_override is None else check_int(divisor_override, "divisor_override")
 
 
-def _max_pool(input: Any, w: _Windows, return_indices: bool = False) -> jax.Array:
+def _max_pool(input: Any, windows: _Windows, return_indices: bool = False) -> jax.Array:
     _refuse_indices(return_indices)
     x = as_array(input)
-    options: dict[str, Any] = {"window": w.kernel_size, "stride": w.stride, "dilation": w.dilation}
-    pool = functools.partial(kernels.max_pool, padding=w.edges(x), **options)
-    return over_batch(pool, x, len(w.stride))
+    pool = functools.partial(
+        kernels.max_pool,
+        window=windows.kernel_size,
+        stride=windows.stride,
+        padding=windows.edges(x),
+        dilation=windows.dilation,
+    )
+    return with_one_batch_axis(pool, x, len(windows.stride))
+
+
+def _window_counts(
+    input_size: Ints, output_size: Ints, windows: _Windows, count_include_pad: bool
+) -> Any:
+    """The number of values that each window averages, as a NumPy array of shape `output_size`.
+
+    For example, a length of 4 with a kernel of 3, a stride of 1 and a padding of 1 gives
+    `[3, 3, 3, 3]`, or `[2, 3, 3, 2]` without `count_include_pad`.
+    """
+    counts_by_axis = []
+    for axis, size in enumerate(input_size):
+        pad = windows.padding[axis]
+        counted_pad = pad if count_include_pad else 0
+        starts = np.arange(output_size[axis]) * windows.stride[axis] - pad
+        stops = starts + windows.kernel_size[axis]
+        counts_by_axis.append(
+            np.minimum(stops, size + counted_pad) - np.maximum(starts, -counted_pad)
+        )
+    return functools.reduce(np.multiply.outer, counts_by_axis)
 
 
 def _avg_pool(
-    input: Any, w: _Windows, count_include_pad: bool = True, divisor_override: int | None = None
+    input: Any,
+    windows: _Windows,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> jax.Array:
-    x, rank = floating(as_array(input)), len(w.stride)
-    options = {"window": w.kernel_size, "stride": w.stride, "padding": w.edges(x)}
-    total = over_batch(functools.partial(kernels.sum_pool, **options), widened(x), rank)
-    lengths = []
-    for n, out, k, s, p in zip(x.shape[-rank:], total.shape[-rank:], *w[:3], strict=True):
-        start, margin = np.arange(out) * s - p, p if count_include_pad else 0
-        lengths.append(np.minimum(start + k, n + margin) - np.maximum(start, -margin))
-    counts = functools.reduce(np.multiply.outer, lengths)
-    divisor: Any = _divisor(divisor_override) or int(counts.max())
-    if divisor_override is None and counts.min() < divisor:
+    x = as_floating(as_array(input))
+    rank = len(windows.stride)
+    pool = functools.partial(
+        kernels.sum_pool,
+        window=windows.kernel_size,
+        stride=windows.stride,
+        padding=windows.edges(x),
+    )
+    total = with_one_batch_axis(pool, widened(x), rank)
+    counts = _window_counts(x.shape[-rank:], total.shape[-rank:], windows, count_include_pad)
+    divisor: Any
+    if divisor_override is not None:
+        divisor = _check_divisor(divisor_override)
+    elif counts.min() == counts.max():
+        divisor = int(counts.max())
+    else:
         divisor = jax.lax.broadcast_to_rank(jnp.asarray(counts, total.dtype), total.ndim)
     return (total / divisor).astype(x.dtype)  # type: ignore[no-any-return]
 
 
-def _output_size(output_size: OutputSize, rank: int) -> tuple[int | None, ...]:
+def _check_output_size(output_size: OutputSize, rank: int) -> tuple[int | None, ...]:
     given = check_per_axis(output_size, "output_size", rank)
     return tuple(None if size is None else check_int(size, "output_size") for size in given)
 
 
-def _adaptive_sizes(
+def _adaptive_windows(
     x: jax.Array, output_size: OutputSize, rank: int
 ) -> tuple[Ints, _Windows | None]:
-    """The output's size, and the windows if they are all alike and tile the input."""
+    """Return the output's size, and plain pooling windows if that size divides the input's."""
     require_channels(x, rank)
-    size = x.shape[-rank:]
-    if 0 in size:
-        raise too_small(x, (1,) * rank)
-    out = tuple(m or n for m, n in zip(_output_size(output_size, rank), size, strict=True))
-    if any(n % m for n, m in zip(size, out, strict=True)):
+    input_size = x.shape[-rank:]
+    if 0 in input_size:
+        raise too_small_error(x, (1,) * rank)
+    requested = zip(_check_output_size(output_size, rank), input_size, strict=True)
+    out = tuple(size if wanted is None else wanted for wanted, size in requested)
+    if any(size % bins for size, bins in zip(input_size, out, strict=True)):
         return out, None
-    return out, _windows(rank, [n // m for n, m in zip(size, out, strict=True)], None, 0, 1, False)
+    kernel_size = [size // bins for size, bins in zip(input_size, out, strict=True)]
+    return out, _check_windows(
+        rank, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False
+    )
 
 
-def _bins(x: jax.Array, axis: int, out: int) -> tuple[jax.Array, Any]:
-    """Split a negative `axis` into `(out, longest)`, and tell which entries lie in their bin.
+def _gather_bins(x: jax.Array, axis: int, num_bins: int) -> tuple[jax.Array, Any]:
+    """Replace a negative `axis` by the two axes `(num_bins, longest bin)`, and return a mask too.
 
-    Bin i covers `floor(i * size / out)` to `ceil((i + 1) * size / out)`. A short one repeats its
-    last entry.
+    Bin i runs from `floor(i * size / num_bins)` up to `ceil((i + 1) * size / num_bins)`. A short
+    bin repeats its last entry, and the mask is false at the repeats. For example,
+    `[a, b, c, d, e]` in 3 bins gives:
+
+        bins       mask
+        a b b      1 1 0
+        b c d      1 1 1
+        d e e      1 1 0
     """
-    bounds = np.arange(out + 1)[:, None] * x.shape[axis]
-    start, stop = bounds[:-1] // out, -(-bounds[1:] // out)
-    index = start + np.arange((stop - start).max())
-    bins = jnp.take(x, np.minimum(index, stop - 1), axis, mode="clip")
-    return bins, (index < stop).reshape(*[1] * (x.ndim + axis), *index.shape, *[1] * (-axis - 1))
+    bounds = np.arange(num_bins + 1)[:, None] * x.shape[axis]
+    starts = bounds[:-1] // num_bins
+    stops = (bounds[1:] + num_bins - 1) // num_bins
+    indices = starts + np.arange((stops - starts).max())
+    bins = jnp.take(x, np.minimum(indices, stops - 1), axis, mode="clip")
+    axes_before, axes_after = x.ndim + axis, -axis - 1
+    mask_shape = (1,) * axes_before + indices.shape + (1,) * axes_after
+    return bins, (indices < stops).reshape(mask_shape)
 
 
 def _adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> jax.Array:
-    x = floating(as_array(input))
-    out, windows = _adaptive_sizes(x, output_size, rank)
+    x = as_floating(as_array(input))
+    out, windows = _adaptive_windows(x, output_size, rank)
     y = widened(x)
     if math.prod(out) == 1:
         return y.mean(range(-rank, 0), keepdims=True).astype(x.dtype)
     if windows is not None:
         return _avg_pool(x, windows)
     for axis in range(-rank, 0):
-        bins, inside = _bins(y, axis, out[axis])
+        bins, inside = _gather_bins(y, axis, out[axis])
         y = jnp.where(inside, bins, 0).sum(axis) / inside.sum(axis).astype(y.dtype)
     return y.astype(x.dtype)
 
@@ -150,12 +215,13 @@ def _adaptive_max_pool(
 ) -> jax.Array:
     _refuse_indices(return_indices)
     x = as_array(input)
-    out, windows = _adaptive_sizes(x, output_size, rank)
+    out, windows = _adaptive_windows(x, output_size, rank)
     if windows is not None and math.prod(out) > 1:
         return _max_pool(x, windows)
-    # argmax, last axis first, sends the gradient to the first of equal values; max would share it.
+    # Taking the argmax, last axis first, sends the whole gradient to the first of equal values.
+    # `max` would share the gradient among them.
     for axis in range(-1, -rank - 1, -1):
-        bins, _ = _bins(x, axis, out[axis])
+        bins, _ = _gather_bins(x, axis, out[axis])
         x = jnp.take_along_axis(bins, bins.argmax(axis, keepdims=True), axis).squeeze(axis)
     return x
 
@@ -170,7 +236,7 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> jax.Array:
     """`nn.MaxPool1d` as a function."""
-    windows = _windows(1, kernel_size, stride, padding, dilation, ceil_mode)
+    windows = _check_windows(1, kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool(input, windows, return_indices)
 
 
@@ -184,7 +250,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> jax.Array:
     """`nn.MaxPool2d` as a function."""
-    windows = _windows(2, kernel_size, stride, padding, dilation, ceil_mode)
+    windows = _check_windows(2, kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool(input, windows, return_indices)
 
 
@@ -198,7 +264,7 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> jax.Array:
     """`nn.MaxPool3d` as a function."""
-    windows = _windows(3, kernel_size, stride, padding, dilation, ceil_mode)
+    windows = _check_windows(3, kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool(input, windows, return_indices)
 
 
@@ -212,7 +278,7 @@ def avg_pool1d(
     divisor_override: int | None = None,
 ) -> jax.Array:
     """`nn.AvgPool1d` as a function."""
-    windows = _windows(1, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _check_windows(1, kernel_size, stride, padding, 1, ceil_mode)
     return _avg_pool(input, windows, count_include_pad, divisor_override)
 
 
@@ -226,7 +292,7 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> jax.Array:
     """`nn.AvgPool2d` as a function."""
-    windows = _windows(2, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _check_windows(2, kernel_size, stride, padding, 1, ceil_mode)
     return _avg_pool(input, windows, count_include_pad, divisor_override)
 
 
@@ -240,7 +306,7 @@ def avg_pool3d(
     divisor_override: int | None = None,
 ) -> jax.Array:
     """`nn.AvgPool3d` as a function."""
-    windows = _windows(3, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _check_windows(3, kernel_size, stride, padding, 1, ceil_mode)
     return _avg_pool(input, windows, count_include_pad, divisor_override)
 
 
@@ -280,11 +346,10 @@ def adaptive_max_pool3d(
     return _adaptive_max_pool(3, input, output_size, return_indices)
 
 
-def _shown(pool: Module, **defaults: Any) -> str:
-    """A pool's windows, and those of its other options that differ from these defaults."""
-    changed = [name for name, default in defaults.items() if getattr(pool, name) != default]
-    names = "kernel_size", "stride", "padding", *changed
-    return ", ".join(f"{name}={getattr(pool, name)}" for name in names)
+def _describe_pool(pool: Module, **defaults: Any) -> str:
+    """Print a pool's windows, and any other option that differs from its default."""
+    always = [f"{name}={getattr(pool, name)}" for name in ("kernel_size", "stride", "padding")]
+    return ", ".join(always + changed_options(pool, **defaults))
 
 
 class _MaxPool(Module):
@@ -300,15 +365,15 @@ class _MaxPool(Module):
         ceil_mode: bool = False,
     ) -> None:
         _refuse_indices(return_indices)
-        windows = _windows(self._rank, kernel_size, stride, padding, dilation, ceil_mode)
+        windows = _check_windows(self._rank, kernel_size, stride, padding, dilation, ceil_mode)
         self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode = windows
 
     def forward(self, input: Any) -> jax.Array:
         options = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return _max_pool(input, _windows(self._rank, *options))
+        return _max_pool(input, _check_windows(self._rank, *options))
 
     def extra_repr(self) -> str:
-        return _shown(self, dilation=(1,) * self._rank, ceil_mode=False)
+        return _describe_pool(self, dilation=(1,) * self._rank, ceil_mode=False)
 
 
 class MaxPool1d(_MaxPool, init=False):
@@ -348,18 +413,18 @@ class _AvgPool(Module):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> None:
-        windows = _windows(self._rank, kernel_size, stride, padding, 1, ceil_mode)
+        windows = _check_windows(self._rank, kernel_size, stride, padding, 1, ceil_mode)
         self.kernel_size, self.stride, self.padding, _, self.ceil_mode = windows
         self.count_include_pad = check_flag(count_include_pad, "count_include_pad")
-        self.divisor_override = _divisor(divisor_override)
+        self.divisor_override = _check_divisor(divisor_override)
 
     def forward(self, input: Any) -> jax.Array:
         options = self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
-        windows = _windows(self._rank, *options)
+        windows = _check_windows(self._rank, *options)
         return _avg_pool(input, windows, self.count_include_pad, self.divisor_override)
 
     def extra_repr(self) -> str:
-        return _shown(self, ceil_mode=False, count_include_pad=True, divisor_override=None)
+        return _describe_pool(self, ceil_mode=False, count_include_pad=True, divisor_override=None)
 
 
 class AvgPool1d(_AvgPool, init=False):
@@ -391,7 +456,7 @@ class _AdaptiveAvgPool(Module):
     _rank: ClassVar[int]
 
     def __init__(self, output_size: OutputSize) -> None:
-        self.output_size = _output_size(output_size, self._rank)
+        self.output_size = _check_output_size(output_size, self._rank)
 
     def forward(self, input: Any) -> jax.Array:
         return _adaptive_avg_pool(self._rank, input, self.output_size)
@@ -427,7 +492,7 @@ class _AdaptiveMaxPool(Module):
 
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         _refuse_indices(return_indices)
-        self.output_size = _output_size(output_size, self._rank)
+        self.output_size = _check_output_size(output_size, self._rank)
 
     def forward(self, input: Any) -> jax.Array:
         return _adaptive_max_pool(self._rank, input, self.output_size)

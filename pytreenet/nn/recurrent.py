@@ -19,9 +19,10 @@ from pytreenet.extend import (
     declare_parameter,
 )
 from pytreenet.kernels import State
+from pytreenet.nn._arguments import changed_options
 from pytreenet.nn._inputs import require_rank
 from pytreenet.nn._parameters import uniform
-from pytreenet.nn._recurrence import GATES, Weights, advance, unroll
+from pytreenet.nn._recurrence import GATE_COUNTS, Weights, run_cell, run_sequence
 from pytreenet.nn.dropout import dropout
 
 
@@ -45,8 +46,9 @@ class _Recurrent(Module):
                 f"proj_size must be below hidden_size, {hidden_size}, not {proj_size}."
             )
 
-    def _declare(self, suffix: str, features: int, device: Any, dtype: Any) -> None:
-        rows = GATES[self.mode] * self.hidden_size
+    def _declare_weights(self, suffix: str, features: int, device: Any, dtype: Any) -> None:
+        """Declare the weights of one direction of one layer, with a suffix such as "_l0"."""
+        rows = GATE_COUNTS[self.mode] * self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {
             "weight_ih": (rows, features),
             "weight_hh": (rows, self.proj_size or self.hidden_size),
@@ -59,22 +61,29 @@ class _Recurrent(Module):
         for name, shape in shapes.items():
             setattr(self, name + suffix, declare_parameter(shape, init, device, dtype))
 
-    def _weights(self, suffix: str) -> Weights:
+    def _get_weights(self, suffix: str) -> Weights:
         names = ["weight_ih", "weight_hh"]
-        names += ["bias_ih", "bias_hh"] * self.bias + ["weight_hr"] * bool(self.proj_size)
+        if self.bias:
+            names += ["bias_ih", "bias_hh"]
+        if self.proj_size:
+            names.append("weight_hr")
         arrays = {name: getattr(self, name + suffix) for name in names}
         for name, array in arrays.items():
             require_rank(array, 1 if name.startswith("bias") else 2, name + suffix)
         return Weights(**arrays)
 
-    def _input(self, input: Any, *layouts: tuple[str, ...]) -> jax.Array:
+    def _check_input(self, input: Any, *layouts: tuple[str, ...]) -> jax.Array:
+        """Return the input as an array. Each layout names the axes before the features."""
         x = as_array(input)
-        if x.shape[-1:] != (self.input_size,) or x.ndim - 1 not in map(len, layouts):
-            shapes = [f"({', '.join([*axes, str(self.input_size)])})" for axes in layouts]
-            raise ValueError(f"Expected an input of shape {' or '.join(shapes)}, got {x.shape}.")
+        ranks = [len(axes) + 1 for axes in layouts]
+        if x.shape[-1:] != (self.input_size,) or x.ndim not in ranks:
+            shapes = [", ".join([*axes, str(self.input_size)]) for axes in layouts]
+            expected = " or ".join(f"({shape})" for shape in shapes)
+            raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.")
         return x
 
-    def _given_state(self, hx: Any, leading: tuple[int, ...]) -> State | None:
+    def _check_state(self, hx: Any, leading: tuple[int, ...]) -> State | None:
+        """Return `hx` as `(h,)`, or as `(h, c)` for an LSTM. None stays None."""
         if hx is None:
             return None
         if self.mode != "LSTM":
@@ -85,17 +94,18 @@ class _Recurrent(Module):
             raise TypeError(f"An LSTM's hx must be a pair (h, c), not {describe(hx)}.")
         state = tuple(as_array(part, "hx") for part in hx)
         sizes = self.proj_size or self.hidden_size, self.hidden_size
-        for name, part, size in zip("hc", state, sizes, strict=False):
+        for name, part, size in zip(("h", "c"), state, sizes, strict=False):
             if part.shape != (*leading, size):
                 raise ValueError(
                     f"Expected a state {name} of shape {(*leading, size)}, got {part.shape}."
                 )
         return state
 
-    def _describe(self, **defaults: Any) -> str:
-        changed = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
-        relu = ["nonlinearity=relu"] if self.mode == "RNN_RELU" else []
-        return ", ".join([str(self.input_size), str(self.hidden_size), *changed, *relu])
+    def _describe_options(self, **defaults: Any) -> str:
+        shown = [str(self.input_size), str(self.hidden_size), *changed_options(self, **defaults)]
+        if self.mode == "RNN_RELU":
+            shown.append("nonlinearity=relu")
+        return ", ".join(shown)
 
 
 class _Cell(_Recurrent):
@@ -108,23 +118,29 @@ class _Cell(_Recurrent):
         self, mode: str, input_size: int, hidden_size: int, bias: bool, device: Any, dtype: Any
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
-        self._declare("", self.input_size, device, dtype)
+        self._declare_weights("", self.input_size, device, dtype)
         if not bias:
             self.bias_ih = self.bias_hh = None
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        """The next state, from an input `(batch, input_size)` or `(input_size,)` and the last."""
-        x = self._input(input, ("batch",), ())
-        state, weights = self._given_state(hx, x.shape[:-1]), self._weights("")
+        """Return the next state. `input` is `(batch, input_size)` or `(input_size,)`.
+
+        `hx` is the previous state, which is zeros by default.
+        """
+        x = self._check_input(input, ("batch",), ())
+        state = self._check_state(hx, x.shape[:-1])
+        weights = self._get_weights("")
         if x.ndim == 2:
-            state = advance(self.mode, weights, x, state)
-        else:
-            state = state and tuple(part[None] for part in state)
-            state = tuple(part[0] for part in advance(self.mode, weights, x[None], state))
+            state = run_cell(self.mode, weights, x, state)
+        else:  # A single example runs as a batch of one.
+            if state is not None:
+                state = tuple(part[None] for part in state)
+            state = run_cell(self.mode, weights, x[None], state)
+            state = tuple(part[0] for part in state)
         return state if self.mode == "LSTM" else state[0]
 
     def extra_repr(self) -> str:
-        return self._describe(bias=True)
+        return self._describe_options(bias=True)
 
 
 class RNNCell(_Cell):
@@ -179,7 +195,9 @@ class GRUCell(_Cell):
         super().__init__("GRU", input_size, hidden_size, bias, device, dtype)
 
 
-class _Stack(_Recurrent):
+class _SequenceLayer(_Recurrent):
+    """The base of RNN, LSTM and GRU: one or more layers that run over a whole sequence."""
+
     def __init__(
         self,
         mode: str,
@@ -208,88 +226,107 @@ class _Stack(_Recurrent):
         features = self.input_size
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):
-                self._declare(suffix, features, device, dtype)
-            features = (1 + self.bidirectional) * (self.proj_size or self.hidden_size)
+                self._declare_weights(suffix, features, device, dtype)
+            features = self._num_directions() * (self.proj_size or self.hidden_size)
+
+    def _num_directions(self) -> int:
+        return 2 if self.bidirectional else 1
 
     def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        """The suffix of a layer's parameter names for each direction, the forward one first."""
+        if self.bidirectional:
+            return [f"_l{layer}", f"_l{layer}_reverse"]
+        return [f"_l{layer}"]
 
     def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[jax.Array, Any]:
-        """The last layer's output at each step, and every layer's final state.
+        """Return the last layer's output at each step, and every layer's final state.
 
-        `input` is `(time, batch, input_size)`, with the first two swapped if `batch_first`, or one
-        sequence `(time, input_size)`. A state is `(layers * directions, batch, size)` either way,
-        less the batch axis for one sequence; `hx` is the initial one, zeros by default.
+        `input` is `(time, batch, input_size)`, or `(batch, time, input_size)` with `batch_first`. A
+        state is `(layers * directions, batch, size)` in both cases. For a single sequence, leave
+        the batch axis out of both. `hx` is the initial state, which is zeros by default.
 
-        `lengths` gives each sequence's number of steps. The padding beyond it is never read and
-        its output is zero; the final state is taken there and the reverse direction starts there.
-        A length outside 1 to `time` raises, or gives NaN where it is traced.
+        `lengths` gives each sequence's number of steps. The padding after a sequence is never read,
+        and the output there is zero. The final state is taken at the last real step, where the
+        reverse direction starts. A length outside 1 to `time` raises an error, or gives NaN if the
+        lengths are traced.
         """
         axes = ("batch", "time") if self.batch_first else ("time", "batch")
-        x = self._input(input, axes, ("time",))
+        x = self._check_input(input, axes, ("time",))
         batched = x.ndim == 3
         x = x.swapaxes(0, 1) if batched and self.batch_first else x
         if len(x) == 0:
             raise ValueError("Expected a sequence of at least one step, got an empty one.")
         batch = x.shape[1:-1]
-        state = self._given_state(hx, (self.num_layers * (1 + self.bidirectional), *batch))
+        state = self._check_state(hx, (self.num_layers * self._num_directions(), *batch))
         if not batched:
-            x, state = x[:, None], state and tuple(part[:, None] for part in state)
+            x = x[:, None]
+            if state is not None:
+                state = tuple(part[:, None] for part in state)
         running = None
         if lengths is not None:
-            x, running = _cut(x, _lengths(lengths, batch, len(x)))
+            x, running = _mask_padding(x, _check_lengths(lengths, batch, len(x)))
 
-        x, state = self._run(x, state, running)
+        x, state = self._run_layers(x, state, running)
         if not batched:
             x, state = x[:, 0], tuple(part[:, 0] for part in state)
         elif self.batch_first:
             x = x.swapaxes(0, 1)
-        return x, state if self.mode == "LSTM" else state[0]
+        return x, (state if self.mode == "LSTM" else state[0])
 
-    def _run(
+    def _run_layers(
         self, x: jax.Array, initial: State | None, running: jax.Array | None
     ) -> tuple[jax.Array, State]:
-        finals: list[State] = []
+        """Run every layer and direction on `x`, `(time, batch, features)`."""
+        final_states: list[State] = []
         for layer in range(self.num_layers):
-            if layer and self.training and self.dropout:
+            if layer > 0 and self.training and self.dropout:
                 x = dropout(x, self.dropout, rng=self.next_key())
             outputs = []
-            for reverse, suffix in enumerate(self._suffixes(layer)):
-                state = initial and tuple(part[len(finals)] for part in initial)
-                weights = self._weights(suffix)
-                output, state = unroll(self.mode, weights, x, state, running, bool(reverse))
+            for direction, suffix in enumerate(self._suffixes(layer)):
+                row = layer * self._num_directions() + direction
+                state = None if initial is None else tuple(part[row] for part in initial)
+                weights = self._get_weights(suffix)
+                reverse = direction == 1
+                output, state = run_sequence(self.mode, weights, x, state, running, reverse)
                 outputs.append(output)
-                finals.append(state)
+                final_states.append(state)
             x = jnp.concatenate(outputs, -1)
-        return x, tuple(jnp.stack(parts) for parts in zip(*finals, strict=True))
+        # This turns [(h, c), (h, c), ...] into (every h stacked, every c stacked).
+        return x, tuple(jnp.stack(parts) for parts in zip(*final_states, strict=True))
 
     def extra_repr(self) -> str:
-        return self._describe(
+        return self._describe_options(
             proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False
         )
 
 
-def _lengths(given: Any, batch: tuple[int, ...], steps: int) -> jax.Array:
+def _check_lengths(given: Any, batch: tuple[int, ...], steps: int) -> jax.Array:
+    """Return the lengths as `(1, batch, 1)`. Their range is checked unless they are traced."""
     lengths = as_array(given, "lengths")
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise TypeError(f"lengths must be integers, not {describe(lengths)}. Use astype(int).")
     if lengths.shape != batch:
         raise ValueError(f"Expected lengths of shape {batch}, one a sequence, got {lengths.shape}.")
     if not any(map(is_traced, jax.tree.leaves(given))):
-        seen = np.asarray(given).astype(np.int64)
-        if (bad := seen[(seen < 1) | (seen > steps)]).size:
+        values = np.asarray(given).astype(np.int64)
+        bad = values[(values < 1) | (values > steps)]
+        if bad.size:
             raise ValueError(f"Each length must be from 1 to the input's {steps}, not {bad[0]}.")
     return lengths.astype(int).reshape(1, -1, 1)
 
 
-def _cut(x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` with its padding cleared, and where it runs. A bad length runs throughout, on NaN."""
+def _mask_padding(x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return `x` with zeros as its padding, and a mask `(time, batch, 1)` of the real steps.
+
+    A traced length that is out of range cannot raise an error. That sequence is filled with NaN and
+    runs for every step, so that the mistake shows in the output.
+    """
     bad = (lengths < 1) | (lengths > len(x))
     running = jnp.arange(len(x))[:, None, None] < lengths
     return jnp.where(bad, jnp.nan, jnp.where(running, x, 0)), running | bad
 
 
-class RNN(_Stack):
+class RNN(_SequenceLayer):
     """Elman's network: `h = tanh(W_ih x + b_ih + W_hh h + b_hh)`, or the same with ReLU.
 
     Every parameter starts uniform within `1 / sqrt(hidden_size)`. A call gives `output, h_n`.
@@ -316,7 +353,7 @@ class RNN(_Stack):
         return self.mode.removeprefix("RNN_").lower()
 
 
-class LSTM(_Stack):
+class LSTM(_SequenceLayer):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997). A call gives `output, (h_n, c_n)`.
 
         i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
@@ -348,7 +385,7 @@ class LSTM(_Stack):
         super().__init__("LSTM", input_size, hidden_size, *options)
 
 
-class GRU(_Stack):
+class GRU(_SequenceLayer):
     """Gated recurrent units (Cho et al., 2014). A call gives `output, h_n`.
 
         x_r, x_z, x_n = split(W_ih x + b_ih)

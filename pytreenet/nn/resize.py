@@ -19,82 +19,117 @@ from pytreenet.extend import (
     check_per_axis,
     check_sizes,
 )
-from pytreenet.nn._spatial import floating, layout
+from pytreenet.nn._spatial import as_floating, describe_layout
 from pytreenet.nn.pool import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
 Size = int | Sequence[int] | None
 Scale = float | Sequence[float] | None
 
-# The modes that blend neighbours, and the number of spatial axes that each is for.
-_BLENDING = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+# These modes blend neighbouring pixels. Each mode needs the given number of spatial axes.
+_INTERPOLATING_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-def _checked(
+def _check_options(
     size: Size, scale_factor: Scale, mode: str, align_corners: bool | None, recompute: bool | None
 ) -> tuple[Any, Any]:
-    """`size` and `scale_factor`, one of them None and the other a number or a tuple."""
-    check_choice(mode, "mode", ("nearest", "nearest-exact", *_BLENDING, "area"))
+    """Return `size` and `scale_factor`. One is None, and the other is a number or a tuple."""
+    check_choice(mode, "mode", ("nearest", "nearest-exact", *_INTERPOLATING_RANKS, "area"))
     if (size is None) == (scale_factor is None):
         raise ValueError("Give either size or scale_factor.")
     if align_corners is not None:
         check_flag(align_corners, "align_corners")
-    if align_corners is not None and mode not in _BLENDING:
+    if align_corners is not None and mode not in _INTERPOLATING_RANKS:
         raise ValueError(f"align_corners has no meaning with mode={mode!r}. Leave it out.")
     if recompute and size is not None:
         raise ValueError("recompute_scale_factor has no meaning with size. Leave it out.")
-    given = scale_factor if size is None else size
-    rank = _BLENDING.get(mode, min(max(np.size(given), 1), 3))  # type: ignore[arg-type]
+
+    given: Any = scale_factor if size is None else size
+    if mode in _INTERPOLATING_RANKS:
+        rank = _INTERPOLATING_RANKS[mode]
+    else:  # The other modes take from one to three axes.
+        rank = min(max(np.size(given), 1), 3)
+    # A single number stays a single number, because it suits an input of any rank.
     if size is not None:
-        out = check_sizes(size, "size", rank)
-        return out if np.ndim(size) else out[0], None
-    scales = tuple(
-        check_number(s, "scale_factor") for s in check_per_axis(given, "scale_factor", rank)
-    )
+        sizes = check_sizes(size, "size", rank)
+        return (sizes if np.ndim(given) else sizes[0]), None
+    per_axis = check_per_axis(scale_factor, "scale_factor", rank)
+    scales = tuple(check_number(scale, "scale_factor") for scale in per_axis)
     if not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"scale_factor must be positive, not {scale_factor}.")
-    return None, scales if np.ndim(given) else scales[0]  # type: ignore[arg-type]
+    return None, (scales if np.ndim(given) else scales[0])
 
 
-def _nearest(size: int, out: int, step: float, exact: bool) -> Any:
-    """The input index of each output. Ties fall as in PyTorch, which works them out in float32."""
-    position = (np.arange(out, dtype=np.float32) + np.float32(exact / 2)) * np.float32(step)
+def _nearest_indices(size: int, out: int, step: float, exact: bool) -> Any:
+    """The input index that each output copies. Float32 arithmetic breaks ties as PyTorch does."""
+    offset = np.float32(0.5 if exact else 0.0)
+    position = (np.arange(out, dtype=np.float32) + offset) * np.float32(step)
     return np.minimum(position.astype(np.int32), size - 1)
 
 
-def _taps(size: int, out: int, step: float, cubic: bool, align_corners: bool) -> tuple[Any, Any]:
-    """The indices and weights, each `(taps, out)`, of the inputs that every output blends."""
+def _interpolation_taps(
+    size: int, out: int, step: float, cubic: bool, align_corners: bool
+) -> tuple[Any, Any]:
+    """The indices and weights, each `(taps, out)`, of the inputs that every output blends.
+
+    For example, when 2 pixels grow to 4 linearly, the outputs lie at -0.25, 0.25, 0.75 and 1.25.
+    The output at 0.25 blends the pixels 0 and 1 with the weights 0.75 and 0.25. An index beyond
+    the edge is clipped, so the output at -0.25 equals pixel 0.
+    """
     if align_corners:
         position = np.arange(out) * ((size - 1) / max(out - 1, 1))
     else:
         position = (np.arange(out) + 0.5) * step - 0.5
-    index = np.floor(position) + np.array([-1, 0, 1, 2] if cubic else [0, 1])[:, None]
-    d = np.abs(index - position)
-    weight = 1 - d
-    if cubic:  # Keys's kernel, with a = -0.75
-        weight = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    offsets = np.array([-1, 0, 1, 2] if cubic else [0, 1])
+    index = np.floor(position) + offsets[:, None]
+    distance = np.abs(index - position)
+    if cubic:  # This is Keys's cubic kernel, with a = -0.75.
+        near = (1.25 * distance - 2.25) * distance * distance + 1
+        far = -0.75 * (distance - 1) * (distance - 2) ** 2
+        weight = np.where(distance <= 1, near, far)
+    else:
+        weight = 1 - distance
     return np.clip(index, 0, size - 1).astype(np.int32), weight
+
+
+def _interpolate_axis(
+    x: jax.Array, axis: int, out: int, step: float, cubic: bool, align_corners: bool
+) -> jax.Array:
+    """Resize one axis to `out` by blending neighbours."""
+    size = x.shape[axis]
+    if size == out and (step == 1 or not cubic):
+        return x
+    indices, weights = _interpolation_taps(size, out, step, cubic, align_corners)
+    along_axis = [1] * x.ndim
+    along_axis[axis] = out
+    weights = weights.reshape(-1, *along_axis).astype(x.dtype)
+    taps = zip(indices, weights, strict=True)
+    terms = (jnp.take(x, index, axis, mode="clip") * weight for index, weight in taps)
+    return functools.reduce(jnp.add, terms)
+
+
+def _copy_nearest_on_axis(x: jax.Array, axis: int, out: int, step: float, exact: bool) -> jax.Array:
+    """Resize one axis to `out` by copying the nearest pixel."""
+    size = x.shape[axis]
+    indices = _nearest_indices(size, out, step, exact)
+    repeats = out // size
+    if np.array_equal(indices, np.arange(size).repeat(repeats)):
+        # The gradient of a repeat is a sum, which is cheaper than the scatter that `take` needs.
+        return jnp.repeat(x, repeats, axis)
+    return jnp.take(x, indices, axis, mode="clip")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _resample(
     x: jax.Array, out: tuple[int, ...], steps: tuple[float, ...], mode: str, align_corners: bool
 ) -> jax.Array:
-    """One axis after another. `steps` is the distance between outputs, in input pixels."""
-    y = widened(x) if mode in _BLENDING else x
-    for axis, (n, m, step) in enumerate(zip(x.shape[2:], out, steps, strict=True), 2):
-        if mode in _BLENDING:
-            if n == m and (step == 1 or mode != "bicubic"):
-                continue
-            index, weight = _taps(n, m, step, mode == "bicubic", align_corners)
-            weight = weight.reshape(-1, *[m if i == axis else 1 for i in range(x.ndim)])
-            parts = zip(index, weight.astype(y.dtype), strict=True)
-            y = functools.reduce(jnp.add, (jnp.take(y, i, axis, mode="clip") * w for i, w in parts))
-            continue
-        index = _nearest(n, m, step, mode == "nearest-exact")
-        if np.array_equal(index, np.arange(n).repeat(m // n)):  # its gradient is a sum, no scatter
-            y = jnp.repeat(y, m // n, axis)
+    """Resize each spatial axis in turn. A step is the distance between outputs, in input pixels."""
+    interpolates = mode in _INTERPOLATING_RANKS
+    y = widened(x) if interpolates else x
+    for axis, size, step in zip(range(2, x.ndim), out, steps, strict=True):
+        if interpolates:
+            y = _interpolate_axis(y, axis, size, step, mode == "bicubic", align_corners)
         else:
-            y = jnp.take(y, index, axis, mode="clip")
+            y = _copy_nearest_on_axis(y, axis, size, step, mode == "nearest-exact")
     return y.astype(x.dtype)
 
 
@@ -110,27 +145,35 @@ def interpolate(
     """`nn.Upsample` as a function."""
     if check_flag(antialias, "antialias"):
         raise NotImplementedError("antialias=True is not supported. Use jax.image.resize.")
-    size, scale_factor = _checked(size, scale_factor, mode, align_corners, recompute_scale_factor)
-    x = floating(as_array(input)) if mode in _BLENDING else as_array(input)
+    size, scale_factor = _check_options(
+        size, scale_factor, mode, align_corners, recompute_scale_factor
+    )
+    x = as_floating(as_array(input)) if mode in _INTERPOLATING_RANKS else as_array(input)
     given = scale_factor if size is None else size
-    ranks = [len(given)] if isinstance(given, tuple) else [1, 2, 3]
-    ranks = [_BLENDING[mode]] if mode in _BLENDING else ranks
-    if (rank := x.ndim - 2) not in ranks or 0 in x.shape[2:]:
-        expected = " or ".join(layout("N", "channels", each) for each in ranks)
+    if mode in _INTERPOLATING_RANKS:
+        ranks = [_INTERPOLATING_RANKS[mode]]
+    elif isinstance(given, tuple):
+        ranks = [len(given)]
+    else:
+        ranks = [1, 2, 3]
+    rank = x.ndim - 2
+    if rank not in ranks or 0 in x.shape[2:]:
+        expected = " or ".join(describe_layout("N", "channels", each) for each in ranks)
         raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.")
     if size is None:
         scales = check_per_axis(scale_factor, "scale_factor", rank)
-        out = tuple(int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True))
+        out = tuple(int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True))
         if 0 in out:
             raise ValueError(f"scale_factor={scale_factor} leaves nothing of shape {x.shape}.")
     else:
         out = check_sizes(size, "size", rank)
     if mode == "area":
-        return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, out)
+        pools = {1: adaptive_avg_pool1d, 2: adaptive_avg_pool2d, 3: adaptive_avg_pool3d}
+        return pools[rank](x, out)
     if size is None and not recompute_scale_factor:
         steps = tuple(1 / scale for scale in scales)
     else:
-        steps = tuple(n / m for n, m in zip(x.shape[2:], out, strict=True))
+        steps = tuple(old / new for old, new in zip(x.shape[2:], out, strict=True))
     return _resample(x, out, steps, mode, bool(align_corners))  # type: ignore[no-any-return]
 
 
@@ -154,8 +197,10 @@ class Upsample(Module):
         recompute_scale_factor: bool | None = None,
     ) -> None:
         options = mode, align_corners, recompute_scale_factor
-        self.size, self.scale_factor = _checked(size, scale_factor, *options)
-        self.mode, self.align_corners, self.recompute_scale_factor = options
+        self.size, self.scale_factor = _check_options(size, scale_factor, *options)
+        self.mode = mode
+        self.align_corners = align_corners
+        self.recompute_scale_factor = recompute_scale_factor
 
     def forward(self, input: Any) -> jax.Array:
         options = self.mode, self.align_corners, self.recompute_scale_factor

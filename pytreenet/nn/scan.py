@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from pytreenet._base import describe, gathered, is_array, to_jax
 from pytreenet.extend import Module, Partition, Stacked, StackLift, split_arrays
 
-# From a block and its first input: the block's output.
+# This function takes a block and the block's first input, and returns the block's output.
 Apply = Callable[[Any, Any], Any]
 
 
@@ -38,7 +38,9 @@ class Scan(Stacked, child="block", numbered=True):
         else:
             try:
                 output = loop.scanned(input, start=0)
-            except _CarryChanged:  # Under autocast, for one, only the first block gets float32.
+            except _CarryChanged:
+                # The first block may change the type. Under autocast, for example, it turns float32
+                # into bfloat16. That block then runs before the loop.
                 output = loop.scanned(loop.unrolled(input, 1), start=1)
         loop.lift.finish(*loop.changes)
         return output
@@ -52,15 +54,17 @@ class _CarryChanged(ValueError):
 
 
 class _Loop:
-    """One call of a `Scan`: some blocks one by one, and then the rest under `lax.scan`."""
+    """One call of a `Scan`. The first blocks may run unrolled, and the rest under `lax.scan`."""
 
     def __init__(self, scan: Scan, apply: Apply) -> None:
-        self.n, self.apply, self.lift = scan.n, apply, StackLift(scan)
+        self.n = scan.n
+        self.apply = apply
+        self.lift = StackLift(scan)
         self.arrays = [gathered(array, 1) for array in self.lift.arrays]
         self.changes: list[Any] = []
 
     def unrolled(self, x: Any, count: int) -> Any:
-        """The output of the first `count` blocks."""
+        """Run the first `count` blocks in a Python loop, and return the last output."""
         rows_of_each_array = [list(array[:count]) for array in self.arrays]
         for index in range(count):
             arrays = [rows[index] for rows in rows_of_each_array]
@@ -69,18 +73,18 @@ class _Loop:
         return x
 
     def scanned(self, x: Any, start: int) -> Any:
-        """The output of the blocks from `start` on."""
-        among = range(start, self.n)
-        if not among:
+        """Run the blocks from `start` on under `lax.scan`, and return the last output."""
+        indices = range(start, self.n)
+        if not indices:
             return x
 
-        def body(carry: Partition, each: tuple[jax.Array, list[Any]]) -> tuple[Partition, Any]:
-            index, arrays = each
+        def body(carry: Partition, row: tuple[jax.Array, list[Any]]) -> tuple[Partition, Any]:
+            index, arrays = row
 
             def next_carry(block: Any) -> Partition:
                 output = self.apply(block, carry.merge())
                 after = _as_carry(output)
-                if _type_of(after) != _type_of(carry):
+                if _carry_type(after) != _carry_type(carry):
                     raise _CarryChanged(
                         f"The block of {self.lift.name} turns {describe(carry.merge())} into "
                         f"{describe(output)}, but a scanned block must give what it takes, in "
@@ -89,7 +93,7 @@ class _Loop:
                     )
                 return after
 
-            return self.lift.run(arrays, next_carry, index, among=among)
+            return self.lift.run(arrays, next_carry, index, among=indices)
 
         arrays = [array[start:] if start else array for array in self.arrays]
         carry, changes = jax.lax.scan(body, _as_carry(x), (jnp.arange(start, self.n), arrays))
@@ -101,14 +105,18 @@ class _Loop:
 
 
 def _as_carry(value: Any) -> Partition:
-    """The value with no weakly typed array, which would make `lax.scan` trace the block twice."""
+    """Make `value` a carry with no weak types, which would make `lax.scan` trace a block twice."""
     if isinstance(value, int | float | complex) or is_array(value):
         value = to_jax(value, "The input")
-    return jax.tree.map(lambda array: to_jax(array, "The input"), split_arrays(value))  # type: ignore[no-any-return]
+    carry: Partition = jax.tree.map(lambda array: to_jax(array, "The input"), split_arrays(value))
+    return carry
 
 
-def _type_of(carry: Partition) -> Any:
-    """All that `lax.scan` needs to be the same from one block to the next."""
-    types = [jax.typeof(array) for array in carry.arrays]
-    facts = [(each.shape, each.dtype, tuple(each.sharding.spec), each.mat) for each in types]
-    return jax.tree.structure(carry), facts
+def _carry_type(carry: Partition) -> Any:
+    """Everything about a carry that `lax.scan` needs to be the same from one block to the next."""
+    array_types = []
+    for array in carry.arrays:
+        aval = jax.typeof(array)
+        # `mat` records the manual axes of a `shard_map` over which the array varies.
+        array_types.append((aval.shape, aval.dtype, tuple(aval.sharding.spec), aval.mat))
+    return jax.tree.structure(carry), array_types

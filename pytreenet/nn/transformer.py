@@ -27,8 +27,8 @@ from pytreenet.nn.normalization import LayerNorm
 Activation = str | Callable[..., Any]
 
 
-class _Layer(Module):
-    """A run of residual branches: one attention or two, then a feed-forward network.
+class _TransformerLayer(Module):
+    """A series of residual branches: one or two attentions, and then a feed-forward network.
 
     Branch `n` has the children `norm{n}` and `dropout{n}`, counting from 1.
     """
@@ -69,11 +69,14 @@ class _Layer(Module):
             setattr(self, f"dropout{branch}", Dropout(dropout))
         self.activation: Any = by_name(activation)
 
-    def _residuals(self, input: Any, *attentions: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    def _run_branches(self, input: Any, *attentions: Callable[[jax.Array], jax.Array]) -> jax.Array:
         x = as_array(input)
         for number, branch in enumerate([*attentions, self._feed_forward], 1):
             norm, drop = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-            x = x + drop(branch(norm(x))) if self.norm_first else norm(x + drop(branch(x)))
+            if self.norm_first:  # noqa: SIM108
+                x = x + drop(branch(norm(x)))
+            else:
+                x = norm(x + drop(branch(x)))
         return x
 
     def _feed_forward(self, x: jax.Array) -> Any:
@@ -84,20 +87,21 @@ class _Layer(Module):
         return f"norm_first={self.norm_first}" + (f", activation={name}" if name else "")
 
 
-def _attending(
+def _attention_branch(
     layer: Module, memory: Any, mask: Any, padding: Any, is_causal: bool
 ) -> Callable[[jax.Array], Any]:
-    """The branch in which `layer` attends to `memory`, or with None to the branch's own input."""
+    """Make a branch in which `layer` attends to `memory`, or to its own input if that is None."""
 
     def branch(x: jax.Array) -> Any:
         source = x if memory is None else memory
         masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
-        return layer(x, source, source, need_weights=False, **masks)[0]
+        outputs = layer(x, source, source, need_weights=False, **masks)
+        return outputs[0]
 
     return branch
 
 
-class TransformerEncoderLayer(_Layer):
+class TransformerEncoderLayer(_TransformerLayer):
     """Self-attention, then a feed-forward network, each as `x = norm(x + dropout(branch(x)))`.
 
     With `norm_first`, each is `x = x + dropout(branch(norm(x)))`. Shapes and masks are those of
@@ -115,11 +119,13 @@ class TransformerEncoderLayer(_Layer):
         src_key_padding_mask: Any = None,
         is_causal: bool = False,
     ) -> jax.Array:
-        own = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
-        return self._residuals(src, own)
+        self_attention = _attention_branch(
+            self.self_attn, None, src_mask, src_key_padding_mask, is_causal
+        )
+        return self._run_branches(src, self_attention)
 
 
-class TransformerDecoderLayer(_Layer):
+class TransformerDecoderLayer(_TransformerLayer):
     """A `TransformerEncoderLayer` with a branch in the middle that attends to `memory`."""
 
     _has_memory = True
@@ -136,14 +142,16 @@ class TransformerDecoderLayer(_Layer):
         memory_is_causal: bool = False,
     ) -> jax.Array:
         memory = as_array(memory, "memory")
-        own = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        across = _attending(
+        self_attention = _attention_branch(
+            self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal
+        )
+        cross_attention = _attention_branch(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
         )
-        return self._residuals(tgt, own, across)
+        return self._run_branches(tgt, self_attention, cross_attention)
 
 
-class _Stack(Module):
+class _LayerStack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         if not isinstance(layer, Module):
             raise TypeError(f"The layer to repeat must be a Module, not {layer!r}. Construct one.")
@@ -156,7 +164,7 @@ class _Stack(Module):
     def num_layers(self) -> int:
         return len(self.layers)
 
-    def _through(self, x: Any, *memory: Any, **masks: Any) -> Any:
+    def _run_layers(self, x: Any, *memory: Any, **masks: Any) -> Any:
         for layer in self.layers:
             x = layer(x, *memory, **masks)
         return x if self.norm is None else self.norm(x)
@@ -165,7 +173,7 @@ class _Stack(Module):
         return ""
 
 
-class TransformerEncoder(_Stack):
+class TransformerEncoder(_LayerStack):
     """Copies of `encoder_layer` in a row, then `norm`. They start equal and train apart.
 
     >>> encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 3).init(0)
@@ -193,12 +201,12 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Any = None,
         is_causal: bool | None = None,
     ) -> Any:
-        return self._through(
+        return self._run_layers(
             src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
         )
 
 
-class TransformerDecoder(_Stack):
+class TransformerDecoder(_LayerStack):
     """Copies of `decoder_layer` in a row, then `norm`. They start equal and train apart."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
@@ -215,7 +223,7 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
-        return self._through(
+        return self._run_layers(
             tgt,
             memory,
             tgt_mask=tgt_mask,
@@ -258,18 +266,29 @@ class Transformer(Module):
     ) -> None:
         self.d_model, self.nhead = check_int(d_model, "d_model"), check_int(nhead, "nhead")
         self.batch_first = check_flag(batch_first, "batch_first")
-        sizes = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps
-        options = *sizes, batch_first, norm_first, bias, device, dtype
+        layer_options: dict[str, Any] = {
+            "d_model": d_model,
+            "nhead": nhead,
+            "dim_feedforward": dim_feedforward,
+            "dropout": dropout,
+            "activation": activation,
+            "layer_norm_eps": layer_norm_eps,
+            "batch_first": batch_first,
+            "norm_first": norm_first,
+            "bias": bias,
+            "device": device,
+            "dtype": dtype,
+        }
         norm = LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
         encoder, decoder = custom_encoder, custom_decoder
         if encoder is None:
             depth = check_int(num_encoder_layers, "num_encoder_layers", 0)
-            encoder = TransformerEncoder(TransformerEncoderLayer(*options), depth, norm)
+            encoder = TransformerEncoder(TransformerEncoderLayer(**layer_options), depth, norm)
         if decoder is None:
             depth = check_int(num_decoder_layers, "num_decoder_layers", 0)
-            decoder = TransformerDecoder(TransformerDecoderLayer(*options), depth, norm)
-        self.encoder = encoder.apply(_redeclare_matrices)
-        self.decoder = decoder.apply(_redeclare_matrices)
+            decoder = TransformerDecoder(TransformerDecoderLayer(**layer_options), depth, norm)
+        self.encoder = encoder.apply(_redeclare_matrices_as_xavier)
+        self.decoder = decoder.apply(_redeclare_matrices_as_xavier)
 
     def forward(
         self,
@@ -305,16 +324,19 @@ class Transformer(Module):
     ) -> jax.Array:
         """The causal mask as floats: -inf above the diagonal, and zero elsewhere."""
         dtype = jnp.float32 if dtype is None else check_floating_dtype(dtype, "dtype=")
-        mask = jnp.triu(jnp.full((check_int(sz, "sz", 0),) * 2, -jnp.inf, dtype), 1)
+        size = check_int(sz, "sz", 0)
+        mask = jnp.triu(jnp.full((size, size), -jnp.inf, dtype), 1)
         return mask if device is None else jax.device_put(mask, check_device(device))
 
 
-def _redeclare_matrices(module: Module) -> None:
-    """A declaration of its own also stops `init` from drawing a matrix equal to its copies."""
-    for name, array in list[tuple[str, Any]](module.named_parameters(recurse=False)):
+def _redeclare_matrices_as_xavier(module: Module) -> None:
+    """Make each matrix that `init` has not yet drawn Xavier uniform.
+
+    `init` draws copies of one declaration equal, so the new declarations also make the copied
+    layers start with different matrices.
+    """
+    parameters: list[tuple[str, Any]] = list(module.named_parameters(recurse=False))
+    for name, array in parameters:
         if isinstance(array, Undrawn) and array.ndim > 1 and None not in array.shape:
-            setattr(
-                module,
-                name,
-                declare_parameter(array.shape, xavier_uniform, array.placement, array.dtype),
-            )
+            matrix = declare_parameter(array.shape, xavier_uniform, array.placement, array.dtype)
+            setattr(module, name, matrix)
