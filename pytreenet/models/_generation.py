@@ -77,7 +77,7 @@ def generate(
         room = model.n_positions - longest
         fix = f"Ask for at most {room}." if room > 0 else "Shorten the prompt."
         raise ValueError(
-            f"A prompt of {longest} tokens and {steps} new unit_axes exceed the context of "
+            f"A prompt of {longest} tokens and {steps} new ones exceed the context of "
             f"{model.n_positions}. {fix}"
         )
     if top_k is not None:

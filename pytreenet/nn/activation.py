@@ -277,7 +277,15 @@ class _AcceptsInplace(Module):
 
 
 class ReLU(_AcceptsInplace, init=False):
-    """`max(x, 0)`.
+    """Replaces negative values with zero.
+
+        y = max(x, 0)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
 
     >>> nn.ReLU()(jnp.array([-1.0, 2.0])).tolist()
     [0.0, 2.0]
@@ -288,14 +296,39 @@ class ReLU(_AcceptsInplace, init=False):
 
 
 class ReLU6(_AcceptsInplace, init=False):
-    """`min(max(x, 0), 6)`."""
+    """Clips values to the range from 0 to 6.
+
+        y = min(max(x, 0), 6)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> nn.ReLU6()(jnp.array([-1.0, 2.0, 9.0])).tolist()
+    [0.0, 2.0, 6.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return relu6(input)
 
 
 class LeakyReLU(Module):
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    """Scales negative values by a fixed slope, and keeps positive values.
+
+        y = x if x > 0 else negative_slope * x
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `negative_slope`: the factor for negative values.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> nn.LeakyReLU(0.25)(jnp.array([-2.0, 3.0])).tolist()
+    [-0.5, 3.0]
+    """
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = check_number(negative_slope, "negative_slope")
@@ -305,7 +338,22 @@ class LeakyReLU(Module):
 
 
 class PReLU(Module):
-    """`LeakyReLU` with a learnt slope, or one for each channel (axis 1), starting at `init`."""
+    """Scales negative values by a learned slope, and keeps positive values.
+
+        y = x if x > 0 else weight * x
+
+    With one slope, the input may have any shape. With one slope for each channel, the input is
+    `(N, num_parameters, ...)`. The output has the input's shape.
+
+    Arguments:
+
+    - `num_parameters`: the number of slopes, which is 1 or the size of the input's axis 1.
+    - `init`: the value at which every slope starts.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> nn.PReLU(init=0.5).init(0)(jnp.array([-2.0, 3.0])).tolist()
+    [-1.0, 3.0]
+    """
 
     weight: jax.Array
 
@@ -324,7 +372,21 @@ class PReLU(Module):
 
 
 class ELU(Module):
-    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    """Keeps positive values, and bends negative values smoothly towards `-alpha`.
+
+        y = x if x > 0 else alpha * (exp(x) - 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `alpha`: the scale of the negative part.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.ELU()(jnp.array([-20.0, -1.0, 2.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-1.0, -0.632, 2.0]
+    """
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = check_number(alpha, "alpha")
@@ -334,14 +396,41 @@ class ELU(Module):
 
 
 class SELU(_AcceptsInplace, init=False):
-    """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
+    """An `ELU` scaled so that a standard normal input keeps a mean of 0 and a variance of 1.
+
+        y = 1.0507 * (x if x > 0 else 1.6733 * (exp(x) - 1))
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.SELU()(jnp.array([-20.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-1.758, 1.051]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return selu(input)
 
 
 class CELU(Module):
-    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    """An `ELU` whose slope is continuous at zero for every `alpha`.
+
+        y = x if x > 0 else alpha * (exp(x / alpha) - 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `alpha`: the scale of the negative part. It must not be 0.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.CELU(2.0)(jnp.array([-2.0, 3.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-1.264, 3.0]
+    """
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = _check_non_zero(alpha, "alpha")
@@ -351,7 +440,21 @@ class CELU(Module):
 
 
 class GELU(Module):
-    """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
+    """Multiplies each value by the probability that a standard normal variable is below it.
+
+        y = x * (1 + erf(x / sqrt(2))) / 2                             # "none"
+        y = x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2   # "tanh"
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `approximate`: "none" for the exact formula, or "tanh" for the approximation.
+
+    >>> y = nn.GELU()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.159, 0.0, 0.841]
+    """
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = _check_approximation(approximate)
@@ -361,42 +464,114 @@ class GELU(Module):
 
 
 class SiLU(_AcceptsInplace, init=False):
-    """`x * sigmoid(x)`, also called swish."""
+    """Multiplies each value by its sigmoid. This is also called swish.
+
+        y = x * sigmoid(x)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.SiLU()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.269, 0.0, 0.731]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return silu(input)
 
 
 class Mish(_AcceptsInplace, init=False):
-    """`x * tanh(softplus(x))`."""
+    """Multiplies each value by the tanh of its softplus.
+
+        y = x * tanh(log(1 + exp(x)))
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Mish()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.303, 0.0, 0.865]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return mish(input)
 
 
 class Sigmoid(Module, init=False):
-    """`1 / (1 + exp(-x))`."""
+    """Squashes values into the range from 0 to 1.
+
+        y = 1 / (1 + exp(-x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.Sigmoid()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.269, 0.5, 0.731]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return sigmoid(input)
 
 
 class LogSigmoid(Module, init=False):
-    """`log(sigmoid(x))`, without overflow."""
+    """Takes the logarithm of the sigmoid, without overflow for large negative values.
+
+        y = -log(1 + exp(-x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.LogSigmoid()(jnp.array([-200.0, 0.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-200.0, -0.693]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return logsigmoid(input)
 
 
 class Tanh(Module, init=False):
-    """The hyperbolic tangent."""
+    """Squashes values into the range from -1 to 1.
+
+        y = (exp(x) - exp(-x)) / (exp(x) + exp(-x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.Tanh()(jnp.array([-1.0, 0.0, 20.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.762, 0.0, 1.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return tanh(input)
 
 
 class Hardtanh(Module):
-    """`x` clipped to `[min_val, max_val]`."""
+    """Clips values to a range.
+
+        y = min(max(x, min_val), max_val)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `min_val`, `max_val`: the two ends of the range. `max_val` must be at least `min_val`.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> nn.Hardtanh()(jnp.array([-3.0, 0.5, 3.0])).tolist()
+    [-1.0, 0.5, 1.0]
+    """
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val, self.max_val = _check_interval(min_val, max_val)
@@ -406,21 +581,61 @@ class Hardtanh(Module):
 
 
 class Hardsigmoid(_AcceptsInplace, init=False):
-    """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
+    """Approximates the sigmoid with three straight lines.
+
+        y = min(max(x / 6 + 1 / 2, 0), 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Hardsigmoid()(jnp.array([-4.0, 1.5, 4.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.0, 0.75, 1.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return hardsigmoid(input)
 
 
 class Hardswish(_AcceptsInplace, init=False):
-    """`x * hardsigmoid(x)`."""
+    """Approximates `SiLU`, with `Hardsigmoid` in place of the sigmoid.
+
+        y = x * min(max(x / 6 + 1 / 2, 0), 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Hardswish()(jnp.array([-1.5, 1.5, 4.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.375, 1.125, 4.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return hardswish(input)
 
 
 class Softplus(Module):
-    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+    """A smooth form of `ReLU`.
+
+        y = x if beta * x > threshold else log(1 + exp(beta * x)) / beta
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `beta`: the sharpness of the bend at zero. It must not be 0.
+    - `threshold`: the value of `beta * x` above which the input passes through unchanged.
+
+    >>> y = nn.Softplus()(jnp.array([0.0, 30.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.693, 30.0]
+    """
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta = _check_non_zero(beta, "beta")
@@ -431,14 +646,39 @@ class Softplus(Module):
 
 
 class Softsign(Module, init=False):
-    """`x / (1 + |x|)`."""
+    """Squashes values into the range from -1 to 1, more gently than `Tanh`.
+
+        y = x / (1 + abs(x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.Softsign()(jnp.array([-1.0, 3.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.5, 0.75]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return softsign(input)
 
 
 class GLU(Module):
-    """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
+    """Splits the input in two, and gates the first half with the second.
+
+        a, b = split(x, 2, axis=dim)
+        y = a * sigmoid(b)
+
+    The input's size along `dim` must be even. The output has half that size there.
+
+    Arguments:
+
+    - `dim`: the axis to split.
+
+    >>> y = nn.GLU()(jnp.array([4.0, 6.0, 0.0, 0.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [2.0, 3.0]
+    """
 
     def __init__(self, dim: int = -1) -> None:
         self.dim = check_axis(dim)
@@ -448,9 +688,18 @@ class GLU(Module):
 
 
 class Softmax(Module):
-    """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32.
+    """Turns scores into probabilities that sum to 1 along one axis.
 
-    >>> nn.Softmax(-1)(jnp.zeros(4)).tolist()
+        y = exp(x) / sum(exp(x), axis=dim)
+
+    The sum is taken in at least float32. The input may have any shape, and the output has the same
+    shape.
+
+    Arguments:
+
+    - `dim`: the axis to sum over. It has no default.
+
+    >>> nn.Softmax(-1)(jnp.array([0.0, 0.0, 0.0, 0.0])).tolist()
     [0.25, 0.25, 0.25, 0.25]
     """
 
@@ -462,7 +711,21 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
-    """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
+    """Turns scores into log-probabilities along one axis.
+
+        y = x - log(sum(exp(x), axis=dim))
+
+    The sum is taken in at least float32. The input may have any shape, and the output has the same
+    shape.
+
+    Arguments:
+
+    - `dim`: the axis to sum over. It has no default.
+
+    >>> y = nn.LogSoftmax(-1)(jnp.array([5.0, 5.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.693, -0.693]
+    """
 
     def __init__(self, dim: int) -> None:
         self.dim = check_axis(dim)

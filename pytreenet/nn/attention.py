@@ -41,9 +41,9 @@ def scaled_dot_product_attention(
     """`softmax(scale * query @ key.T + attn_mask) @ value`, with `scale = 1 / sqrt(E)` by default.
 
     The shapes are `(..., L, E)`, `(..., S, E)` and `(..., S, V)`. `attn_mask` broadcasts to
-    `(..., L, S)`: a float one is added, and a boolean one is true where a query *may* see a key.
+    `(..., L, S)`. A float mask is added, and a boolean mask is true where a query *may* see a key.
     `is_causal` also hides from query `i` the keys after `i`. A query that sees no key gives zeros.
-    With `enable_gqa`, each key and value head (axis -3) serves a run of query heads.
+    With `enable_gqa`, each key and value head (axis -3) serves a group of consecutive query heads.
 
     >>> x = jnp.ones((2, 4, 7, 8))
     >>> F.scaled_dot_product_attention(x, x, x, is_causal=True).shape
@@ -123,15 +123,40 @@ def _dropout_key(rng: Any, rate: float) -> jax.Array | None:
 
 
 class MultiheadAttention(Module):
-    """Projects a query, key and value, attends with each head, and projects the joined heads.
+    """Lets each query gather values from the keys that match it, with several heads at once.
 
-    The input projections start Xavier uniform and the biases at zero. They are packed in
-    `in_proj_weight`, unless `kdim` or `vdim` differs from `embed_dim`.
+        q, k, v = the projected query, key and value, each split into heads
+        weights = dropout(softmax(q @ k.T / sqrt(head_dim) + masks))
+        output = out_proj(join_heads(weights @ v))
 
-    >>> x = jnp.ones((2, 7, 8))
-    >>> output, weights = nn.MultiheadAttention(8, 2, batch_first=True).init(0)(x, x, x)
+    A call takes a query `(L, batch, embed_dim)`, a key `(S, batch, kdim)` and a value
+    `(S, batch, vdim)`. It returns the output, which is shaped like the query, and the weights
+    `(batch, L, S)`. `forward` describes the masks.
+
+    The three input projections start Xavier uniform, and the projections' biases start at zero. The
+    input projections are packed in `in_proj_weight`, unless `kdim` or `vdim` differs from
+    `embed_dim`.
+
+    Arguments:
+
+    - `embed_dim`: the number of features in the query and in the output.
+    - `num_heads`: the number of heads. It must divide `embed_dim`, and the quotient is `head_dim`.
+    - `dropout`: the dropout probability of the weights. In training mode, the call then needs
+      `rng=`.
+    - `bias`: whether the input and output projections have biases.
+    - `add_bias_kv`: whether to append one learned key and value after the projection.
+    - `add_zero_attn`: whether to append one key and value of zeros after the projection.
+    - `kdim`, `vdim`: the numbers of features in the key and in the value. Both are `embed_dim` by
+      default.
+    - `batch_first`: whether the batch axis comes first in the inputs and in the output.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> query, memory = jnp.ones((3, 4)), jnp.ones((2, 4))
+    >>> output, weights = nn.MultiheadAttention(4, 2).init(0)(query, memory, memory)
     >>> output.shape, weights.shape
-    ((2, 7, 8), (2, 7, 7))
+    ((3, 4), (3, 2))
+    >>> [round(weight, 3) for weight in weights[0].tolist()]  # Equal keys get equal weights.
+    [0.5, 0.5]
     """
 
     def __init__(
@@ -188,13 +213,17 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
-        """The output, shaped like `query`, and the weights `(batch, L, S)` if `need_weights`.
+        """Return the output, shaped like `query`, and the weights, or None without `need_weights`.
 
-        `query` is `(L, batch, embed_dim)` and the others `(S, batch, kdim or vdim)`, with the first
-        two axes swapped if `batch_first`, or without the batch axis. `key_padding_mask` is
-        `(batch, S)`; `attn_mask` is `(L, S)` or `(batch * num_heads, L, S)`. A float mask is added
-        to the scores, and a boolean one is true where a key is *hidden*. `is_causal` also hides
-        from query `i` the keys after `i`. A query that sees no key has weights of zero.
+        `query` is `(L, batch, embed_dim)`, `key` is `(S, batch, kdim)` and `value` is
+        `(S, batch, vdim)`. `batch_first` swaps the first two axes, and a single example has no
+        batch axis. The weights are `(batch, L, S)`, or `(batch, num_heads, L, S)` without
+        `average_attn_weights`.
+
+        `key_padding_mask` is `(batch, S)`, and `attn_mask` is `(L, S)` or
+        `(batch * num_heads, L, S)`. A float mask is added to the scores. A boolean mask is true
+        where a key is *hidden*. `is_causal` also hides from query `i` the keys after `i`. A query
+        that sees no key has weights of zero.
         """
         inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
         batch, num_queries, num_keys = self._check_input_shapes(*inputs)

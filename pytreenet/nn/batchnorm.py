@@ -269,21 +269,56 @@ class _BatchNorm(_RunningNorm):
 
 
 class BatchNorm1d(_BatchNorm, init=False):
-    """`BatchNorm2d` for inputs of shape `(N, num_features)` or `(N, num_features, length)`."""
+    """Normalises each channel of a batch of vectors or sequences.
+
+        y = (x - mean) / sqrt(var + eps) * weight + bias
+
+    The input and the output are `(N, num_features)` or `(N, num_features, length)`. The statistics
+    are taken over every axis but the channels. `BatchNorm2d` explains the two modes and the running
+    statistics.
+
+    Arguments:
+
+    - `num_features`, `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`,
+      `axis_name`: as for `BatchNorm2d`.
+
+    >>> layer, y = nn.BatchNorm1d(1).init(0).step(jnp.array([[3.0], [7.0]]))
+    >>> [round(value, 3) for value in y[:, 0].tolist()]
+    [-1.0, 1.0]
+    """
 
     _rank = 1
 
 
 class BatchNorm2d(_BatchNorm, init=False):
-    """`(x - mean) / sqrt(var + eps) * weight + bias` for each channel of `(N, C, height, width)`.
+    """Normalises each channel of a batch of images, over the batch and the pixels.
 
-    In training, the statistics are the batch's, and the running ones move towards them by
-    `momentum` (None: the average of all batches), so call it through `step`. The output uses the
-    biased variance and `running_var` the unbiased. In evaluation mode it uses the running ones.
-    With `axis_name`, the batch includes that axis of `jax.vmap` or `jax.shard_map`.
-    Ioffe and Szegedy, "Batch Normalization", 2015.
+        y = (x - mean) / sqrt(var + eps) * weight + bias
 
-    >>> layer, y = nn.BatchNorm2d(1, momentum=0.5).init(0).step(jnp.full((2, 1, 4, 3), 6.0))
+    The input and the output are `(N, num_features, height, width)`. In training mode, `mean` and
+    `var` come from the batch, and the layer updates its running statistics, so call it through
+    `step`:
+
+        running = (1 - momentum) * running + momentum * batch_statistic
+
+    The output uses the biased variance, and `running_var` the unbiased variance. In evaluation
+    mode, `mean` and `var` are the running statistics. Ioffe and Szegedy, "Batch Normalization",
+    2015.
+
+    Arguments:
+
+    - `num_features`: the number of channels.
+    - `eps`: a small number that is added to the variance.
+    - `momentum`: the weight of the new batch, from 0 to 1. None gives every batch so far an equal
+      weight.
+    - `affine`: whether the layer has a `weight` and a `bias`, which start as ones and zeros.
+    - `track_running_stats`: whether to keep running statistics. Without them, both modes use the
+      batch's statistics.
+    - `device`, `dtype`: where the parameters and statistics are placed, and their floating dtype.
+    - `bias`: whether an affine layer has a bias.
+    - `axis_name`: an axis of `jax.vmap` or `jax.shard_map` that counts as part of the batch.
+
+    >>> layer, y = nn.BatchNorm2d(1, momentum=0.5).init(0).step(jnp.full((2, 1, 4, 2), 6.0))
     >>> layer.running_mean.tolist()
     [3.0]
     """
@@ -292,7 +327,22 @@ class BatchNorm2d(_BatchNorm, init=False):
 
 
 class BatchNorm3d(_BatchNorm, init=False):
-    """`BatchNorm2d` for inputs of shape `(N, num_features, depth, height, width)`."""
+    """Normalises each channel of a batch of volumes, over the batch and the voxels.
+
+        y = (x - mean) / sqrt(var + eps) * weight + bias
+
+    The input and the output are `(N, num_features, depth, height, width)`. `BatchNorm2d` explains
+    the two modes and the running statistics.
+
+    Arguments:
+
+    - `num_features`, `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`,
+      `axis_name`: as for `BatchNorm2d`.
+
+    >>> layer, y = nn.BatchNorm3d(3).init(0).step(jnp.ones((2, 3, 2, 2, 4)))
+    >>> y.shape, layer.running_mean.shape
+    ((2, 3, 2, 2, 4), (3,))
+    """
 
     _rank = 3
 
@@ -329,22 +379,70 @@ class _InstanceNorm(_RunningNorm):
 
 
 class InstanceNorm1d(_InstanceNorm, init=False):
-    """`InstanceNorm2d` for inputs of shape `(..., num_features, length)`."""
+    """Normalises each channel of each sequence separately, over its length.
+
+        y = (x - mean) / sqrt(var + eps) * weight + bias
+
+    The input and the output are `(..., num_features, length)`. By default the layer has no weight,
+    bias or running statistics.
+
+    Arguments:
+
+    - `num_features`, `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`:
+      as for `InstanceNorm2d`.
+
+    >>> y = nn.InstanceNorm1d(2)(jnp.array([[3.0, 7.0], [50.0, 10.0]]))
+    >>> [round(value, 3) for value in y.ravel().tolist()]
+    [-1.0, 1.0, 1.0, -1.0]
+    """
 
     _rank = 1
 
 
 class InstanceNorm2d(_InstanceNorm, init=False):
-    """`(x - mean) / sqrt(var + eps)` for each channel of each example of `(..., C, height, width)`.
+    """Normalises each channel of each image separately, over its pixels.
 
-    By default it has no arrays. `affine` and `track_running_stats` add those of `BatchNorm2d`.
-    Ulyanov, Vedaldi and Lempitsky, "Instance Normalization", 2016.
+        y = (x - mean) / sqrt(var + eps) * weight + bias
+
+    The input and the output are `(..., num_features, height, width)`. The variance is the biased
+    one. By default the layer has no weight, bias or running statistics, and does the same in both
+    modes. Ulyanov, Vedaldi and Lempitsky, "Instance Normalization", 2016.
+
+    Arguments:
+
+    - `num_features`: the number of channels.
+    - `eps`: a small number that is added to the variance.
+    - `momentum`: the weight of the new batch in the running statistics, from 0 to 1.
+    - `affine`: whether the layer has a `weight` and a `bias`, which start as ones and zeros.
+    - `track_running_stats`: whether to keep running statistics for evaluation mode. They follow the
+      batch's mean of each image's statistics, so in training call the layer through `step`.
+    - `device`, `dtype`: where the parameters and statistics are placed, and their floating dtype.
+    - `bias`: whether an affine layer has a bias.
+
+    >>> y = nn.InstanceNorm2d(1)(jnp.array([[[3.0, 7.0], [7.0, 3.0]]]))
+    >>> [round(value, 3) for value in y.ravel().tolist()]
+    [-1.0, 1.0, 1.0, -1.0]
     """
 
     _rank = 2
 
 
 class InstanceNorm3d(_InstanceNorm, init=False):
-    """`InstanceNorm2d` for inputs of shape `(..., num_features, depth, height, width)`."""
+    """Normalises each channel of each volume separately, over its voxels.
+
+        y = (x - mean) / sqrt(var + eps) * weight + bias
+
+    The input and the output are `(..., num_features, depth, height, width)`. By default the layer
+    has no weight, bias or running statistics.
+
+    Arguments:
+
+    - `num_features`, `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`:
+      as for `InstanceNorm2d`.
+
+    >>> layer = nn.InstanceNorm3d(3, affine=True).init(0)
+    >>> layer(jnp.ones((3, 2, 2, 4))).shape, layer.weight.shape
+    ((3, 2, 2, 4), (3,))
+    """
 
     _rank = 3

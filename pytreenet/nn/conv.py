@@ -382,27 +382,91 @@ class _Conv(_ConvBase):
 
 
 class Conv1d(_Conv, init=False):
-    """`Conv2d` for inputs of shape `(..., in_channels, length)`."""
+    """Slides learned filters along a sequence.
+
+        y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])
+
+    The sum runs over the kernel's positions `t` and the input channels `i` in the group of `o`.
+
+    The input is `(..., in_channels, length)` and the output is `(..., out_channels, out_length)`.
+    `Conv2d` gives the output's size and the initial weights.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`, `dilation`: as for `Conv2d`. A size is an int, or a tuple
+      of one int.
+    - `in_channels`, `out_channels`, `groups`, `bias`, `padding_mode`, `device`, `dtype`,
+      `weight_init`, `bias_init`: as for `Conv2d`.
+
+    >>> layer = nn.Conv1d(1, 1, 2, bias=False, weight_init=jax.nn.initializers.ones).init(0)
+    >>> layer(jnp.array([[1.0, 2.0, 4.0]])).tolist()  # Each output sums two neighbours.
+    [[3.0, 6.0]]
+    """
 
     _rank = 1
 
 
 class Conv2d(_Conv, init=False):
-    """Cross-correlation of in_channels of shape `(..., in_channels, height, width)`.
+    """Slides learned filters over an image.
 
-    `y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])`, over the
-    taps t and the input channels i of o's group. `padding` is a number, "valid" or "same". Weight
-    and bias start uniform within `1 / sqrt(in_channels / groups * taps)`.
+        y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])
 
-    >>> nn.Conv2d(3, 8, 3, stride=2, padding=1).init(0)(jnp.ones((4, 3, 10, 6))).shape
-    (4, 8, 5, 3)
+    The sum runs over the kernel's positions `t` and the input channels `i` in the group of `o`. The
+    kernel is not flipped, so this is a cross-correlation.
+
+    The input is `(..., in_channels, height, width)` and the output is
+    `(..., out_channels, out_height, out_width)`. On each axis:
+
+        out_size = (size + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1
+
+    `weight` is `(out_channels, in_channels / groups, *kernel_size)`. The weight and the bias start
+    uniform within `1 / sqrt(in_channels / groups * prod(kernel_size))` of zero. Each size below is
+    one int for both axes, or a pair.
+
+    Arguments:
+
+    - `in_channels`, `out_channels`: the numbers of channels in the input and in the output.
+    - `kernel_size`: the size of a filter.
+    - `stride`: the distance between two positions of the filter.
+    - `padding`: the amount added at both ends of an axis. "valid" adds none. "same" keeps the
+      input's size, and needs a stride of 1.
+    - `dilation`: the distance between two inputs that a filter reads.
+    - `groups`: the number of channel groups that are convolved separately. It must divide both
+      `in_channels` and `out_channels`.
+    - `bias`: whether the layer has a bias.
+    - `padding_mode`: what fills the padding: "zeros", "reflect", "replicate" or "circular".
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+    - `weight_init`, `bias_init`: functions of `(key, shape, dtype)` that replace the default
+      initialisers, such as those in `jax.nn.initializers`.
+
+    >>> nn.Conv2d(3, 2, 3, stride=2, padding=1).init(0)(jnp.ones((1, 3, 4, 6))).shape
+    (1, 2, 2, 3)
     """
 
     _rank = 2
 
 
 class Conv3d(_Conv, init=False):
-    """`Conv2d` for inputs of shape `(..., in_channels, depth, height, width)`."""
+    """Slides learned filters through a volume.
+
+        y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])
+
+    The sum runs over the kernel's positions `t` and the input channels `i` in the group of `o`.
+
+    The input is `(..., in_channels, depth, height, width)` and the output is
+    `(..., out_channels, out_depth, out_height, out_width)`. `Conv2d` gives the output's size and
+    the initial weights.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`, `dilation`: as for `Conv2d`. A size is one int for all
+      three axes, or a triple.
+    - `in_channels`, `out_channels`, `groups`, `bias`, `padding_mode`, `device`, `dtype`,
+      `weight_init`, `bias_init`: as for `Conv2d`.
+
+    >>> nn.Conv3d(1, 2, (1, 2, 3)).init(0)(jnp.ones((1, 4, 4, 4))).shape
+    (2, 4, 3, 2)
+    """
 
     _rank = 3
 
@@ -445,19 +509,58 @@ class _LazyConv(_Conv):
 
 
 class LazyConv1d(_LazyConv, Conv1d, init=False):
-    """A `Conv1d` that takes `in_channels` from `init`'s example input, or from loaded weights."""
+    """A `Conv1d` that takes `in_channels` from `init`'s example input, or from loaded weights.
+
+        y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])
+
+    The input is `(..., in_channels, length)` and the output is `(..., out_channels, out_length)`.
+    Until the layer is built, `in_channels` is None.
+
+    Arguments:
+
+    - `out_channels`, `kernel_size`, `stride`, `padding`, `dilation`, `groups`, `bias`,
+      `padding_mode`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Conv1d`.
+
+    >>> nn.LazyConv1d(4, 2).init(0, jnp.ones((3, 4))).weight.shape
+    (4, 3, 2)
+    """
 
 
 class LazyConv2d(_LazyConv, Conv2d, init=False):
     """A `Conv2d` that takes `in_channels` from `init`'s example input, or from loaded weights.
 
-    >>> nn.LazyConv2d(8, 3).init(0, jnp.ones((1, 5, 9, 7))).weight.shape
-    (8, 5, 3, 3)
+        y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])
+
+    The input is `(..., in_channels, height, width)` and the output is
+    `(..., out_channels, out_height, out_width)`. Until the layer is built, `in_channels` is None.
+
+    Arguments:
+
+    - `out_channels`, `kernel_size`, `stride`, `padding`, `dilation`, `groups`, `bias`,
+      `padding_mode`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Conv2d`.
+
+    >>> nn.LazyConv2d(4, 2).init(0, jnp.ones((3, 4, 4))).weight.shape
+    (4, 3, 2, 2)
     """
 
 
 class LazyConv3d(_LazyConv, Conv3d, init=False):
-    """A `Conv3d` that takes `in_channels` from `init`'s example input, or from loaded weights."""
+    """A `Conv3d` that takes `in_channels` from `init`'s example input, or from loaded weights.
+
+        y[o, p] = bias[o] + sum(weight[o, i, t] * x[i, stride * p + dilation * t - padding])
+
+    The input is `(..., in_channels, depth, height, width)` and the output is
+    `(..., out_channels, out_depth, out_height, out_width)`. Until the layer is built, `in_channels`
+    is None.
+
+    Arguments:
+
+    - `out_channels`, `kernel_size`, `stride`, `padding`, `dilation`, `groups`, `bias`,
+      `padding_mode`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Conv3d`.
+
+    >>> nn.LazyConv3d(4, 2).init(0, jnp.ones((3, 2, 2, 2))).weight.shape
+    (4, 3, 2, 2, 2)
+    """
 
 
 class _ConvTranspose(_ConvBase):
@@ -523,27 +626,97 @@ class _ConvTranspose(_ConvBase):
 
 
 class ConvTranspose1d(_ConvTranspose, init=False):
-    """`ConvTranspose2d` for inputs of shape `(..., in_channels, length)`."""
+    """The transpose of `Conv1d`: each input step adds a scaled copy of the kernel to the output.
+
+        y[o, stride * p + dilation * t - padding] += weight[i, o, t] * x[i, p]
+
+    `y[o]` starts at `bias[o]`. `p` runs over the input's positions, `t` over the kernel's
+    positions, and `i` over the input channels in the group of `o`.
+
+    The input is `(..., in_channels, length)` and the output is `(..., out_channels, out_length)`.
+    `ConvTranspose2d` gives the output's size and the initial weights.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`, `output_padding`, `dilation`: as for `ConvTranspose2d`. A
+      size is an int, or a tuple of one int.
+    - `in_channels`, `out_channels`, `groups`, `bias`, `padding_mode`, `device`, `dtype`,
+      `weight_init`, `bias_init`: as for `ConvTranspose2d`.
+
+    >>> ones = jax.nn.initializers.ones
+    >>> layer = nn.ConvTranspose1d(1, 1, 3, stride=2, bias=False, weight_init=ones).init(0)
+    >>> layer(jnp.array([[1.0, 10.0]])).tolist()  # The two copies overlap in the middle.
+    [[1.0, 1.0, 11.0, 10.0, 10.0]]
+    """
 
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose, init=False):
-    """The transpose of `Conv2d`: each input pixel adds a copy of the kernel to the output.
+    """The transpose of `Conv2d`: each input pixel adds a scaled copy of the kernel to the output.
 
-    An axis grows to `(size - 1) * stride + dilation * (kernel_size - 1) + 1 - 2 * padding +
-    output_padding`; `output_size=` in the call picks `output_padding` instead. The weight is
-    `(in_channels, out_channels / groups, *kernel_size)`. Weight and bias start uniform within
-    `1 / sqrt(out_channels / groups * taps)`.
+        y[o, stride * p + dilation * t - padding] += weight[i, o, t] * x[i, p]
 
-    >>> nn.ConvTranspose2d(8, 3, 4, stride=2, padding=1).init(0)(jnp.ones((8, 5, 3))).shape
-    (3, 10, 6)
+    `y[o]` starts at `bias[o]`. `p` runs over the input's positions, `t` over the kernel's
+    positions, and `i` over the input channels in the group of `o`.
+
+    The input is `(..., in_channels, height, width)` and the output is
+    `(..., out_channels, out_height, out_width)`. On each axis:
+
+        span = dilation * (kernel_size - 1) + 1
+        out_size = (size - 1) * stride + span - 2 * padding + output_padding
+
+    A call may pass `output_size=`, from which the layer works out `output_padding`.
+
+    `weight` is `(in_channels, out_channels / groups, *kernel_size)`. The weight and the bias start
+    uniform within `1 / sqrt(out_channels / groups * prod(kernel_size))` of zero. Each size below is
+    one int for both axes, or a pair.
+
+    Arguments:
+
+    - `in_channels`, `out_channels`: the numbers of channels in the input and in the output.
+    - `kernel_size`: the size of a filter.
+    - `stride`: the distance in the output between the copies from two neighbouring pixels.
+    - `padding`: the amount cropped from both ends of each output axis.
+    - `output_padding`: the amount added at the far end of each output axis. It must be less than
+      the stride or less than the dilation.
+    - `groups`: the number of channel groups that are convolved separately. It must divide both
+      `in_channels` and `out_channels`.
+    - `bias`: whether the layer has a bias.
+    - `dilation`: the distance in the output between two entries of the kernel.
+    - `padding_mode`: it must be "zeros".
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+    - `weight_init`, `bias_init`: functions of `(key, shape, dtype)` that replace the default
+      initialisers, such as those in `jax.nn.initializers`.
+
+    >>> nn.ConvTranspose2d(4, 3, 4, stride=2, padding=1).init(0)(jnp.ones((4, 2, 3))).shape
+    (3, 4, 6)
     """
 
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose, init=False):
-    """`ConvTranspose2d` for inputs of shape `(..., in_channels, depth, height, width)`."""
+    """The transpose of `Conv3d`: each input voxel adds a scaled copy of the kernel to the output.
+
+        y[o, stride * p + dilation * t - padding] += weight[i, o, t] * x[i, p]
+
+    `y[o]` starts at `bias[o]`. `p` runs over the input's positions, `t` over the kernel's
+    positions, and `i` over the input channels in the group of `o`.
+
+    The input is `(..., in_channels, depth, height, width)` and the output is
+    `(..., out_channels, out_depth, out_height, out_width)`. `ConvTranspose2d` gives the output's
+    size and the initial weights.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`, `output_padding`, `dilation`: as for `ConvTranspose2d`. A
+      size is one int for all three axes, or a triple.
+    - `in_channels`, `out_channels`, `groups`, `bias`, `padding_mode`, `device`, `dtype`,
+      `weight_init`, `bias_init`: as for `ConvTranspose2d`.
+
+    >>> nn.ConvTranspose3d(2, 1, 2, stride=2).init(0)(jnp.ones((2, 1, 2, 3))).shape
+    (1, 2, 4, 6)
+    """
 
     _rank = 3

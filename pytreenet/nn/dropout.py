@@ -107,11 +107,19 @@ class _Dropout(Module):
 
 
 class Dropout(_Dropout, init=False):
-    """In training, zeroes each value with probability `p` and divides the rest by `1 - p`.
+    """Zeroes random values during training, and scales the others to keep the expected value.
 
-    The call then needs `rng=`. In evaluation mode the input passes through.
+        y = 0 with probability p, and x / (1 - p) otherwise
 
-    >>> sorted(set(nn.Dropout(0.5)(jnp.ones(100), rng=0).tolist()))
+    The input may have any shape, and the output has the same shape. In training mode the call needs
+    `rng=`. In evaluation mode the input passes through.
+
+    Arguments:
+
+    - `p`: the probability that a value is zeroed, from 0 to 1.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> sorted(set(nn.Dropout(0.5)(jnp.ones(20), rng=0).tolist()))
     [0.0, 2.0]
     """
 
@@ -119,18 +127,63 @@ class Dropout(_Dropout, init=False):
 
 
 class Dropout1d(_Dropout, init=False):
-    """`Dropout` of whole channels, for inputs of shape `(..., channels, length)`."""
+    """Zeroes random channels of a sequence during training, and scales the other channels.
+
+        y[c] = 0 with probability p, and x[c] / (1 - p) otherwise
+
+    The input and the output are `(..., channels, length)`. Each example draws its own channels. In
+    training mode the call needs `rng=`. In evaluation mode the input passes through.
+
+    Arguments:
+
+    - `p`: the probability that a channel is zeroed, from 0 to 1.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Dropout1d(0.5)(jnp.ones((20, 3)), rng=0)
+    >>> sorted(set(y.sum(1).tolist()))  # A channel is all zeros or all twos.
+    [0.0, 6.0]
+    """
 
     _rank = 1
 
 
 class Dropout2d(_Dropout, init=False):
-    """`Dropout` of whole channels, for inputs of shape `(..., channels, height, width)`."""
+    """Zeroes random channels of an image during training, and scales the other channels.
+
+        y[c] = 0 with probability p, and x[c] / (1 - p) otherwise
+
+    The input and the output are `(..., channels, height, width)`. Each example draws its own
+    channels. In training mode the call needs `rng=`. In evaluation mode the input passes through.
+
+    Arguments:
+
+    - `p`: the probability that a channel is zeroed, from 0 to 1.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Dropout2d(0.5)(jnp.ones((20, 2, 2)), rng=0)
+    >>> sorted(set(y.sum((1, 2)).tolist()))  # A channel is all zeros or all twos.
+    [0.0, 8.0]
+    """
 
     _rank = 2
 
 
 class Dropout3d(_Dropout, init=False):
-    """`Dropout` of whole channels, for inputs of shape `(..., channels, depth, height, width)`."""
+    """Zeroes random channels of a volume during training, and scales the other channels.
+
+        y[c] = 0 with probability p, and x[c] / (1 - p) otherwise
+
+    The input and the output are `(..., channels, depth, height, width)`. Each example draws its own
+    channels. In training mode the call needs `rng=`. In evaluation mode the input passes through.
+
+    Arguments:
+
+    - `p`: the probability that a channel is zeroed, from 0 to 1.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Dropout3d(0.5)(jnp.ones((20, 2, 2, 2)), rng=0)
+    >>> sorted(set(y.sum((1, 2, 3)).tolist()))  # A channel is all zeros or all twos.
+    [0.0, 16.0]
+    """
 
     _rank = 3

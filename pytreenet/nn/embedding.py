@@ -80,10 +80,27 @@ def _with_zero_row(
 
 
 class Embedding(Module):
-    """`y = weight[ids]`. The table starts standard normal, with zeros in the row `padding_idx`.
+    """Looks up a learned vector for each integer id.
 
-    >>> nn.Embedding(10, 4).init(0)(jnp.array([[1, 2, 9]])).shape
-    (1, 3, 4)
+        y = weight[ids]
+
+    The ids may have any shape `(...)`, and the output is `(..., embedding_dim)`. An id that is
+    negative or too large raises an error, or gives a row of NaN under `jit`. `weight` is
+    `(num_embeddings, embedding_dim)` and starts standard normal.
+
+    Arguments:
+
+    - `num_embeddings`: the number of rows in the table.
+    - `embedding_dim`: the size of each row.
+    - `padding_idx`: a row that starts as zeros and gets no gradient. It may count from the end.
+    - `max_norm`, `scale_grad_by_freq`, `sparse`: not supported. Any value but the default raises an
+      error.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+    - `weight_init`: a function of `(key, shape, dtype)` that replaces the default initialiser.
+
+    >>> y = nn.Embedding(4, 2, padding_idx=0).init(0)(jnp.array([3, 1, 0]))
+    >>> y.shape, y[2].tolist()
+    ((3, 2), [0.0, 0.0])
     """
 
     weight: jax.Array

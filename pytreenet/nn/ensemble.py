@@ -21,12 +21,21 @@ Axes = int | None | Sequence[int | None]
 
 
 class Ensemble(Stacked, child="members"):
-    """`n` models under `jax.vmap`, each with its own weights, statistics and random draws.
+    """Runs `n` models under `jax.vmap`, each with its own weights, statistics and random draws.
 
-    Give one model that `init` has not yet drawn and `n`, or a list of drawn ones, or a stack.
-    Outputs gain a first axis of `n`. `in_axes` is as for `jax.vmap`: None shares the positional
-    inputs, an int is the axis that has one for each member, and a tuple says so input by input.
-    Keyword inputs are shared. `ensemble[i]` is a plain model, and `members` the stack.
+        y[i] = ensemble[i](x)
+
+    The inputs are those of one model, and every output gains a first axis of `n`. `ensemble[i]` is
+    one plain model. `ensemble.members` is the stack, in which every array has a first axis of `n`.
+
+    Arguments:
+
+    - `model`: one model that `init` has not yet drawn, a list of drawn models of one architecture,
+      or a stack of models.
+    - `n`: the number of members. It is required with one undrawn model.
+    - `in_axes`: how the members share the positional inputs. None gives every member the same
+      inputs. An int names the axis that has one entry for each member. A tuple has an int or None
+      for each input. Keyword inputs are always shared.
 
     >>> ensemble = nn.Ensemble(nn.Linear(3, 2), 5).init(0)
     >>> ensemble(jnp.ones((4, 3))).shape, ensemble[0].weight.shape

@@ -11,12 +11,20 @@ from pytreenet.nn._arguments import check_axis, resolve_axis
 
 
 class Flatten(Module):
-    """Merges the axes from `start_dim` to `end_dim`, both included.
+    """Merges a range of axes into one axis.
 
-    The default keeps one batch axis. `Flatten(-3)` serves a batch of images and one alike.
+        (..., a, b, c, ...) -> (..., a * b * c, ...)
 
-    >>> nn.Flatten()(jnp.ones((4, 3, 2, 5))).shape
-    (4, 30)
+    The values keep their order. The default keeps one batch axis. `Flatten(-3)` works for a batch
+    of images and for a single image.
+
+    Arguments:
+
+    - `start_dim`: the first axis to merge.
+    - `end_dim`: the last axis to merge, which is included.
+
+    >>> nn.Flatten()(jnp.ones((4, 3, 2, 2))).shape
+    (4, 12)
     """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
@@ -40,10 +48,19 @@ class Flatten(Module):
 
 
 class Unflatten(Module):
-    """Splits the axis `dim` into `unflattened_size`, in which one size may be -1.
+    """Splits one axis into several axes.
 
-    >>> nn.Unflatten(1, (3, -1))(jnp.ones((4, 30))).shape
-    (4, 3, 10)
+        (..., a * b * c, ...) -> (..., a, b, c, ...)
+
+    The values keep their order.
+
+    Arguments:
+
+    - `dim`: the axis to split.
+    - `unflattened_size`: the sizes of the new axes. One size may be -1, and is then inferred.
+
+    >>> nn.Unflatten(1, (3, -1))(jnp.ones((4, 6))).shape
+    (4, 3, 2)
     """
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:

@@ -38,7 +38,19 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
 
 
 class Identity(Module):
-    """Returns its input. It takes any arguments, so that it can stand in for a layer."""
+    """Returns its input, so that it can take the place of a layer that you want to remove.
+
+        y = x
+
+    The input may be any value, of any shape.
+
+    Arguments:
+
+    - `*args`, `**kwargs`: accepted and ignored.
+
+    >>> nn.Identity(3, bias=False)(jnp.array([1.0, 2.0])).tolist()
+    [1.0, 2.0]
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -48,10 +60,27 @@ class Identity(Module):
 
 
 class Linear(Module):
-    """`y = x @ weight.T + bias`. Both start uniform within `1 / sqrt(in_features)`.
+    """Applies an affine map to the last axis.
 
-    >>> nn.Linear(3, 5).init(0)(jnp.ones((2, 3))).shape
-    (2, 5)
+        y = x @ weight.T + bias
+
+    The input is `(..., in_features)` and the output is `(..., out_features)`. `weight` is
+    `(out_features, in_features)`. The weight and the bias start uniform within
+    `1 / sqrt(in_features)` of zero.
+
+    Arguments:
+
+    - `in_features`: the size of the input's last axis.
+    - `out_features`: the size of the output's last axis.
+    - `bias`: whether the layer has a bias.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+    - `weight_init`, `bias_init`: functions of `(key, shape, dtype)` that replace the default
+      initialisers, such as those in `jax.nn.initializers`.
+
+    >>> ones = jax.nn.initializers.ones
+    >>> layer = nn.Linear(3, 2, weight_init=ones, bias_init=ones).init(0)
+    >>> layer(jnp.array([1.0, 2.0, 3.0])).tolist()
+    [7.0, 7.0]
     """
 
     weight: jax.Array
@@ -108,7 +137,22 @@ class Linear(Module):
 
 
 class LazyLinear(Linear):
-    """A `Linear` that takes `in_features` from `init`'s example input, or from loaded weights."""
+    """A `Linear` that takes `in_features` from `init`'s example input, or from loaded weights.
+
+        y = x @ weight.T + bias
+
+    The input is `(..., in_features)` and the output is `(..., out_features)`. Until the layer is
+    built, `in_features` is None.
+
+    Arguments:
+
+    - `out_features`: the size of the output's last axis.
+    - `bias`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Linear`.
+
+    >>> layer = nn.LazyLinear(2)
+    >>> layer.in_features, layer.init(0, jnp.ones((4, 3))).in_features
+    (None, 3)
+    """
 
     def __init__(
         self,
@@ -135,10 +179,21 @@ class LazyLinear(Linear):
 
 
 class Dense(LazyLinear):
-    """Keras's name for a lazy linear layer and an activation, given by name or as a function.
+    """A `LazyLinear` followed by an activation, under its Keras name.
 
-    >>> nn.Dense(5, "relu").init(0, jnp.ones((2, 3))).weight.shape
-    (5, 3)
+        y = activation(x @ weight.T + bias)
+
+    The input is `(..., in_features)` and the output is `(..., units)`. The weight is
+    `(units, in_features)` and starts as in `Linear`, not as in Keras.
+
+    Arguments:
+
+    - `units`: the number of output features.
+    - `activation`: a name such as "relu", a function, a module, or None for no activation.
+    - `bias`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Linear`.
+
+    >>> nn.Dense(4, "relu").init(0, jnp.ones((2, 3))).weight.shape
+    (4, 3)
     """
 
     def __init__(

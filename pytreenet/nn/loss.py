@@ -171,7 +171,7 @@ def _loss_for_labels(
     if smoothing:
         uniform = jnp.where(kept, -jnp.mean(log_probs, axis), 0)
         losses = (1 - smoothing) * losses + smoothing * uniform
-    # A label out of range selects every class, so this NaN reaches the gradient as well as the loss.
+    # A label out of range selects every class, so this NaN also reaches the gradient.
     losses *= jnp.where(kept & out_of_range, jnp.nan, 1.0)
     if reduction != "mean":
         return _reduce(losses, reduction)
@@ -299,7 +299,24 @@ class _LabelLoss(_Loss):
 
 
 class NLLLoss(_LabelLoss):
-    """`F.nll_loss` as a module. `weight` is a buffer."""
+    """The negative log-likelihood of integer labels, given log-probabilities.
+
+        loss = -weight[target] * input[target]
+
+    The input is `(batch, classes, ...)` and the target is `(batch, ...)`. One example may come
+    without the batch axis. The mean divides by the sum of `weight[target]`. A label out of range
+    raises an error, or gives NaN under `jit`.
+
+    Arguments:
+
+    - `weight`: one factor for each class, stored as a buffer. None means all ones.
+    - `ignore_index`: a label whose examples add nothing to the loss and do not count in the mean.
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+
+    >>> log_probs = jnp.array([[-1.0, -0.5], [-2.0, -0.125]])
+    >>> nn.NLLLoss()(log_probs, jnp.array([1, 0])).tolist()
+    1.25
+    """
 
     def forward(self, input: Any, target: Any) -> jax.Array:
         return nll_loss(
@@ -308,10 +325,29 @@ class NLLLoss(_LabelLoss):
 
 
 class CrossEntropyLoss(_LabelLoss):
-    """`F.cross_entropy` as a module. `weight` is a buffer.
+    """The cross-entropy between the softmax of logits and a target.
 
-    >>> nn.CrossEntropyLoss(reduction="none")(jnp.zeros((2, 4)), jnp.array([0, 3])).shape
-    (2,)
+        loss = -sum(weight[c] * q[c] * log_softmax(input)[c] for c in classes)
+        q = (1 - label_smoothing) * p + label_smoothing / classes
+
+    The input is `(batch, classes, ...)`, and one example may come without the batch axis. The
+    target is either probabilities `p` of the same shape, or integer labels `(batch, ...)`, for
+    which `p` is one-hot. With labels, the mean divides by the sum of `weight[target]`, and with
+    probabilities by the number of losses. A label out of range raises an error, or gives NaN under
+    `jit`.
+
+    Arguments:
+
+    - `weight`: one factor for each class, stored as a buffer. None means all ones.
+    - `ignore_index`: a label whose examples add nothing to the loss and do not count in the mean.
+      It applies only to integer labels.
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+    - `label_smoothing`: the share of the target that is spread evenly over all classes, from 0 to
+      1.
+
+    >>> loss = nn.CrossEntropyLoss()(jnp.zeros((2, 4)), jnp.array([0, 3]))
+    >>> round(float(loss), 3)  # Four equal logits give log(4).
+    1.386
     """
 
     def __init__(
@@ -337,7 +373,25 @@ class CrossEntropyLoss(_LabelLoss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """`F.binary_cross_entropy_with_logits` as a module. Both weights are buffers."""
+    """The binary cross-entropy between the sigmoid of logits `x` and targets `y` from 0 to 1.
+
+        loss = -weight * (pos_weight * y * log(sigmoid(x)) + (1 - y) * log(sigmoid(-x)))
+
+    The input and the target must have the same shape, which is also the shape of the result with
+    `reduction="none"`.
+
+    Arguments:
+
+    - `weight`: a factor on each loss, which broadcasts to the input's shape. It is stored as a
+      buffer.
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+    - `pos_weight`: a factor on the term for positive targets, which also broadcasts and is also a
+      buffer.
+
+    >>> loss = nn.BCEWithLogitsLoss()(jnp.zeros(2), jnp.array([0.0, 1.0]))
+    >>> round(float(loss), 3)  # A logit of 0 gives log(2) for any target.
+    0.693
+    """
 
     def __init__(
         self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
@@ -353,21 +407,63 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class MSELoss(_Loss):
-    """`F.mse_loss` as a module."""
+    """The squared error between an input and a target.
+
+        loss = abs(input - target) ** 2
+
+    The input and the target must have the same shape, which is also the shape of the result with
+    `reduction="none"`.
+
+    Arguments:
+
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+
+    >>> nn.MSELoss()(jnp.array([1.0, 3.0]), jnp.zeros(2)).tolist()
+    5.0
+    """
 
     def forward(self, input: Any, target: Any) -> jax.Array:
         return mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
-    """`F.l1_loss` as a module."""
+    """The absolute error between an input and a target.
+
+        loss = abs(input - target)
+
+    The input and the target must have the same shape, which is also the shape of the result with
+    `reduction="none"`. An exact prediction gets no gradient.
+
+    Arguments:
+
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+
+    >>> nn.L1Loss()(jnp.array([1.0, -3.0]), jnp.zeros(2)).tolist()
+    2.0
+    """
 
     def forward(self, input: Any, target: Any) -> jax.Array:
         return l1_loss(input, target, reduction=self.reduction)
 
 
 class SmoothL1Loss(_Loss):
-    """`F.smooth_l1_loss` as a module."""
+    """An absolute error that is quadratic near zero. It equals `HuberLoss` divided by `beta`.
+
+        d = abs(input - target)
+        loss = d**2 / (2 * beta) if d < beta else d - beta / 2
+
+    The input and the target must have the same shape, which is also the shape of the result with
+    `reduction="none"`.
+
+    Arguments:
+
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+    - `beta`: the error at which the loss becomes linear. With 0, this is `L1Loss`.
+
+    >>> loss = nn.SmoothL1Loss(reduction="none", beta=2.0)
+    >>> loss(jnp.array([1.0, 4.0]), jnp.zeros(2)).tolist()
+    [0.25, 3.0]
+    """
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -379,7 +475,23 @@ class SmoothL1Loss(_Loss):
 
 
 class HuberLoss(_Loss):
-    """`F.huber_loss` as a module."""
+    """A squared error that is linear for large errors, so that outliers count for less.
+
+        d = abs(input - target)
+        loss = d**2 / 2 if d < delta else delta * (d - delta / 2)
+
+    The input and the target must have the same shape, which is also the shape of the result with
+    `reduction="none"`.
+
+    Arguments:
+
+    - `reduction`: "mean" or "sum" for a scalar, or "none" for the separate losses.
+    - `delta`: the error at which the loss becomes linear. It must be above 0.
+
+    >>> loss = nn.HuberLoss(reduction="none", delta=2.0)
+    >>> loss(jnp.array([1.0, 4.0]), jnp.zeros(2)).tolist()
+    [0.5, 6.0]
+    """
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)

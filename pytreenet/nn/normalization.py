@@ -160,11 +160,25 @@ def _p_norm(x: jax.Array, p: float, axes: list[int]) -> jax.Array:
 
 
 class LayerNorm(Module):
-    """`(x - mean) / sqrt(var + eps) * weight + bias`, over the last axes: `normalized_shape`.
+    """Normalises each example over its last axes.
 
-    The variance is the biased one. Ba, Kiros and Hinton, "Layer Normalization", 2016.
+        y = (x - mean) / sqrt(var + eps) * weight + bias
 
-    >>> nn.LayerNorm(2, eps=0).init(0)(jnp.array([3.0, 7.0])).round(3).tolist()
+    The input and the output are `(..., *normalized_shape)`, and the weight and the bias have the
+    shape `normalized_shape`. The variance is the biased one. Ba, Kiros and Hinton, "Layer
+    Normalization", 2016.
+
+    Arguments:
+
+    - `normalized_shape`: the sizes of the last axes, or an int for the last axis alone.
+    - `eps`: a small number that is added to the variance.
+    - `elementwise_affine`: whether the layer has a `weight` and a `bias`, which start as ones and
+      zeros.
+    - `bias`: whether an affine layer has a bias.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> y = nn.LayerNorm(2).init(0)(jnp.array([3.0, 7.0]))
+    >>> [round(value, 3) for value in y.tolist()]
     [-1.0, 1.0]
     """
 
@@ -194,10 +208,24 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """`x / sqrt(mean(x^2) + eps) * weight`, over the last axes: `normalized_shape`.
+    """Divides each example by its root mean square over the last axes.
 
-    `eps` defaults to the machine epsilon of float32, or of float64 for such an input.
-    Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
+        y = x / sqrt(mean(x**2) + eps) * weight
+
+    The input and the output are `(..., *normalized_shape)`, and the weight has the shape
+    `normalized_shape`. Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
+
+    Arguments:
+
+    - `normalized_shape`: the sizes of the last axes, or an int for the last axis alone.
+    - `eps`: a small number that is added to the mean square. None means the machine epsilon of
+      float32, or of float64 for a float64 input.
+    - `elementwise_affine`: whether the layer has a `weight`, which starts as ones.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> y = nn.RMSNorm(2).init(0)(jnp.array([1.0, 7.0]))  # The root mean square is 5.
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.2, 1.4]
     """
 
     weight: jax.Array | None
@@ -224,13 +252,25 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """Normalises each group of channels of each example of `(N, num_channels, ...)`.
+    """Normalises each group of channels of each example, over those channels and all positions.
 
-    `(x - mean) / sqrt(var + eps) * weight + bias`, with a weight and a bias for each channel.
-    Wu and He, "Group Normalization", 2018.
+        y = (x - mean) / sqrt(var + eps) * weight + bias
 
-    >>> nn.GroupNorm(2, 6).init(0)(jnp.ones((4, 6, 5, 3))).shape
-    (4, 6, 5, 3)
+    The input and the output are `(N, num_channels, ...)`. The weight and the bias have one value
+    for each channel. The variance is the biased one. Wu and He, "Group Normalization", 2018.
+
+    Arguments:
+
+    - `num_groups`: the number of groups of consecutive channels. It must divide `num_channels`.
+    - `num_channels`: the size of the input's axis 1.
+    - `eps`: a small number that is added to the variance.
+    - `affine`: whether the layer has a `weight` and a `bias`, which start as ones and zeros.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+    - `bias`: whether an affine layer has a bias.
+
+    >>> y = nn.GroupNorm(2, 4).init(0)(jnp.array([[3.0, 7.0, 50.0, 10.0]]))
+    >>> [round(value, 3) for value in y[0].tolist()]
+    [-1.0, 1.0, 1.0, -1.0]
     """
 
     weight: jax.Array | None
@@ -269,9 +309,25 @@ class GroupNorm(Module):
 
 
 class LocalResponseNorm(Module):
-    """`x / (k + alpha * mean(x^2))^beta`, over `size` neighbouring channels of `(N, C, ...)`.
+    """Damps each value by the squares of the values in the neighbouring channels.
 
-    Channels beyond either end count as zeros. Krizhevsky, Sutskever and Hinton, 2012.
+        y[c] = x[c] / (k + alpha * sum(x[j]**2) / size) ** beta
+
+    `j` runs over the channels from `c - size // 2` to `c + (size - 1) // 2`, and channels beyond
+    either end count as zeros. The input and the output are `(N, channels, length, ...)`.
+    Krizhevsky, Sutskever and Hinton, 2012.
+
+    Arguments:
+
+    - `size`: the number of channels in a neighbourhood.
+    - `alpha`: the factor on the mean square.
+    - `beta`: the exponent of the divisor.
+    - `k`: the constant in the divisor.
+
+    >>> layer = nn.LocalResponseNorm(2, alpha=2.0, beta=0.5, k=0.0)
+    >>> y = layer(jnp.array([[[3.0], [4.0]]]))  # The divisors are 3 and 5.
+    >>> [round(value, 3) for value in y.ravel().tolist()]
+    [1.0, 0.8]
     """
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:

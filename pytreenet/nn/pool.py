@@ -377,16 +377,49 @@ class _MaxPool(Module):
 
 
 class MaxPool1d(_MaxPool, init=False):
-    """`MaxPool2d` for inputs of shape `(..., channels, length)`."""
+    """Takes the largest value in each window of a sequence.
+
+        y[c, p] = max(x[c, stride * p + dilation * t - padding] for t in the window)
+
+    The input is `(..., channels, length)` and the output is `(..., channels, out_length)`.
+    `MaxPool2d` gives the output's size.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`, `dilation`: as for `MaxPool2d`. A size is an int, or a
+      tuple of one int.
+    - `return_indices`, `ceil_mode`: as for `MaxPool2d`.
+
+    >>> nn.MaxPool1d(2, ceil_mode=True)(jnp.array([[1.0, 4.0, 3.0, 2.0, 5.0]])).tolist()
+    [[4.0, 3.0, 5.0]]
+    """
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool, init=False):
-    """The largest value in each window of an input of shape `(..., channels, height, width)`.
+    """Takes the largest value in each window of an image.
 
-    `stride` defaults to `kernel_size`. Padding counts as minus infinity. `ceil_mode` keeps a last
-    window that overhangs the edge. Of equal values, the first takes the gradient.
+        y[c, p] = max(x[c, stride * p + dilation * t - padding] for t in the window)
+
+    The input is `(..., channels, height, width)` and the output is
+    `(..., channels, out_height, out_width)`. On each axis:
+
+        out_size = (size + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1
+
+    If a window's largest values are equal, the first takes the gradient. Each size below is one int
+    for both axes, or a pair.
+
+    Arguments:
+
+    - `kernel_size`: the size of a window.
+    - `stride`: the distance between two windows. It is `kernel_size` by default.
+    - `padding`: the amount added at both ends of an axis, which counts as minus infinity. It is at
+      most half of `kernel_size`.
+    - `dilation`: the distance between two values of a window.
+    - `return_indices`: it must be False. To unpool, use `jax.vjp` of the layer.
+    - `ceil_mode`: whether to keep a last window that overhangs the edge, which rounds `out_size`
+      up. That window must start before the padding at the far end.
 
     >>> nn.MaxPool2d(2)(jnp.arange(8.0).reshape(1, 2, 4)).tolist()
     [[[5.0, 7.0]]]
@@ -396,7 +429,22 @@ class MaxPool2d(_MaxPool, init=False):
 
 
 class MaxPool3d(_MaxPool, init=False):
-    """`MaxPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
+    """Takes the largest value in each window of a volume.
+
+        y[c, p] = max(x[c, stride * p + dilation * t - padding] for t in the window)
+
+    The input is `(..., channels, depth, height, width)` and the output is
+    `(..., channels, out_depth, out_height, out_width)`. `MaxPool2d` gives the output's size.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`, `dilation`: as for `MaxPool2d`. A size is one int for all
+      three axes, or a triple.
+    - `return_indices`, `ceil_mode`: as for `MaxPool2d`.
+
+    >>> nn.MaxPool3d(2)(jnp.arange(8.0).reshape(1, 2, 2, 2)).tolist()
+    [[[[7.0]]]]
+    """
 
     _rank = 3
 
@@ -428,16 +476,51 @@ class _AvgPool(Module):
 
 
 class AvgPool1d(_AvgPool, init=False):
-    """`AvgPool2d` for inputs of shape `(..., channels, length)`."""
+    """Takes the mean of each window of a sequence.
+
+        y[c, p] = sum(x[c, stride * p + t - padding] for t in the window) / count
+
+    The input is `(..., channels, length)` and the output is `(..., channels, out_length)`.
+    `AvgPool2d` gives the output's size and explains `count`.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`: as for `AvgPool2d`. A size is an int, or a tuple of one
+      int.
+    - `ceil_mode`, `count_include_pad`, `divisor_override`: as for `AvgPool2d`.
+
+    >>> nn.AvgPool1d(2, padding=1)(jnp.array([[2.0, 4.0, 6.0, 8.0]])).tolist()
+    [[1.0, 5.0, 4.0]]
+    """
 
     _rank = 1
 
 
 class AvgPool2d(_AvgPool, init=False):
-    """The mean of each window of an input of shape `(..., channels, height, width)`.
+    """Takes the mean of each window of an image.
 
-    `stride` defaults to `kernel_size`. Padding counts as zeros unless `count_include_pad=False`;
-    the overhang that `ceil_mode` allows never counts. `divisor_override` replaces the count.
+        y[c, p] = sum(x[c, stride * p + t - padding] for t in the window) / count
+
+    `count` is the number of values in the window. The overhang that `ceil_mode` allows never
+    counts.
+
+    The input is `(..., channels, height, width)` and the output is
+    `(..., channels, out_height, out_width)`. On each axis:
+
+        out_size = (size + 2 * padding - kernel_size) // stride + 1
+
+    Each size below is one int for both axes, or a pair.
+
+    Arguments:
+
+    - `kernel_size`: the size of a window.
+    - `stride`: the distance between two windows. It is `kernel_size` by default.
+    - `padding`: the number of zeros added at both ends of an axis. It is at most half of
+      `kernel_size`.
+    - `ceil_mode`: whether to keep a last window that overhangs the edge, which rounds `out_size`
+      up. That window must start before the padding at the far end.
+    - `count_include_pad`: whether `count` includes the zeros of the padding.
+    - `divisor_override`: a positive int to use in place of `count`.
 
     >>> nn.AvgPool2d(2)(jnp.arange(8.0).reshape(1, 2, 4)).tolist()
     [[[2.5, 4.5]]]
@@ -447,7 +530,23 @@ class AvgPool2d(_AvgPool, init=False):
 
 
 class AvgPool3d(_AvgPool, init=False):
-    """`AvgPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
+    """Takes the mean of each window of a volume.
+
+        y[c, p] = sum(x[c, stride * p + t - padding] for t in the window) / count
+
+    The input is `(..., channels, depth, height, width)` and the output is
+    `(..., channels, out_depth, out_height, out_width)`. `AvgPool2d` gives the output's size and
+    explains `count`.
+
+    Arguments:
+
+    - `kernel_size`, `stride`, `padding`: as for `AvgPool2d`. A size is one int for all three axes,
+      or a triple.
+    - `ceil_mode`, `count_include_pad`, `divisor_override`: as for `AvgPool2d`.
+
+    >>> nn.AvgPool3d(2)(jnp.arange(8.0).reshape(1, 2, 2, 2)).tolist()
+    [[[[3.5]]]]
+    """
 
     _rank = 3
 
@@ -463,26 +562,63 @@ class _AdaptiveAvgPool(Module):
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool, init=False):
-    """`AdaptiveAvgPool2d` for inputs of shape `(..., channels, length)`."""
+    """Divides a sequence into a given number of windows, and takes the mean of each.
+
+        y[i] = mean(x[floor(i * size / out_size) : ceil((i + 1) * size / out_size)])
+
+    Windows overlap when `out_size` does not divide `size`. The input is `(..., channels, length)`
+    and the output is `(..., channels, *output_size)`.
+
+    Arguments:
+
+    - `output_size`: an int, or a tuple of one int. None keeps the size of an axis, and 1 pools the
+      whole axis.
+
+    >>> nn.AdaptiveAvgPool1d(2)(jnp.array([[1.0, 3.0, 7.0]])).tolist()
+    [[2.0, 5.0]]
+    """
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool, init=False):
-    """Averages an input of shape `(..., channels, height, width)` down to `output_size`.
+    """Divides an image into a given number of windows, and takes the mean of each.
 
-    Output i of m covers `floor(i * size / m)` to `ceil((i + 1) * size / m)`. None keeps an axis
-    as it is, and 1 is the global average.
+        y[i] = mean(x[floor(i * size / out_size) : ceil((i + 1) * size / out_size)])
 
-    >>> nn.AdaptiveAvgPool2d(1)(jnp.ones((4, 3, 7, 5))).shape
-    (4, 3, 1, 1)
+    Each spatial axis is divided in this way. Windows overlap when `out_size` does not divide
+    `size`. The input is `(..., channels, height, width)` and the output is
+    `(..., channels, *output_size)`.
+
+    Arguments:
+
+    - `output_size`: one int for both axes, or a pair. None keeps the size of an axis, and 1 pools
+      the whole axis.
+
+    >>> nn.AdaptiveAvgPool2d(1)(jnp.arange(8.0).reshape(1, 2, 4)).tolist()
+    [[[3.5]]]
     """
 
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool, init=False):
-    """`AdaptiveAvgPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
+    """Divides a volume into a given number of windows, and takes the mean of each.
+
+        y[i] = mean(x[floor(i * size / out_size) : ceil((i + 1) * size / out_size)])
+
+    Each spatial axis is divided in this way. Windows overlap when `out_size` does not divide
+    `size`. The input is `(..., channels, depth, height, width)` and the output is
+    `(..., channels, *output_size)`.
+
+    Arguments:
+
+    - `output_size`: one int for all three axes, or a triple. None keeps the size of an axis, and 1
+      pools the whole axis.
+
+    >>> nn.AdaptiveAvgPool3d((None, 2, 1))(jnp.ones((2, 3, 4, 4))).shape
+    (2, 3, 2, 1)
+    """
 
     _rank = 3
 
@@ -499,18 +635,65 @@ class _AdaptiveMaxPool(Module):
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool, init=False):
-    """`AdaptiveMaxPool2d` for inputs of shape `(..., channels, length)`."""
+    """Divides a sequence into a given number of windows, and takes the largest value of each.
+
+        y[i] = max(x[floor(i * size / out_size) : ceil((i + 1) * size / out_size)])
+
+    Windows overlap when `out_size` does not divide `size`. The input is `(..., channels, length)`
+    and the output is `(..., channels, *output_size)`.
+
+    Arguments:
+
+    - `output_size`: an int, or a tuple of one int. None keeps the size of an axis, and 1 pools the
+      whole axis.
+    - `return_indices`: it must be False. To unpool, use `jax.vjp` of the layer.
+
+    >>> nn.AdaptiveMaxPool1d(2)(jnp.array([[1.0, 3.0, 7.0]])).tolist()
+    [[3.0, 7.0]]
+    """
 
     _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool, init=False):
-    """The largest value in each of the windows that `AdaptiveAvgPool2d` averages."""
+    """Divides an image into a given number of windows, and takes the largest value of each.
+
+        y[i] = max(x[floor(i * size / out_size) : ceil((i + 1) * size / out_size)])
+
+    Each spatial axis is divided in this way. Windows overlap when `out_size` does not divide
+    `size`. The input is `(..., channels, height, width)` and the output is
+    `(..., channels, *output_size)`.
+
+    Arguments:
+
+    - `output_size`: one int for both axes, or a pair. None keeps the size of an axis, and 1 pools
+      the whole axis.
+    - `return_indices`: it must be False. To unpool, use `jax.vjp` of the layer.
+
+    >>> nn.AdaptiveMaxPool2d((1, 2))(jnp.arange(8.0).reshape(1, 2, 4)).tolist()
+    [[[5.0, 7.0]]]
+    """
 
     _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool, init=False):
-    """`AdaptiveMaxPool2d` for inputs of shape `(..., channels, depth, height, width)`."""
+    """Divides a volume into a given number of windows, and takes the largest value of each.
+
+        y[i] = max(x[floor(i * size / out_size) : ceil((i + 1) * size / out_size)])
+
+    Each spatial axis is divided in this way. Windows overlap when `out_size` does not divide
+    `size`. The input is `(..., channels, depth, height, width)` and the output is
+    `(..., channels, *output_size)`.
+
+    Arguments:
+
+    - `output_size`: one int for all three axes, or a triple. None keeps the size of an axis, and 1
+      pools the whole axis.
+    - `return_indices`: it must be False. To unpool, use `jax.vjp` of the layer.
+
+    >>> nn.AdaptiveMaxPool3d((None, 2, 1))(jnp.ones((2, 3, 4, 4))).shape
+    (2, 3, 2, 1)
+    """
 
     _rank = 3

@@ -144,7 +144,26 @@ class _Cell(_Recurrent):
 
 
 class RNNCell(_Cell):
-    """One step of an `RNN`: `h = cell(x, h)`."""
+    """Computes one step of an `RNN`.
+
+        h = nonlinearity(W_ih x + b_ih + W_hh h + b_hh)
+
+    Call it as `h = cell(x, h)`. `x` is `(batch, input_size)` and `h` is `(batch, hidden_size)`, or
+    all come without the batch axis. A state that is left out is zeros. Every parameter starts
+    uniform within `1 / sqrt(hidden_size)` of zero.
+
+    Arguments:
+
+    - `input_size`: the number of features in `x`.
+    - `hidden_size`: the number of features in the state.
+    - `bias`: whether the layer has the biases `b_ih` and `b_hh`.
+    - `nonlinearity`: "tanh" or "relu".
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> cell = nn.RNNCell(3, 4).init(0)
+    >>> cell(jnp.ones((2, 3)), jnp.zeros((2, 4))).shape
+    (2, 4)
+    """
 
     def __init__(
         self,
@@ -163,11 +182,26 @@ class RNNCell(_Cell):
 
 
 class LSTMCell(_Cell):
-    """One step of an `LSTM`: `h, c = cell(x, (h, c))`.
+    """Computes one step of an `LSTM`.
 
-    >>> h, c = nn.LSTMCell(3, 5).init(0)(jnp.ones((2, 3)))
+        i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    Call it as `h, c = cell(x, (h, c))`. `x` is `(batch, input_size)` and `h` and `c` are
+    `(batch, hidden_size)`, or all come without the batch axis. A state that is left out is zeros.
+    Every parameter starts uniform within `1 / sqrt(hidden_size)` of zero.
+
+    Arguments:
+
+    - `input_size`: the number of features in `x`.
+    - `hidden_size`: the number of features in the state.
+    - `bias`: whether the layer has the biases `b_ih` and `b_hh`.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> h, c = nn.LSTMCell(3, 4).init(0)(jnp.ones((2, 3)))
     >>> h.shape, c.shape
-    ((2, 5), (2, 5))
+    ((2, 4), (2, 4))
     """
 
     def __init__(
@@ -182,7 +216,28 @@ class LSTMCell(_Cell):
 
 
 class GRUCell(_Cell):
-    """One step of a `GRU`: `h = cell(x, h)`."""
+    """Computes one step of a `GRU`.
+
+        x_r, x_z, x_n = split(W_ih x + b_ih)
+        h_r, h_z, h_n = split(W_hh h + b_hh)
+        z = sigmoid(x_z + h_z)
+        h = z * h + (1 - z) * tanh(x_n + sigmoid(x_r + h_r) * h_n)
+
+    Call it as `h = cell(x, h)`. `x` is `(batch, input_size)` and `h` is `(batch, hidden_size)`, or
+    all come without the batch axis. A state that is left out is zeros. Every parameter starts
+    uniform within `1 / sqrt(hidden_size)` of zero.
+
+    Arguments:
+
+    - `input_size`: the number of features in `x`.
+    - `hidden_size`: the number of features in the state.
+    - `bias`: whether the layer has the biases `b_ih` and `b_hh`.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> cell = nn.GRUCell(3, 4).init(0)
+    >>> cell(jnp.ones(3)).shape, cell.weight_ih.shape  # The three gates are stacked.
+    ((4,), (12, 3))
+    """
 
     def __init__(
         self,
@@ -327,9 +382,34 @@ def _mask_padding(x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Arra
 
 
 class RNN(_SequenceLayer):
-    """Elman's network: `h = tanh(W_ih x + b_ih + W_hh h + b_hh)`, or the same with ReLU.
+    """Runs Elman's recurrent network over a sequence.
 
-    Every parameter starts uniform within `1 / sqrt(hidden_size)`. A call gives `output, h_n`.
+        h = nonlinearity(W_ih x + b_ih + W_hh h + b_hh)
+
+    A call returns `output, h`. The input is `(time, batch, input_size)`, and `output` is the last
+    layer's `h` at every step, `(time, batch, directions * hidden_size)`. The final state `h` is
+    `(num_layers * directions, batch, hidden_size)`. `forward` also takes an initial state and the
+    lengths of padded sequences. Every parameter starts uniform within `1 / sqrt(hidden_size)` of
+    zero.
+
+    Arguments:
+
+    - `input_size`: the number of features in `x`.
+    - `hidden_size`: the number of features in the state.
+    - `num_layers`: the number of layers, each of which reads the output of the layer before.
+    - `nonlinearity`: "tanh" or "relu".
+    - `bias`: whether the layer has the biases `b_ih` and `b_hh`.
+    - `batch_first`: whether the input and `output` are `(batch, time, features)`. The state's shape
+      stays the same.
+    - `dropout`: the dropout probability between layers. In training mode, the call then needs
+      `rng=`.
+    - `bidirectional`: whether each layer also runs backwards with its own weights, which makes
+      `directions` 2.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> output, h = nn.RNN(3, 4).init(0)(jnp.ones((5, 2, 3)))
+    >>> output.shape, h.shape
+    ((5, 2, 4), (1, 2, 4))
     """
 
     def __init__(
@@ -354,18 +434,40 @@ class RNN(_SequenceLayer):
 
 
 class LSTM(_SequenceLayer):
-    """Long short-term memory (Hochreiter and Schmidhuber, 1997). A call gives `output, (h_n, c_n)`.
+    """Runs a long short-term memory (Hochreiter and Schmidhuber, 1997) over a sequence.
 
         i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
         c = sigmoid(f) * c + sigmoid(i) * tanh(g)
-        h = sigmoid(o) * tanh(c), times W_hr if there is a proj_size
+        h = sigmoid(o) * tanh(c)
 
-    Every parameter starts uniform within `1 / sqrt(hidden_size)`.
+    A call returns `output, (h, c)`. The input is `(time, batch, input_size)`, and `output` is the
+    last layer's `h` at every step, `(time, batch, directions * hidden_size)`. The final states `h`
+    and `c` are `(num_layers * directions, batch, hidden_size)`. `forward` also takes an initial
+    state and the lengths of padded sequences. Every parameter starts uniform within
+    `1 / sqrt(hidden_size)` of zero.
 
-    >>> lstm = nn.LSTM(3, 5, num_layers=2, batch_first=True).init(0)
-    >>> output, (h, c) = lstm(jnp.ones((4, 7, 3)), lengths=[7, 2, 5, 1])
+    Arguments:
+
+    - `input_size`: the number of features in `x`.
+    - `hidden_size`: the number of features in the state.
+    - `num_layers`: the number of layers, each of which reads the output of the layer before.
+    - `bias`: whether the layer has the biases `b_ih` and `b_hh`.
+    - `batch_first`: whether the input and `output` are `(batch, time, features)`. The state's shape
+      stays the same.
+    - `dropout`: the dropout probability between layers. In training mode, the call then needs
+      `rng=`.
+    - `bidirectional`: whether each layer also runs backwards with its own weights, which makes
+      `directions` 2.
+    - `proj_size`: if above 0, each new `h` is multiplied by a matrix `W_hr`, and this size replaces
+      `hidden_size` in the shapes of `h` and `output`. It must be below `hidden_size`.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> lstm = nn.LSTM(3, 4, batch_first=True).init(0)
+    >>> output, (h, c) = lstm(jnp.ones((2, 5, 3)), lengths=[5, 2])
     >>> output.shape, h.shape
-    ((4, 7, 5), (2, 4, 5))
+    ((2, 5, 4), (1, 2, 4))
+    >>> output[1, 2].tolist()  # The second sequence has ended.
+    [0.0, 0.0, 0.0, 0.0]
     """
 
     def __init__(
@@ -386,18 +488,36 @@ class LSTM(_SequenceLayer):
 
 
 class GRU(_SequenceLayer):
-    """Gated recurrent units (Cho et al., 2014). A call gives `output, h_n`.
+    """Runs gated recurrent units (Cho et al., 2014) over a sequence.
 
         x_r, x_z, x_n = split(W_ih x + b_ih)
         h_r, h_z, h_n = split(W_hh h + b_hh)
         z = sigmoid(x_z + h_z)
         h = z * h + (1 - z) * tanh(x_n + sigmoid(x_r + h_r) * h_n)
 
-    Every parameter starts uniform within `1 / sqrt(hidden_size)`.
+    A call returns `output, h`. The input is `(time, batch, input_size)`, and `output` is the last
+    layer's `h` at every step, `(time, batch, directions * hidden_size)`. The final state `h` is
+    `(num_layers * directions, batch, hidden_size)`. `forward` also takes an initial state and the
+    lengths of padded sequences. Every parameter starts uniform within `1 / sqrt(hidden_size)` of
+    zero.
 
-    >>> output, h = nn.GRU(3, 5, bidirectional=True).init(0)(jnp.ones((7, 4, 3)))
+    Arguments:
+
+    - `input_size`: the number of features in `x`.
+    - `hidden_size`: the number of features in the state.
+    - `num_layers`: the number of layers, each of which reads the output of the layer before.
+    - `bias`: whether the layer has the biases `b_ih` and `b_hh`.
+    - `batch_first`: whether the input and `output` are `(batch, time, features)`. The state's shape
+      stays the same.
+    - `dropout`: the dropout probability between layers. In training mode, the call then needs
+      `rng=`.
+    - `bidirectional`: whether each layer also runs backwards with its own weights, which makes
+      `directions` 2.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> output, h = nn.GRU(3, 4, bidirectional=True).init(0)(jnp.ones((5, 1, 3)))
     >>> output.shape, h.shape
-    ((7, 4, 10), (2, 4, 5))
+    ((5, 1, 8), (2, 1, 4))
     """
 
     def __init__(

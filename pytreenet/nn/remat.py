@@ -10,9 +10,18 @@ M = TypeVar("M", bound=Module)
 
 
 def Remat(block: M, *, policy: Callable[..., bool] | None = None) -> M:
-    """`block`, set to compute its activations again in the backward pass and not to keep them.
+    """Returns a copy of `block` that recomputes its activations in the backward pass.
 
-    It keeps its class, its names and its results. `policy` is one of `jax.checkpoint_policies`.
+        y = jax.checkpoint(block, policy=policy)(x)
+
+    This saves memory and costs time. The copy keeps the block's class, parameter names, shapes and
+    results.
+
+    Arguments:
+
+    - `block`: the module whose activations are not kept.
+    - `policy`: one of `jax.checkpoint_policies`, which selects values to keep after all. None keeps
+      only the block's inputs.
 
     >>> nn.Remat(nn.ReLU())
     ReLU() [remat]

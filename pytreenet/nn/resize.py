@@ -104,7 +104,8 @@ def _interpolate_axis(
     weights = weights.reshape(-1, *along_axis).astype(x.dtype)
     taps = zip(indices, weights, strict=True)
     terms = (jnp.take(x, index, axis, mode="clip") * weight for index, weight in taps)
-    return functools.reduce(jnp.add, terms)
+    blended: jax.Array = functools.reduce(jnp.add, terms)
+    return blended
 
 
 def _copy_nearest_on_axis(x: jax.Array, axis: int, out: int, step: float, exact: bool) -> jax.Array:
@@ -178,11 +179,30 @@ def interpolate(
 
 
 class Upsample(Module):
-    """Resamples `(N, C, *size)`, up or down, to `size` or to `floor(size * scale_factor)`.
+    """Resizes the spatial axes, up or down.
 
-    `mode` is "nearest", "nearest-exact" or "area" for one to three spatial axes, "linear" for one,
-    "bilinear" or "bicubic" for two, and "trilinear" for three. The last four align the outer edges
-    of the corner pixels, or with `align_corners=True` their centres.
+    The input is `(N, C, *in_size)` with one to three spatial axes, and the output is
+    `(N, C, *out_size)`. On each axis, output `i` reads the input at this position:
+
+        floor(i * step)                      # "nearest"
+        floor((i + 0.5) * step)              # "nearest-exact"
+        (i + 0.5) * step - 0.5               # interpolating modes
+        i * (in_size - 1) / (out_size - 1)   # interpolating modes with align_corners
+
+    `step` is `1 / scale_factor` if that is given, and otherwise `in_size / out_size`. The "area"
+    mode averages windows, as `AdaptiveAvgPool2d` does.
+
+    Arguments:
+
+    - `size`: the output's size, as one int for all axes or one for each. Give either `size` or
+      `scale_factor`.
+    - `scale_factor`: one factor for all axes or one for each. Then
+      `out_size = floor(in_size * scale_factor)`.
+    - `mode`: "nearest", "nearest-exact" or "area" for any number of axes, or an interpolating mode:
+      "linear" for one axis, "bilinear" or "bicubic" for two, and "trilinear" for three.
+    - `align_corners`: whether an interpolating mode lines up the centres of the corner pixels. By
+      default it lines up their outer edges.
+    - `recompute_scale_factor`: whether `step` is `in_size / out_size` even with a `scale_factor`.
 
     >>> nn.Upsample(scale_factor=2, mode="linear")(jnp.array([[[0.0, 4.0]]])).tolist()
     [[[0.0, 1.0, 3.0, 4.0]]]

@@ -14,12 +14,21 @@ Apply = Callable[[Any, Any], Any]
 
 
 class Scan(Stacked, child="block", numbered=True):
-    """`n` blocks in a row under `lax.scan`, so that compile time does not grow with `n`.
+    """Runs `n` blocks in a row under `lax.scan`, so that compile time does not grow with `n`.
 
-    Give one block that `init` has not yet drawn and `n`, or a list of drawn ones, or a stack. Each
-    block's output is the next one's first input, and any other inputs go to every block. It equals
-    `nn.Sequential` of the blocks, down to its dropout masks and the names in its `state_dict`.
-    `scan[i]` is a plain block, and `block` the stack.
+        for block in blocks:
+            x = block(x, *args, **kwargs)
+
+    A block's output must have the structure and shapes of its first input. Any other inputs go to
+    every block. The result equals that of an `nn.Sequential` of the blocks, including the dropout
+    masks and the names in `state_dict`. `scan[i]` is one plain block. `scan.block` is the stack, in
+    which every array has a first axis of `n`.
+
+    Arguments:
+
+    - `block`: one block that `init` has not yet drawn, a list of drawn blocks of one architecture,
+      or a stack of blocks.
+    - `n`: the number of blocks. It is required with one undrawn block.
 
     >>> model = nn.Scan(nn.Linear(4, 4, bias=False), 2).init(0)
     >>> model.block.weight.shape, list(model.state_dict())

@@ -102,14 +102,32 @@ def _attention_branch(
 
 
 class TransformerEncoderLayer(_TransformerLayer):
-    """Self-attention, then a feed-forward network, each as `x = norm(x + dropout(branch(x)))`.
+    """Applies self-attention and then a feed-forward network, each as a residual branch.
 
-    With `norm_first`, each is `x = x + dropout(branch(norm(x)))`. Shapes and masks are those of
-    `MultiheadAttention`. In training mode the dropout needs `rng=`.
+        x = norm1(x + dropout(self_attn(x, x, x)))
+        x = norm2(x + dropout(feed_forward(x)))
+        feed_forward(x) = linear2(dropout(activation(linear1(x))))
 
-    >>> layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).init(0)
-    >>> layer(jnp.ones((2, 7, 8)), is_causal=True, rng=1).shape
-    (2, 7, 8)
+    The input and the output are `(time, batch, d_model)`, or `(time, d_model)` for a single
+    sequence. The masks are those of `MultiheadAttention`.
+
+    Arguments:
+
+    - `d_model`: the number of features in the input and in the output.
+    - `nhead`: the number of attention heads. It must divide `d_model`.
+    - `dim_feedforward`: the number of features between the two linear layers.
+    - `dropout`: the probability for every dropout, including that of the attention weights. If it
+      is above 0, a call in training mode needs `rng=`.
+    - `activation`: a name such as "gelu", a function or a module.
+    - `layer_norm_eps`: the `eps` of the layer norms.
+    - `batch_first`: whether the input and the output are `(batch, time, d_model)`.
+    - `norm_first`: whether each branch is `x = x + dropout(branch(norm(x)))` instead.
+    - `bias`: whether the linear layers, the attention and the norms have biases.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> layer = nn.TransformerEncoderLayer(4, 2, dim_feedforward=4).init(0).eval()
+    >>> layer(jnp.ones((3, 2, 4)), is_causal=True).shape
+    (3, 2, 4)
     """
 
     def forward(
@@ -126,7 +144,25 @@ class TransformerEncoderLayer(_TransformerLayer):
 
 
 class TransformerDecoderLayer(_TransformerLayer):
-    """A `TransformerEncoderLayer` with a branch in the middle that attends to `memory`."""
+    """Applies self-attention, attention to an encoder's output, and a feed-forward network.
+
+        x = norm1(x + dropout(self_attn(x, x, x)))
+        x = norm2(x + dropout(multihead_attn(x, memory, memory)))
+        x = norm3(x + dropout(feed_forward(x)))
+        feed_forward(x) = linear2(dropout(activation(linear1(x))))
+
+    The input `tgt` and the output are `(T, batch, d_model)`, and `memory` is `(S, batch, d_model)`.
+    The self-attention is causal only with `tgt_is_causal=True` or a causal `tgt_mask`.
+
+    Arguments:
+
+    - `d_model`, `nhead`, `dim_feedforward`, `dropout`, `activation`, `layer_norm_eps`,
+      `batch_first`, `norm_first`, `bias`, `device`, `dtype`: as for `TransformerEncoderLayer`.
+
+    >>> layer = nn.TransformerDecoderLayer(4, 2, dim_feedforward=4).init(0).eval()
+    >>> layer(jnp.ones((3, 2, 4)), jnp.ones((5, 2, 4)), tgt_is_causal=True).shape
+    (3, 2, 4)
+    """
 
     _has_memory = True
 
@@ -174,11 +210,26 @@ class _LayerStack(Module):
 
 
 class TransformerEncoder(_LayerStack):
-    """Copies of `encoder_layer` in a row, then `norm`. They start equal and train apart.
+    """Applies copies of an encoder layer one after another.
 
-    >>> encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 3).init(0)
-    >>> encoder.eval()(jnp.ones((7, 2, 8))).shape
-    (7, 2, 8)
+        for layer in layers:
+            x = layer(x)
+        y = norm(x)
+
+    The shapes are those of the layer, by default `(time, batch, d_model)` for the input and the
+    output. Every layer gets the same masks. The copies start with equal weights, and train
+    separately.
+
+    Arguments:
+
+    - `encoder_layer`: the layer to copy, such as a `TransformerEncoderLayer`.
+    - `num_layers`: the number of copies.
+    - `norm`: a module to apply after the last layer, or None.
+    - `enable_nested_tensor`: it must be False, because JAX has no nested arrays.
+
+    >>> encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4), 2).init(0).eval()
+    >>> len(encoder.layers), encoder(jnp.ones((3, 2, 4)), is_causal=True).shape
+    (2, (3, 2, 4))
     """
 
     def __init__(
@@ -207,7 +258,26 @@ class TransformerEncoder(_LayerStack):
 
 
 class TransformerDecoder(_LayerStack):
-    """Copies of `decoder_layer` in a row, then `norm`. They start equal and train apart."""
+    """Applies copies of a decoder layer one after another.
+
+        for layer in layers:
+            x = layer(x, memory)
+        y = norm(x)
+
+    The shapes are those of the layer, by default `(T, batch, d_model)` for `tgt` and the output,
+    and `(S, batch, d_model)` for `memory`. Every layer gets the same masks. The copies start with
+    equal weights, and train separately.
+
+    Arguments:
+
+    - `decoder_layer`: the layer to copy, such as a `TransformerDecoderLayer`.
+    - `num_layers`: the number of copies.
+    - `norm`: a module to apply after the last layer, or None.
+
+    >>> decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 4), 2).init(0).eval()
+    >>> decoder(jnp.ones((3, 2, 4)), jnp.ones((5, 2, 4)), tgt_is_causal=True).shape
+    (3, 2, 4)
+    """
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
@@ -236,14 +306,25 @@ class TransformerDecoder(_LayerStack):
 
 
 class Transformer(Module):
-    """An encoder, and a decoder that attends to its output. It has no embeddings and no head.
+    """Encodes a source sequence, and decodes a target sequence that attends to the result.
 
-    `init` draws every matrix Xavier uniform, each on its own. A custom encoder or decoder keeps
-    the weights that it has already.
+        y = decoder(tgt, memory=encoder(src))
 
-    >>> model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).init(0).eval()
-    >>> model(jnp.ones((2, 7, 8)), jnp.ones((2, 5, 8)), tgt_is_causal=True).shape
-    (2, 5, 8)
+    `src` is `(S, batch, d_model)`, and `tgt` and the output are `(T, batch, d_model)`. The model
+    has no embeddings and no output head. The default encoder and decoder each end in a `LayerNorm`.
+    `init` draws every matrix Xavier uniform, so the layers start with different weights.
+
+    Arguments:
+
+    - `num_encoder_layers`, `num_decoder_layers`: the numbers of layers in the two stacks.
+    - `custom_encoder`, `custom_decoder`: modules that replace the default stacks. They keep any
+      weights that are already drawn or loaded.
+    - `d_model`, `nhead`, `dim_feedforward`, `dropout`, `activation`, `layer_norm_eps`,
+      `batch_first`, `norm_first`, `bias`, `device`, `dtype`: as for `TransformerEncoderLayer`.
+
+    >>> model = nn.Transformer(4, 2, 1, 1, dim_feedforward=4).init(0).eval()
+    >>> model(jnp.ones((5, 2, 4)), jnp.ones((3, 2, 4)), tgt_is_causal=True).shape
+    (3, 2, 4)
     """
 
     def __init__(
