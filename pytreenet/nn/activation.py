@@ -19,135 +19,138 @@ from pytreenet.extend import (
     declare_parameter,
 )
 from pytreenet.kernels import activate
-from pytreenet.nn._arguments import axis_index, axis_of, never_in_place
-from pytreenet.nn._inputs import exempt, require_rank
-from pytreenet.nn._spatial import floating, wrong_channels
+from pytreenet.nn._arguments import check_axis, resolve_axis, warns_about_inplace
+from pytreenet.nn._inputs import float32_under_autocast, require_rank
+from pytreenet.nn._spatial import as_floating, wrong_channels_error
 
 
-def _floats(input: Any, dtype: Any = None) -> jax.Array:
+def _as_float_array(input: Any, dtype: Any = None) -> jax.Array:
     x = as_array(input)
-    return floating(x) if dtype is None else x.astype(check_floating_dtype(dtype, "dtype="))
+    return as_floating(x) if dtype is None else x.astype(check_floating_dtype(dtype, "dtype="))
 
 
-@never_in_place
+@warns_about_inplace
 def relu(input: Any, inplace: bool = False) -> jax.Array:
     """`max(x, 0)`."""
     return activate("relu", as_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def relu6(input: Any, inplace: bool = False) -> jax.Array:
     """`min(max(x, 0), 6)`."""
     return jax.nn.relu6(as_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> jax.Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    x = _floats(input)
+    x = _as_float_array(input)
     return jnp.where(x > 0, x, negative_slope * x)
 
 
 def prelu(input: Any, weight: Any) -> jax.Array:
     """`leaky_relu` with one slope, or one for each channel (axis 1)."""
-    x, slope = _floats(input), jnp.atleast_1d(as_array(weight, "The weight"))
+    x, slope = _as_float_array(input), jnp.atleast_1d(as_array(weight, "The weight"))
     require_rank(slope, 1, "a weight")
     if slope.size != 1 and x.shape[1:2] != slope.shape:
-        raise wrong_channels(x, 1, slope.size, f"(N, {slope.size}, ...)")
-    slope = gathered(slope).reshape([slope.size if axis == 1 else 1 for axis in range(x.ndim)])
+        raise wrong_channels_error(x, 1, slope.size, f"(N, {slope.size}, ...)")
+    along_channels = [slope.size if axis == 1 else 1 for axis in range(x.ndim)]
+    slope = gathered(slope).reshape(along_channels)
     return jnp.where(x > 0, x, (slope * x).astype(x.dtype))
 
 
-@never_in_place
+@warns_about_inplace
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return jax.nn.elu(_floats(input), alpha)
+    return jax.nn.elu(_as_float_array(input), alpha)
 
 
-@never_in_place
+@warns_about_inplace
 def selu(input: Any, inplace: bool = False) -> jax.Array:
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
-    return jax.nn.selu(_floats(input))
+    return jax.nn.selu(_as_float_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
-    x, alpha = _floats(input), _non_zero(alpha, "alpha")
+    x, alpha = _as_float_array(input), _check_non_zero(alpha, "alpha")
+    # The inner `where` keeps a large x from overflowing, which would make the gradient NaN.
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
 def gelu(input: Any, approximate: str = "none") -> jax.Array:
-    """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
-    x = _floats(input)
-    is_exact = _approximation(approximate) == "none"
+    """`x * Phi(x)`, where Phi is the standard normal CDF. See `nn.GELU` for `approximate`."""
+    x = _as_float_array(input)
+    is_exact = _check_approximation(approximate) == "none"
     return activate("gelu" if is_exact else "gelu_tanh", widened(x)).astype(x.dtype)
 
 
-@never_in_place
+@warns_about_inplace
 def silu(input: Any, inplace: bool = False) -> jax.Array:
     """`x * sigmoid(x)`, also called swish."""
-    return activate("silu", _floats(input))
+    return activate("silu", _as_float_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def mish(input: Any, inplace: bool = False) -> jax.Array:
     """`x * tanh(softplus(x))`."""
-    return jax.nn.mish(_floats(input))
+    return jax.nn.mish(_as_float_array(input))
 
 
 def sigmoid(input: Any) -> jax.Array:
     """`1 / (1 + exp(-x))`."""
-    return jax.nn.sigmoid(_floats(input))
+    return jax.nn.sigmoid(_as_float_array(input))
 
 
 def logsigmoid(input: Any) -> jax.Array:
     """`log(sigmoid(x))`, without overflow."""
-    return jax.nn.log_sigmoid(_floats(input))
+    return jax.nn.log_sigmoid(_as_float_array(input))
 
 
 def tanh(input: Any) -> jax.Array:
     """The hyperbolic tangent."""
-    return jnp.tanh(_floats(input))
+    return jnp.tanh(_as_float_array(input))
 
 
-@never_in_place
+@warns_about_inplace
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> jax.Array:
     """`x` clipped to `[min_val, max_val]`."""
-    x, (low, high) = _floats(input), _interval(min_val, max_val)
+    x = _as_float_array(input)
+    low, high = _check_interval(min_val, max_val)
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
-@never_in_place
+@warns_about_inplace
 def hardsigmoid(input: Any, inplace: bool = False) -> jax.Array:
     """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
     return (hardtanh(input, -3, 3) + 3) / 6
 
 
-@never_in_place
+@warns_about_inplace
 def hardswish(input: Any, inplace: bool = False) -> jax.Array:
     """`x * hardsigmoid(x)`."""
-    x = _floats(input)
+    x = _as_float_array(input)
     return x * hardsigmoid(x)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
-    x, beta = _floats(input), _non_zero(beta, "beta")
+    x, beta = _as_float_array(input), _check_non_zero(beta, "beta")
     return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
 
 
 def softsign(input: Any) -> jax.Array:
     """`x / (1 + |x|)`."""
-    return jax.nn.soft_sign(_floats(input))
+    return jax.nn.soft_sign(_as_float_array(input))
 
 
 def glu(input: Any, dim: int = -1) -> jax.Array:
     """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
-    x = _floats(input)
-    axis = axis_of(x.shape, dim)
+    x = _as_float_array(input)
+    axis = resolve_axis(x.shape, dim)
     if x.shape[axis] % 2:
         raise ValueError(f"Expected an even size along dim={dim}, got an input of shape {x.shape}.")
     return jax.nn.glu(x, axis)
@@ -155,14 +158,14 @@ def glu(input: Any, dim: int = -1) -> jax.Array:
 
 def softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32."""
-    x = exempt(_floats(input, dtype))
-    return jax.nn.softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
+    x = float32_under_autocast(_as_float_array(input, dtype))
+    return jax.nn.softmax(widened(x), resolve_axis(x.shape, dim)).astype(x.dtype)
 
 
 def log_softmax(input: Any, dim: int, *, dtype: Any = None) -> jax.Array:
     """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
-    x = exempt(_floats(input, dtype))
-    return jax.nn.log_softmax(widened(x), axis_of(x.shape, dim)).astype(x.dtype)
+    x = float32_under_autocast(_as_float_array(input, dtype))
+    return jax.nn.log_softmax(widened(x), resolve_axis(x.shape, dim)).astype(x.dtype)
 
 
 def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
@@ -186,22 +189,23 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
     return jnp.where(rows.any(-1, keepdims=True), rows, jnp.nan)
 
 
-def _non_zero(value: Any, argument: str) -> float:
+def _check_non_zero(value: Any, argument: str) -> float:
     if check_number(value, argument) == 0:
         raise ValueError(f"{argument} must not be 0, because the formula divides by it.")
     return float(value)
 
 
-def _interval(min_val: Any, max_val: Any) -> tuple[float, float]:
+def _check_interval(min_val: Any, max_val: Any) -> tuple[float, float]:
     low = check_number(min_val, "min_val")
     return low, check_number(max_val, "max_val", low)
 
 
-def _approximation(approximate: Any) -> str:
+def _check_approximation(approximate: Any) -> str:
     return check_choice(approximate, "approximate", ("none", "tanh"))
 
 
 def _filled(value: float, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """An initialiser that fills an array with `value`. Pickled layers refer to it by name."""
     return jnp.full(shape, value, dtype)
 
 
@@ -217,7 +221,7 @@ def last_axis_log_softmax(input: Any) -> jax.Array:
     return log_softmax(input, -1)
 
 
-_NAMED: dict[str, Callable[..., Any]] = {
+_ACTIVATIONS_BY_NAME: dict[str, Callable[..., Any]] = {
     "celu": celu,
     "elu": elu,
     "exponential": jnp.exp,
@@ -258,21 +262,30 @@ def by_name(activation: Any) -> Callable[..., Any] | None:
         return activation  # type: ignore[no-any-return]
     if not isinstance(activation, str):
         raise TypeError(f"activation must be a name or a function, not {describe(activation)}.")
-    for name, function in _NAMED.items():
+    for name, function in _ACTIVATIONS_BY_NAME.items():
         if name.replace("_", "") == activation.lower().replace("_", ""):
             return function
-    raise ValueError(f"There is no activation {activation!r}.{nearest(activation.lower(), _NAMED)}")
+    suggestion = nearest(activation.lower(), _ACTIVATIONS_BY_NAME)
+    raise ValueError(f"There is no activation {activation!r}.{suggestion}")
 
 
-class _Plain(Module):
-    """An activation whose one argument is `inplace`, which changes no result."""
+class _AcceptsInplace(Module):
+    """The base of an activation whose only argument is `inplace`, which has no effect."""
 
     def __init__(self, inplace: bool = False) -> None:
         pass
 
 
-class ReLU(_Plain, init=False):
-    """`max(x, 0)`.
+class ReLU(_AcceptsInplace, init=False):
+    """Replaces negative values with zero.
+
+        y = max(x, 0)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
 
     >>> nn.ReLU()(jnp.array([-1.0, 2.0])).tolist()
     [0.0, 2.0]
@@ -282,15 +295,40 @@ class ReLU(_Plain, init=False):
         return relu(input)
 
 
-class ReLU6(_Plain, init=False):
-    """`min(max(x, 0), 6)`."""
+class ReLU6(_AcceptsInplace, init=False):
+    """Clips values to the range from 0 to 6.
+
+        y = min(max(x, 0), 6)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> nn.ReLU6()(jnp.array([-1.0, 2.0, 9.0])).tolist()
+    [0.0, 2.0, 6.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return relu6(input)
 
 
 class LeakyReLU(Module):
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    """Scales negative values by a fixed slope, and keeps positive values.
+
+        y = x if x > 0 else negative_slope * x
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `negative_slope`: the factor for negative values.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> nn.LeakyReLU(0.25)(jnp.array([-2.0, 3.0])).tolist()
+    [-0.5, 3.0]
+    """
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = check_number(negative_slope, "negative_slope")
@@ -300,7 +338,22 @@ class LeakyReLU(Module):
 
 
 class PReLU(Module):
-    """`LeakyReLU` with a learnt slope, or one for each channel (axis 1), starting at `init`."""
+    """Scales negative values by a learned slope, and keeps positive values.
+
+        y = x if x > 0 else weight * x
+
+    With one slope, the input may have any shape. With one slope for each channel, the input is
+    `(N, num_parameters, ...)`. The output has the input's shape.
+
+    Arguments:
+
+    - `num_parameters`: the number of slopes, which is 1 or the size of the input's axis 1.
+    - `init`: the value at which every slope starts.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+
+    >>> nn.PReLU(init=0.5).init(0)(jnp.array([-2.0, 3.0])).tolist()
+    [-1.0, 3.0]
+    """
 
     weight: jax.Array
 
@@ -308,8 +361,8 @@ class PReLU(Module):
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
         self.num_parameters = check_int(num_parameters, "num_parameters")
-        start = functools.partial(_filled, check_number(init, "init"))
-        self.weight = declare_parameter((num_parameters,), start, device, dtype)
+        initializer = functools.partial(_filled, check_number(init, "init"))
+        self.weight = declare_parameter((num_parameters,), initializer, device, dtype)
 
     def forward(self, input: Any) -> jax.Array:
         return prelu(input, self.weight)
@@ -319,7 +372,21 @@ class PReLU(Module):
 
 
 class ELU(Module):
-    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    """Keeps positive values, and bends negative values smoothly towards `-alpha`.
+
+        y = x if x > 0 else alpha * (exp(x) - 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `alpha`: the scale of the negative part.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.ELU()(jnp.array([-20.0, -1.0, 2.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-1.0, -0.632, 2.0]
+    """
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = check_number(alpha, "alpha")
@@ -328,138 +395,340 @@ class ELU(Module):
         return elu(input, self.alpha)
 
 
-class SELU(_Plain, init=False):
-    """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
+class SELU(_AcceptsInplace, init=False):
+    """An `ELU` scaled so that a standard normal input keeps a mean of 0 and a variance of 1.
+
+        y = 1.0507 * (x if x > 0 else 1.6733 * (exp(x) - 1))
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.SELU()(jnp.array([-20.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-1.758, 1.051]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return selu(input)
 
 
 class CELU(Module):
-    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    """An `ELU` whose slope is continuous at zero for every `alpha`.
+
+        y = x if x > 0 else alpha * (exp(x / alpha) - 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `alpha`: the scale of the negative part. It must not be 0.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.CELU(2.0)(jnp.array([-2.0, 3.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-1.264, 3.0]
+    """
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = _non_zero(alpha, "alpha")
+        self.alpha = _check_non_zero(alpha, "alpha")
 
     def forward(self, input: Any) -> jax.Array:
         return celu(input, self.alpha)
 
 
 class GELU(Module):
-    """`x * Phi(x)`, with the normal distribution's Phi, or with "tanh" its approximation."""
+    """Multiplies each value by the probability that a standard normal variable is below it.
+
+        y = x * (1 + erf(x / sqrt(2))) / 2                             # "none"
+        y = x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2   # "tanh"
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `approximate`: "none" for the exact formula, or "tanh" for the approximation.
+
+    >>> y = nn.GELU()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.159, 0.0, 0.841]
+    """
 
     def __init__(self, approximate: str = "none") -> None:
-        self.approximate = _approximation(approximate)
+        self.approximate = _check_approximation(approximate)
 
     def forward(self, input: Any) -> jax.Array:
         return gelu(input, self.approximate)
 
 
-class SiLU(_Plain, init=False):
-    """`x * sigmoid(x)`, also called swish."""
+class SiLU(_AcceptsInplace, init=False):
+    """Multiplies each value by its sigmoid. This is also called swish.
+
+        y = x * sigmoid(x)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.SiLU()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.269, 0.0, 0.731]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return silu(input)
 
 
-class Mish(_Plain, init=False):
-    """`x * tanh(softplus(x))`."""
+class Mish(_AcceptsInplace, init=False):
+    """Multiplies each value by the tanh of its softplus.
+
+        y = x * tanh(log(1 + exp(x)))
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Mish()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.303, 0.0, 0.865]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return mish(input)
 
 
 class Sigmoid(Module, init=False):
-    """`1 / (1 + exp(-x))`."""
+    """Squashes values into the range from 0 to 1.
+
+        y = 1 / (1 + exp(-x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.Sigmoid()(jnp.array([-1.0, 0.0, 1.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.269, 0.5, 0.731]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return sigmoid(input)
 
 
 class LogSigmoid(Module, init=False):
-    """`log(sigmoid(x))`, without overflow."""
+    """Takes the logarithm of the sigmoid, without overflow for large negative values.
+
+        y = -log(1 + exp(-x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.LogSigmoid()(jnp.array([-200.0, 0.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-200.0, -0.693]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return logsigmoid(input)
 
 
 class Tanh(Module, init=False):
-    """The hyperbolic tangent."""
+    """Squashes values into the range from -1 to 1.
+
+        y = (exp(x) - exp(-x)) / (exp(x) + exp(-x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.Tanh()(jnp.array([-1.0, 0.0, 20.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.762, 0.0, 1.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return tanh(input)
 
 
 class Hardtanh(Module):
-    """`x` clipped to `[min_val, max_val]`."""
+    """Clips values to a range.
+
+        y = min(max(x, min_val), max_val)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `min_val`, `max_val`: the two ends of the range. `max_val` must be at least `min_val`.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> nn.Hardtanh()(jnp.array([-3.0, 0.5, 3.0])).tolist()
+    [-1.0, 0.5, 1.0]
+    """
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        self.min_val, self.max_val = _interval(min_val, max_val)
+        self.min_val, self.max_val = _check_interval(min_val, max_val)
 
     def forward(self, input: Any) -> jax.Array:
         return hardtanh(input, self.min_val, self.max_val)
 
 
-class Hardsigmoid(_Plain, init=False):
-    """`x / 6 + 1 / 2`, clipped to `[0, 1]`."""
+class Hardsigmoid(_AcceptsInplace, init=False):
+    """Approximates the sigmoid with three straight lines.
+
+        y = min(max(x / 6 + 1 / 2, 0), 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Hardsigmoid()(jnp.array([-4.0, 1.5, 4.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.0, 0.75, 1.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return hardsigmoid(input)
 
 
-class Hardswish(_Plain, init=False):
-    """`x * hardsigmoid(x)`."""
+class Hardswish(_AcceptsInplace, init=False):
+    """Approximates `SiLU`, with `Hardsigmoid` in place of the sigmoid.
+
+        y = x * min(max(x / 6 + 1 / 2, 0), 1)
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.Hardswish()(jnp.array([-1.5, 1.5, 4.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.375, 1.125, 4.0]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return hardswish(input)
 
 
 class Softplus(Module):
-    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+    """A smooth form of `ReLU`.
+
+        y = x if beta * x > threshold else log(1 + exp(beta * x)) / beta
+
+    The input may have any shape, and the output has the same shape.
+
+    Arguments:
+
+    - `beta`: the sharpness of the bend at zero. It must not be 0.
+    - `threshold`: the value of `beta * x` above which the input passes through unchanged.
+
+    >>> y = nn.Softplus()(jnp.array([0.0, 30.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [0.693, 30.0]
+    """
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
-        self.beta, self.threshold = _non_zero(beta, "beta"), check_number(threshold, "threshold")
+        self.beta = _check_non_zero(beta, "beta")
+        self.threshold = check_number(threshold, "threshold")
 
     def forward(self, input: Any) -> jax.Array:
         return softplus(input, self.beta, self.threshold)
 
 
 class Softsign(Module, init=False):
-    """`x / (1 + |x|)`."""
+    """Squashes values into the range from -1 to 1, more gently than `Tanh`.
+
+        y = x / (1 + abs(x))
+
+    The input may have any shape, and the output has the same shape.
+
+    It takes no arguments.
+
+    >>> y = nn.Softsign()(jnp.array([-1.0, 3.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.5, 0.75]
+    """
 
     def forward(self, input: Any) -> jax.Array:
         return softsign(input)
 
 
 class GLU(Module):
-    """`a * sigmoid(b)`, where a and b are the two halves of the input along `dim`."""
+    """Splits the input in two, and gates the first half with the second.
+
+        a, b = split(x, 2, axis=dim)
+        y = a * sigmoid(b)
+
+    The input's size along `dim` must be even. The output has half that size there.
+
+    Arguments:
+
+    - `dim`: the axis to split.
+
+    >>> y = nn.GLU()(jnp.array([4.0, 6.0, 0.0, 0.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [2.0, 3.0]
+    """
 
     def __init__(self, dim: int = -1) -> None:
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
 
     def forward(self, input: Any) -> jax.Array:
         return glu(input, self.dim)
 
 
 class Softmax(Module):
-    """`exp(x) / sum(exp(x))` along `dim`, computed in at least float32.
+    """Turns scores into probabilities that sum to 1 along one axis.
 
-    >>> nn.Softmax(-1)(jnp.zeros(4)).tolist()
+        y = exp(x) / sum(exp(x), axis=dim)
+
+    The sum is taken in at least float32. The input may have any shape, and the output has the same
+    shape.
+
+    Arguments:
+
+    - `dim`: the axis to sum over. It has no default.
+
+    >>> nn.Softmax(-1)(jnp.array([0.0, 0.0, 0.0, 0.0])).tolist()
     [0.25, 0.25, 0.25, 0.25]
     """
 
     def __init__(self, dim: int) -> None:
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
 
     def forward(self, input: Any) -> jax.Array:
         return softmax(input, self.dim)
 
 
 class LogSoftmax(Module):
-    """`x - log(sum(exp(x)))` along `dim`, computed in at least float32."""
+    """Turns scores into log-probabilities along one axis.
+
+        y = x - log(sum(exp(x), axis=dim))
+
+    The sum is taken in at least float32. The input may have any shape, and the output has the same
+    shape.
+
+    Arguments:
+
+    - `dim`: the axis to sum over. It has no default.
+
+    >>> y = nn.LogSoftmax(-1)(jnp.array([5.0, 5.0]))
+    >>> [round(value, 3) for value in y.tolist()]
+    [-0.693, -0.693]
+    """
 
     def __init__(self, dim: int) -> None:
-        self.dim = axis_index(dim)
+        self.dim = check_axis(dim)
 
     def forward(self, input: Any) -> jax.Array:
         return log_softmax(input, self.dim)

@@ -21,12 +21,21 @@ Axes = int | None | Sequence[int | None]
 
 
 class Ensemble(Stacked, child="members"):
-    """`n` models under `jax.vmap`, each with its own weights, statistics and random draws.
+    """Runs `n` models under `jax.vmap`, each with its own weights, statistics and random draws.
 
-    Give one model that `init` has not yet drawn and `n`, or a list of drawn ones, or a stack.
-    Outputs gain a first axis of `n`. `in_axes` is as for `jax.vmap`: None shares the positional
-    inputs, an int is the axis that has one for each member, and a tuple says so input by input.
-    Keyword inputs are shared. `ensemble[i]` is a plain model, and `members` the stack.
+        y[i] = ensemble[i](x)
+
+    The inputs are those of one model, and every output gains a first axis of `n`. `ensemble[i]` is
+    one plain model. `ensemble.members` is the stack, in which every array has a first axis of `n`.
+
+    Arguments:
+
+    - `model`: one model that `init` has not yet drawn, a list of drawn models of one architecture,
+      or a stack of models.
+    - `n`: the number of members. It is required with one undrawn model.
+    - `in_axes`: how the members share the positional inputs. None gives every member the same
+      inputs. An int names the axis that has one entry for each member. A tuple has an int or None
+      for each input. Keyword inputs are always shared.
 
     >>> ensemble = nn.Ensemble(nn.Linear(3, 2), 5).init(0)
     >>> ensemble(jnp.ones((4, 3))).shape, ensemble[0].weight.shape
@@ -47,18 +56,27 @@ class Ensemble(Stacked, child="members"):
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         inputs, inputs_of = split_by_member(args, self.in_axes, self.n)
-        super().build(*inputs_of([array[0] for array in inputs]), **kwargs)
+        first_members_inputs = inputs_of([array[0] for array in inputs])
+        super().build(*first_members_inputs, **kwargs)
 
     @independent_members(in_axes=lambda self: self.in_axes)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         lift = StackLift(self)
         inputs, inputs_of = split_by_member(args, self.in_axes, self.n)
 
-        def member(arrays: list[Any], rows: list[Any], index: jax.Array) -> tuple[Partition, Any]:
-            output, changes = lift.run(arrays, lambda m: m(*inputs_of(rows), **kwargs), index)
+        def run_member(
+            arrays: list[Any], rows: list[Any], index: jax.Array
+        ) -> tuple[Partition, Any]:
+            """Run one member, given its own arrays and its rows of the mapped inputs."""
+
+            def call(member: Any) -> Any:
+                return member(*inputs_of(rows), **kwargs)
+
+            output, changes = lift.run(arrays, call, index)
             return split_arrays(output), changes
 
-        outputs, changes = jax.vmap(member)(*mapped_alike(lift.arrays, inputs, jnp.arange(self.n)))
+        mapped_arguments = mapped_alike(lift.arrays, inputs, jnp.arange(self.n))
+        outputs, changes = jax.vmap(run_member)(*mapped_arguments)
         lift.finish(changes)
         return outputs.merge()
 

@@ -16,7 +16,12 @@ from pytreenet.extend import (
 )
 from pytreenet.kernels import fusing_dense
 from pytreenet.nn._inputs import require_rank
-from pytreenet.nn._parameters import Initializer, choose, complete, fan_in_uniform
+from pytreenet.nn._parameters import (
+    Initializer,
+    choose_initializer,
+    complete_with_fan_in,
+    fan_in_uniform,
+)
 from pytreenet.nn.activation import by_name
 
 
@@ -33,7 +38,19 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
 
 
 class Identity(Module):
-    """Returns its input. It takes any arguments, so that it can stand in for a layer."""
+    """Returns its input, so that it can take the place of a layer that you want to remove.
+
+        y = x
+
+    The input may be any value, of any shape.
+
+    Arguments:
+
+    - `*args`, `**kwargs`: accepted and ignored.
+
+    >>> nn.Identity(3, bias=False)(jnp.array([1.0, 2.0])).tolist()
+    [1.0, 2.0]
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -43,10 +60,27 @@ class Identity(Module):
 
 
 class Linear(Module):
-    """`y = x @ weight.T + bias`. Both start uniform within `1 / sqrt(in_features)`.
+    """Applies an affine map to the last axis.
 
-    >>> nn.Linear(3, 5).init(0)(jnp.ones((2, 3))).shape
-    (2, 5)
+        y = x @ weight.T + bias
+
+    The input is `(..., in_features)` and the output is `(..., out_features)`. `weight` is
+    `(out_features, in_features)`. The weight and the bias start uniform within
+    `1 / sqrt(in_features)` of zero.
+
+    Arguments:
+
+    - `in_features`: the size of the input's last axis.
+    - `out_features`: the size of the output's last axis.
+    - `bias`: whether the layer has a bias.
+    - `device`, `dtype`: where the parameters are placed, and their floating dtype.
+    - `weight_init`, `bias_init`: functions of `(key, shape, dtype)` that replace the default
+      initialisers, such as those in `jax.nn.initializers`.
+
+    >>> ones = jax.nn.initializers.ones
+    >>> layer = nn.Linear(3, 2, weight_init=ones, bias_init=ones).init(0)
+    >>> layer(jnp.array([1.0, 2.0, 3.0])).tolist()
+    [7.0, 7.0]
     """
 
     weight: jax.Array
@@ -64,9 +98,9 @@ class Linear(Module):
         bias_init: Initializer | None = None,
     ) -> None:
         sizes = check_int(out_features, "out_features", 0), check_int(in_features, "in_features", 0)
-        self._declare(sizes, bias, device, dtype, weight_init, bias_init)
+        self._declare_parameters(sizes, bias, device, dtype, weight_init, bias_init)
 
-    def _declare(
+    def _declare_parameters(
         self,
         shape: tuple[int, Any],
         bias: bool,
@@ -75,16 +109,16 @@ class Linear(Module):
         weight_init: Any,
         bias_init: Any,
     ) -> None:
-        default = fan_in_uniform(shape[1])
-        self.weight = declare_parameter(
-            shape, choose(weight_init, default, "weight_init", (1, 0)), device, dtype
-        )
-        bias_init = choose(bias_init, default, "bias_init")
-        self.bias = (
-            declare_parameter(shape[:1], bias_init, device, dtype)
-            if check_flag(bias, "bias")
-            else None
-        )
+        """Declare a weight `(out, in)` and a bias. A lazy layer passes None as the input size."""
+        out_features, in_features = shape
+        default = fan_in_uniform(in_features)
+        weight_init = choose_initializer(weight_init, default, "weight_init", (1, 0))
+        self.weight = declare_parameter(shape, weight_init, device, dtype)
+        bias_init = choose_initializer(bias_init, default, "bias_init")
+        if check_flag(bias, "bias"):
+            self.bias = declare_parameter((out_features,), bias_init, device, dtype)
+        else:
+            self.bias = None
 
     @property
     def in_features(self) -> int:
@@ -103,7 +137,22 @@ class Linear(Module):
 
 
 class LazyLinear(Linear):
-    """A `Linear` that takes `in_features` from `init`'s example input, or from loaded weights."""
+    """A `Linear` that takes `in_features` from `init`'s example input, or from loaded weights.
+
+        y = x @ weight.T + bias
+
+    The input is `(..., in_features)` and the output is `(..., out_features)`. Until the layer is
+    built, `in_features` is None.
+
+    Arguments:
+
+    - `out_features`: the size of the output's last axis.
+    - `bias`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Linear`.
+
+    >>> layer = nn.LazyLinear(2)
+    >>> layer.in_features, layer.init(0, jnp.ones((4, 3))).in_features
+    (None, 3)
+    """
 
     def __init__(
         self,
@@ -116,21 +165,35 @@ class LazyLinear(Linear):
         bias_init: Initializer | None = None,
     ) -> None:
         shape = check_int(out_features, "out_features", 0), None
-        self._declare(shape, bias, device, dtype, weight_init, bias_init)
+        self._declare_parameters(shape, bias, device, dtype, weight_init, bias_init)
 
     def build(self, input: Any) -> None:
         shape = as_array(input).shape
         if not shape:
             raise ValueError("Expected an input of shape (..., features), got a scalar.")
-        self.weight = complete(self.weight, (self.out_features, shape[-1]), shape[-1])
-        self.bias = complete(self.bias, (self.out_features,), shape[-1])
+        in_features = shape[-1]
+        self.weight = complete_with_fan_in(
+            self.weight, (self.out_features, in_features), in_features
+        )
+        self.bias = complete_with_fan_in(self.bias, (self.out_features,), in_features)
 
 
 class Dense(LazyLinear):
-    """Keras's name for a lazy linear layer and an activation, given by name or as a function.
+    """A `LazyLinear` followed by an activation, under its Keras name.
 
-    >>> nn.Dense(5, "relu").init(0, jnp.ones((2, 3))).weight.shape
-    (5, 3)
+        y = activation(x @ weight.T + bias)
+
+    The input is `(..., in_features)` and the output is `(..., units)`. The weight is
+    `(units, in_features)` and starts as in `Linear`, not as in Keras.
+
+    Arguments:
+
+    - `units`: the number of output features.
+    - `activation`: a name such as "relu", a function, a module, or None for no activation.
+    - `bias`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Linear`.
+
+    >>> nn.Dense(4, "relu").init(0, jnp.ones((2, 3))).weight.shape
+    (4, 3)
     """
 
     def __init__(
@@ -144,9 +207,8 @@ class Dense(LazyLinear):
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        self._declare(
-            (check_int(units, "units"), None), bias, device, dtype, weight_init, bias_init
-        )
+        shape = check_int(units, "units"), None
+        self._declare_parameters(shape, bias, device, dtype, weight_init, bias_init)
         self.activation = by_name(activation)
 
     @property
