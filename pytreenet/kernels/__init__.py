@@ -11,7 +11,8 @@ from pytreenet.kernels.attention_jax import Options as Options
 from pytreenet.kernels.backends import backend, use_backend
 from pytreenet.kernels.batchnorm import batch_norm, batch_norm_inference
 from pytreenet.kernels.channelwise import add_bias as add_bias
-from pytreenet.kernels.convolution import conv, conv_algorithms, conv_transpose
+from pytreenet.kernels.convolution.functions import conv, conv_algorithms, conv_transpose
+from pytreenet.kernels.convolution.settings import use_conv_algorithm
 from pytreenet.kernels.linear import dense
 from pytreenet.kernels.linear import fusing_dense as fusing_dense
 from pytreenet.kernels.normalize import group_norm as group_norm
@@ -24,7 +25,6 @@ from pytreenet.kernels.recurrent import Inputs as Inputs
 from pytreenet.kernels.recurrent import State as State
 from pytreenet.kernels.recurrent import cell as cell
 from pytreenet.kernels.recurrent import recur as recur
-from pytreenet.kernels.settings import use_conv_algorithm
 from pytreenet.kernels.updates import updated as updated
 
 __all__ = [

@@ -129,6 +129,16 @@ def channels_first(x: Array) -> Array:
     return jnp.moveaxis(x, -1, 1)
 
 
+def taps_first(weight: Array) -> Array:
+    """From PyTorch's `(out, in/groups, *kernel)` to the algorithms' `(*kernel, in/groups, out)`."""
+    return weight.transpose(*range(2, weight.ndim), 1, 0)
+
+
+def taps_last(w: Array) -> Array:
+    """The inverse of `taps_first`. XLA cancels the pair, so a weight is read where it is stored."""
+    return w.transpose(w.ndim - 1, w.ndim - 2, *range(w.ndim - 2))
+
+
 def per_channel(v: Array, x: Array) -> Array:
     """Give a vector `(C,)` the rank of a channels-last x."""
     return lax.expand_dims(v, range(x.ndim - 1))

@@ -13,7 +13,6 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pytreenet.kernels.activations import activate, each_activation
-from pytreenet.kernels.algorithms.fusion import total
 from pytreenet.kernels.channelwise import add_bias, has_kernels
 from pytreenet.kernels.fusing import fused, offer
 from pytreenet.kernels.llvm import dense as compiled
@@ -21,6 +20,7 @@ from pytreenet.kernels.llvm.activations import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation
+from pytreenet.kernels.xla_loops import total
 
 _DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 

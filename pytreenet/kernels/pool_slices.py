@@ -1,7 +1,7 @@
 """Pools of channels-last arrays in JAX's own operations, as a CPU runs them fastest.
 
 A small window is a few shifted slices, combined in one fused loop. Its gradient is one loop too
-(see `algorithms.phases`), where XLA's scatters an element at a time. A large window is pooled one
+(see `phases.py`), where XLA's scatters an element at a time. A large window is pooled one
 axis after another.
 """
 
@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels.algorithms import phases
-from pytreenet.kernels.algorithms.fusion import materialize, total
+from pytreenet.kernels import phases
 from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.xla_loops import materialize, total
 
 Pool = Callable[[Array, Geometry], Array]
 

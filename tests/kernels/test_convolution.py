@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from pytreenet import kernels
-from pytreenet.kernels.algorithms import split
+from pytreenet.kernels.convolution.algorithms import split
 
 ALGORITHMS = ("xla", "patches", "taps", "winograd", "folded")
 

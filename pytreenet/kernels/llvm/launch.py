@@ -1,7 +1,8 @@
 """Call a kernel from JAX.
 
 A launch can be traced and vmapped, but not differentiated, sharded or exported. So it is made only
-while a primitive is lowered for a single CPU device: see `primitives.py` and `operation.py`.
+while a primitive is lowered for a single CPU device: see `convolution/primitives.py` and
+`operation.py`.
 """
 
 import copy

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import depthwise
 from pytreenet.kernels.llvm.target import AVX2, AVX512
-from pytreenet.kernels.problem import Problem
 
 
 def windows(size, kernel, groups, stride=1, padding=0, dilation=1):

@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 
 from jax import Array
 
-from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.convolution.problem import Problem
+from pytreenet.kernels.geometry import Geometry, taps_first, taps_last
 from pytreenet.kernels.llvm.conv.depthwise_plan import (
     Lanes,
     Plan,
@@ -38,7 +39,6 @@ from pytreenet.kernels.llvm.values import (
     smaller,
     unravel,
 )
-from pytreenet.kernels.problem import Problem
 
 _SUMS_IN_FLIGHT = 8  # independent sums that it takes to keep both multipliers busy
 _WEIGHT_TASKS = 16  # about so many tasks share a weight gradient, each with its own partial sums
@@ -56,23 +56,18 @@ def wins(role: str, problem: Problem) -> bool:
 
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
-    y: Array = launch(_depthwise, target, x, _as_stored(w), g=g, backward=False)[0]
+    y: Array = launch(_depthwise, target, x, taps_last(w), g=g, backward=False)[0]
     return y
 
 
 def input_grad(y: Array, w: Array, g: Geometry, target: Target) -> Array:
-    x: Array = launch(_depthwise, target, y, _as_stored(w), g=g, backward=True)[0]
+    x: Array = launch(_depthwise, target, y, taps_last(w), g=g, backward=True)[0]
     return x
 
 
 def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
     w: Array = launch(_depthwise_weight_grad, target, x, y, g=g)[0]
-    return w.transpose(*range(2, w.ndim), 1, 0)
-
-
-def _as_stored(w: Array) -> Array:
-    """`(*kernel, in/groups, out)` back to PyTorch's `(out, in/groups, *kernel)`."""
-    return w.transpose(w.ndim - 1, w.ndim - 2, *range(w.ndim - 2))
+    return taps_first(w)
 
 
 def _depthwise(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:

@@ -11,6 +11,7 @@ import math
 
 from jax import Array
 
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry, Ints, flipped
 from pytreenet.kernels.llvm.conv import weights
 from pytreenet.kernels.llvm.conv.direct_phases import WindowTable, divides_rows, phases_of, reach_of
@@ -22,7 +23,6 @@ from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
-from pytreenet.kernels.problem import Problem
 
 _WINDOWS = 512  # windows in a block, over which packing a panel is spread
 _FEWEST_HALVED = 256  # a block of fewer windows is not halved just to make more tasks

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from jax import Array
 
+from pytreenet.kernels.geometry import taps_first, taps_last
 from pytreenet.kernels.llvm.conv.windows import vectors_of
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
@@ -36,13 +37,12 @@ def panel_width(p: Program, columns: int) -> int:
 
 def as_stored(w: Array) -> Array:
     """From `(*kernel, in, out)` to `(out, in, taps)`. This undoes the transpose in `conv`."""
-    rank = w.ndim - 2
-    return w.transpose(rank + 1, rank, *range(rank)).reshape(w.shape[-1], w.shape[-2], -1)
+    return taps_last(w).reshape(w.shape[-1], w.shape[-2], -1)
 
 
 def from_stored(w: Array, kernel: tuple[int, ...]) -> Array:
     """The inverse of `as_stored`."""
-    return w.reshape(*w.shape[:2], *kernel).transpose(*range(2, 2 + len(kernel)), 1, 0)
+    return taps_first(w.reshape(*w.shape[:2], *kernel))
 
 
 def pack(

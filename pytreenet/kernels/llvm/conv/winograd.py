@@ -14,7 +14,8 @@ from functools import partial
 
 from jax import Array
 
-from pytreenet.kernels.algorithms.winograd import may_be_causal, most_points
+from pytreenet.kernels.convolution.algorithms.winograd import may_be_causal, most_points
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import direct, weights
 from pytreenet.kernels.llvm.conv.windows import Blocks, Reach, dot, length_of, strides_of
@@ -40,7 +41,6 @@ from pytreenet.kernels.llvm.values import (
     round_up,
     unravel,
 )
-from pytreenet.kernels.problem import Problem
 
 # These count values at all points. Together they fill about a second-level cache.
 _KEPT = 150_000  # what a task keeps for a long time: all its weights, or else its sums

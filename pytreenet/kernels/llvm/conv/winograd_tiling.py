@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from pytreenet.kernels.algorithms.winograd import most_points
+from pytreenet.kernels.convolution.algorithms.winograd import most_points
 from pytreenet.kernels.geometry import Geometry, Ints
 from pytreenet.kernels.llvm.conv.weights import COLUMNS
 from pytreenet.kernels.llvm.conv.windows import Reach

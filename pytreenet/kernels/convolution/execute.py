@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pytreenet.kernels.algorithms import folded, split
-from pytreenet.kernels.algorithms.split import Map, by_examples, by_members
+from pytreenet.kernels.convolution.algorithms import folded, split
+from pytreenet.kernels.convolution.algorithms.split import Map, by_examples, by_members
+from pytreenet.kernels.convolution.problem import Problem
+from pytreenet.kernels.convolution.registry import XLA, choose
+from pytreenet.kernels.convolution.settings import Settings
 from pytreenet.kernels.geometry import Geometry, Ints
-from pytreenet.kernels.problem import Problem
-from pytreenet.kernels.registry import XLA, choose
-from pytreenet.kernels.settings import Settings
 
 OPERANDS = {"forward": "xw", "input_grad": "yw", "weight_grad": "xy"}
 

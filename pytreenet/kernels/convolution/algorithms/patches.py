@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels.algorithms import phases, split
-from pytreenet.kernels.algorithms.fusion import delay, materialize, total
-from pytreenet.kernels.algorithms.split import by_groups
-from pytreenet.kernels.geometry import Geometry, flipped, window
-from pytreenet.kernels.problem import MOST_TERMS, Problem
+from pytreenet.kernels import phases
+from pytreenet.kernels.convolution.algorithms import split
+from pytreenet.kernels.convolution.algorithms.split import by_groups
+from pytreenet.kernels.convolution.problem import MOST_TERMS, Problem
+from pytreenet.kernels.geometry import Geometry, flipped, taps_last, window
+from pytreenet.kernels.xla_loops import delay, materialize, total
 
 # The most values in the patches of one example, which are never split.
 _MOST_PATCHES = 30_000_000
@@ -106,7 +107,7 @@ def forward(x: Array, w: Array, g: Geometry) -> Array:
     inputs, outputs = w.shape[-2:]
     if few_windows(g, len(x), outputs):
         # This transpose undoes `conv`'s, so the weight is read where it lies.
-        w = w.transpose(g.rank + 1, g.rank, *range(g.rank)).reshape(outputs, -1)
+        w = taps_last(w).reshape(outputs, -1)
         rows = materialize(_patches(x, g)).reshape(-1, g.taps, inputs)
         y = materialize(w @ rows.T.reshape(inputs * g.taps, -1))
         return y.T.reshape(len(x), *g.out, outputs)

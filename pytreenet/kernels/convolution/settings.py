@@ -8,8 +8,8 @@ from typing import get_args
 import jax
 
 from pytreenet.kernels.backends import current_target
+from pytreenet.kernels.convolution.registry import Name
 from pytreenet.kernels.llvm.target import Target
-from pytreenet.kernels.registry import Name
 
 # Part of the key of every jit cache, so a function traced under one value is not reused by another.
 _override = jax.make_user_context(None)

@@ -12,11 +12,11 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from pytreenet.kernels.algorithms import winograd
-from pytreenet.kernels.algorithms.phases import interleave
-from pytreenet.kernels.algorithms.split import Map
+from pytreenet.kernels.convolution.algorithms import winograd
+from pytreenet.kernels.convolution.algorithms.split import Map
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry
-from pytreenet.kernels.problem import Problem
+from pytreenet.kernels.phases import interleave
 
 
 def applies(role: str, p: Problem) -> bool:

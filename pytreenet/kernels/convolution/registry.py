@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal
 
-from pytreenet.kernels.algorithms import folded, patches, taps, winograd, xla
+from pytreenet.kernels.convolution.algorithms import folded, patches, taps, winograd, xla
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.llvm.conv import depthwise, direct
 from pytreenet.kernels.llvm.conv import winograd as compiled_winograd
-from pytreenet.kernels.problem import Problem
 
 Name = Literal["xla", "patches", "taps", "winograd", "folded"]
 

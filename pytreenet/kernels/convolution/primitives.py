@@ -21,10 +21,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pytreenet.kernels.backends import may_compile
-from pytreenet.kernels.execute import OPERANDS, Members, execute, result_shape
+from pytreenet.kernels.convolution.execute import OPERANDS, Members, execute, result_shape
+from pytreenet.kernels.convolution.settings import Settings
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.launch import result_type
-from pytreenet.kernels.settings import Settings
 
 _PRIMITIVES = {role: Primitive(f"conv_{role}") for role in OPERANDS}
 _RESULT = {"forward": "y", "input_grad": "x", "weight_grad": "w"}

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels.algorithms import phases
-from pytreenet.kernels.algorithms.fusion import materialize, total
+from pytreenet.kernels import phases
+from pytreenet.kernels.convolution.problem import MOST_TERMS, Problem
 from pytreenet.kernels.geometry import Geometry
-from pytreenet.kernels.problem import MOST_TERMS, Problem
+from pytreenet.kernels.xla_loops import materialize, total
 
 
 def _terms(role: str, p: Problem) -> int:

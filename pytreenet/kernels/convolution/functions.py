@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pytreenet.kernels.convolution.primitives import bind
+from pytreenet.kernels.convolution.problem import Problem
+from pytreenet.kernels.convolution.registry import Name, choose
+from pytreenet.kernels.convolution.settings import Settings
 from pytreenet.kernels.geometry import (
     Geometry,
     Ints,
     Pairs,
     channels_first,
     channels_last,
+    taps_first,
 )
-from pytreenet.kernels.primitives import bind
-from pytreenet.kernels.problem import Problem
-from pytreenet.kernels.registry import Name, choose
-from pytreenet.kernels.settings import Settings
 from pytreenet.kernels.sharding import batch_parallel
 
 
@@ -122,7 +123,7 @@ def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) 
         raise TypeError(f"Expected x and weight of one dtype, got {x.dtype} and {weight.dtype}.")
 
     def run(x: Array, weight: Array, bias: Array | None) -> Array:
-        w = weight.transpose(*range(2, weight.ndim), 1, 0)
+        w = taps_first(weight)
         y = bind(role, channels_last(x), w, geometry=g, settings=Settings.current())
         return channels_first(y if bias is None else _add_bias(y, bias))
 

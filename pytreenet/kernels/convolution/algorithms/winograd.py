@@ -18,11 +18,11 @@ import numpy as np
 import numpy.typing as npt
 from jax import Array, lax
 
-from pytreenet.kernels.algorithms import split
-from pytreenet.kernels.algorithms.fusion import delay, materialize, total
-from pytreenet.kernels.algorithms.split import by_groups
+from pytreenet.kernels.convolution.algorithms import split
+from pytreenet.kernels.convolution.algorithms.split import by_groups
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry, Ints, flipped, pad, window
-from pytreenet.kernels.problem import Problem
+from pytreenet.kernels.xla_loops import delay, materialize, total
 
 Matrix = npt.NDArray[np.float64]
 
