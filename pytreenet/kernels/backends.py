@@ -61,6 +61,16 @@ def current_target() -> Target | None:
     return chosen if isinstance(chosen, Target) else None
 
 
+def matmul_precision() -> str | None:
+    """The value of `jax.default_matmul_precision` here.
+
+    JAX runs a derivative's rule or a lowering rule later, perhaps after the user's `with` block has
+    ended. So a rule that multiplies matrices must be handed the value from the time of the call.
+    """
+    precision: str | None = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return precision
+
+
 def jax_is_asked_for() -> bool:
     """Whether `use_backend("jax")` holds, which rules out cuDNN's attention too."""
     return bool(_chosen.value == "jax")

@@ -27,13 +27,13 @@ import jax
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
-from pytreenet.kernels.backends import current_target
+from pytreenet.kernels.backends import current_target, matmul_precision
 
 
 @dataclass(frozen=True)
 class _Offer:
     tracer: weakref.ref[Any]
-    trace: object
+    context: object
     steps: dict[str, Callable[..., Array | None]]
 
 
@@ -59,17 +59,26 @@ def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
     """
     if isinstance(y, jax.core.Tracer) and current_target() is not None and is_staging():
         tracer = weakref.ref(y, lambda _: steps.clear())
-        _recent.offers.appendleft(_Offer(tracer, get_opaque_trace_state(), steps))
+        _recent.offers.appendleft(_Offer(tracer, _context(), steps))
     return y
 
 
 def fused(step: str, y: Array, **options: Any) -> Array | None:
     """The result of `step` on y, if what made y offered it. Otherwise None."""
     found = next((each for each in _recent.offers if each.tracer() is y), None)
-    # Under another transform, such as a scan's body, y must stay the value that crosses into it.
-    if found is None or step not in found.steps or found.trace != get_opaque_trace_state():
+    if found is None or step not in found.steps or found.context != _context():
         return None
     return found.steps[step](**options)
+
+
+def _context() -> object:
+    """What must be the same where an offer is made and where it is taken.
+
+    Under another transform, such as a scan's body, y must stay the value that crosses into that
+    transform. And a fused step traces the earlier layer again, so another precision, back end or
+    width of floats would apply to that layer too.
+    """
+    return get_opaque_trace_state(), matmul_precision(), current_target(), jax.enable_x64.value
 
 
 def is_staging() -> bool:

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pytreenet.kernels.activations import activate, each_activation
+from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.channelwise import add_bias, has_kernels
 from pytreenet.kernels.fusing import fused, offer
 from pytreenet.kernels.llvm import dense as compiled
@@ -179,7 +180,10 @@ def _dense_in_jax(x: Array, weight: Array, bias: Array | None) -> Array:
     if out is not None and jax.typeof(weight).sharding.mesh.empty:
         # Without a mesh on the weight, JAX cannot tell where its gradient belongs.
         weight = jax.sharding.reshard(weight, NamedSharding(out.mesh, PartitionSpec()))
-    y = _thin_product(x, weight) if _is_thin(x, weight) else _product(x, weight, out)
+    if _is_thin(x, weight):
+        y = _thin_product(matmul_precision(), x, weight)
+    else:
+        y = _product(x, weight, out)
     if bias is not None:
         y = y + lax.expand_dims(bias.astype(y.dtype), range(y.ndim - 1))
     return y.astype(x.dtype)
@@ -200,27 +204,33 @@ def _is_thin(x: Array, weight: Array) -> bool:
     return plain and 0 < math.prod(x.shape[:-1]) <= 32 and min(weight.shape) >= 256
 
 
-@jax.custom_jvp
-def _thin_product(x: Array, weight: Array) -> Array:
-    """XLA's CPU product first repacks its right operand, so that should be the small one."""
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _thin_product(precision: str | None, x: Array, weight: Array) -> Array:
+    """XLA's CPU product first repacks its right operand, so the small x goes on the right."""
 
     def swapped(x: Array, weight: Array) -> Array:
         # Without the barrier, XLA would swap the operands back.
         y: Array = lax.optimization_barrier(_product(weight, x.reshape(-1, x.shape[-1])))
         return y.T.reshape(*x.shape[:-1], len(weight))
 
-    y: Array = lax.platform_dependent(x, weight, cpu=swapped, default=_product)
+    with jax.default_matmul_precision(precision):
+        y: Array = lax.platform_dependent(x, weight, cpu=swapped, default=_product)
     return y
 
 
 @partial(_thin_product.defjvp, symbolic_zeros=True)
 def _thin_product_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    precision: str | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """The gradients keep the plain order."""
     (x, weight), (dx, dweight) = primals, tangents
-    pairs = [p for p in ((dx, weight), (x, dweight)) if SymbolicZero not in map(type, p)]
-    return _thin_product(x, weight), total(_product(*pair) for pair in pairs)
+    y, terms = _thin_product(precision, x, weight), []
+    with jax.default_matmul_precision(precision):
+        if not isinstance(dx, SymbolicZero):
+            terms.append(_product(dx, weight))
+        if not isinstance(dweight, SymbolicZero):
+            terms.append(_product(x, dweight))
+    return y, total(terms)
 
 
 def _out_sharding(x: Array, weight: Array) -> NamedSharding | None:

@@ -26,6 +26,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.sharding import varying_alike
 from pytreenet.kernels.steps import (
@@ -91,7 +92,7 @@ class Operation(abc.ABC):
         target = usable_target(*inputs)
         if target is None or not self.suits(target, *inputs):
             return self.reference(*inputs)
-        return tuple(_value(self, target, *varying_alike(*inputs)))
+        return tuple(_value(_Call(self, target, matmul_precision()), *varying_alike(*inputs)))
 
 
 def have_shape(shape: tuple[int, ...], arrays: Arrays) -> bool:
@@ -99,19 +100,36 @@ def have_shape(shape: tuple[int, ...], arrays: Arrays) -> bool:
     return all(x.shape == shape for x in arrays if x is not None)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _value(operation: Operation, target: Target, *inputs: Any) -> list[Array]:
-    outputs = jax.eval_shape(operation.reference, *inputs)
-    return _Forward(operation, target, save=False)(*inputs, results=outputs)
+@dataclass(frozen=True)
+class _Call:
+    """An operation with the settings that it was traced under. Its steps are traced again later."""
+
+    operation: Operation
+    target: Target
+    precision: str | None
+
+    def reference(self, *inputs: Any) -> tuple[Array, ...]:
+        with jax.default_matmul_precision(self.precision):
+            return self.operation.reference(*inputs)
+
+    def saved(self, *inputs: Any) -> tuple[Array, ...]:
+        with jax.default_matmul_precision(self.precision):
+            return self.operation.saved(*inputs)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _value(call: _Call, *inputs: Any) -> list[Array]:
+    outputs = jax.eval_shape(call.reference, *inputs)
+    return _Forward(call, save=False)(*inputs, results=outputs)
 
 
 @functools.partial(_value.defjvp, symbolic_zeros=True)
-def _value_jvp(operation: Operation, target: Target, inputs: Any, tangents: Any) -> Any:
-    outputs = jax.eval_shape(operation.reference, *inputs)
-    saved = jax.eval_shape(operation.saved, *inputs)
-    results = _Forward(operation, target, save=True)(*inputs, results=[*outputs, *saved])
+def _value_jvp(call: _Call, inputs: Any, tangents: Any) -> Any:
+    outputs = jax.eval_shape(call.reference, *inputs)
+    saved = jax.eval_shape(call.saved, *inputs)
+    results = _Forward(call, save=True)(*inputs, results=[*outputs, *saved])
     given = [None if isinstance(t, SymbolicZero) else t for t in tangents]
-    changes = _Tangent(operation, target)([*inputs], results, given, results=outputs)
+    changes = _Tangent(call)([*inputs], results, given, results=outputs)
     return results[: len(outputs)], changes
 
 
@@ -119,22 +137,21 @@ def _value_jvp(operation: Operation, target: Target, inputs: Any, tangents: Any)
 class _Forward(Step):
     """Takes the inputs. Gives the outputs, and then what is saved if `save` is set."""
 
-    operation: Operation
-    target: Target
+    call: _Call
     save: bool
 
     def plain(self, *inputs: Any) -> list[Array]:
-        saved = self.operation.saved(*inputs) if self.save else ()
-        return [*self.operation.reference(*inputs), *saved]
+        saved = self.call.saved(*inputs) if self.save else ()
+        return [*self.call.reference(*inputs), *saved]
 
     def compiled(self, *inputs: Any) -> list[Array]:
-        return [*self.operation.forward(self.target, inputs, self.save)]
+        return [*self.call.operation.forward(self.call.target, inputs, self.save)]
 
     def pays(self, members: int, *inputs: Any) -> bool:
-        return self.operation.pays(self.target, members, *inputs)
+        return self.call.operation.pays(self.call.target, members, *inputs)
 
     def with_examples(self, *mapped: Any) -> Any:
-        return _examples_among(self.operation, mapped)
+        return _examples_among(self.call.operation, mapped)
 
 
 @dataclass(frozen=True)
@@ -144,20 +161,19 @@ class _Tangent(Step):
     It gives the outputs' tangents. It has no kernels: under `grad`, it is only ever transposed.
     """
 
-    operation: Operation
-    target: Target
+    call: _Call
 
     def plain(self, *arguments: Any) -> list[Array]:
         inputs, _, tangents = arguments
         changing = [t is not None for t in tangents]
-        function, values = function_of_some(self.operation.reference, inputs, changing)
+        function, values = function_of_some(self.call.reference, inputs, changing)
         return [*jax.jvp(function, values, [t for t in tangents if t is not None])[1]]
 
     def with_examples(self, *mapped: Any) -> Any:
         inputs, results, tangents = mapped
         if not any(inputs):  # as in a Jacobian, whose columns share one value
             return None
-        operation = self.operation
+        operation = self.call.operation
         return (
             _examples_among(operation, inputs),
             _all_true(results),
@@ -170,7 +186,7 @@ class _Tangent(Step):
             return super().transposed(arguments, cotangents)
         wanted = tuple(isinstance(t, Unknown) for t in tangents)
         types = [t.type for t in tangents if isinstance(t, Unknown)]
-        step = _Backward(self.operation, self.target, wanted)
+        step = _Backward(self.call, wanted)
         return step(inputs, results, [*cotangents], results=types)
 
 
@@ -181,30 +197,31 @@ class _Backward(Step):
     It gives the cotangents of the inputs that are `wanted`.
     """
 
-    operation: Operation
-    target: Target
+    call: _Call
     wanted: tuple[bool, ...]
 
     def plain(self, *arguments: Any) -> list[Array]:
         inputs, _, cotangents = arguments
-        function, values = function_of_some(self.operation.reference, inputs, self.wanted)
+        function, values = function_of_some(self.call.reference, inputs, self.wanted)
         outputs, pull_back = jax.vjp(function, *values)
         return [*pull_back(tuple(with_zeros(cotangents, outputs)))]
 
     def compiled(self, *arguments: Any) -> list[Array]:
         inputs, results, cotangents = arguments
-        found = self.operation.backward(self.target, inputs, results, cotangents, self.wanted)
+        operation, target = self.call.operation, self.call.target
+        found = operation.backward(target, inputs, results, cotangents, self.wanted)
         return [value for value, wanted in zip(found, self.wanted, strict=True) if wanted]
 
     def pays(self, members: int, *arguments: Any) -> bool:
         inputs, _, _ = arguments
-        return self.operation.pays(self.target, members, *inputs)
+        return self.call.operation.pays(self.call.target, members, *inputs)
 
     def with_examples(self, *mapped: Any) -> Any:
         inputs, results, cotangents = mapped
-        if any(self.wanted[self.operation.example_inputs :]):  # a gradient for each example
+        operation = self.call.operation
+        if any(self.wanted[operation.example_inputs :]):  # Each example needs its own gradient.
             return None
-        return _examples_among(self.operation, inputs), _all_true(results), _all_true(cotangents)
+        return _examples_among(operation, inputs), _all_true(results), _all_true(cotangents)
 
 
 def _examples_among(operation: Operation, inputs: Arrays) -> list[bool | None]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.linear import dense_gradients
 from pytreenet.kernels.llvm import recurrent as compiled
 from pytreenet.kernels.llvm.launch import launch
@@ -122,7 +123,7 @@ def _for_each_batch(function: Callable[..., State], *arrays: Any) -> State:
 def _recur_in_jax(
     mode: str, reverse: bool, weight_hh: jax.Array, inputs: Inputs, running: jax.Array | None
 ) -> tuple[jax.Array, State]:
-    outputs, last = _loop(mode, reverse, weight_hh.T, inputs, running)
+    outputs, last = _loop(mode, reverse, matmul_precision(), weight_hh.T, inputs, running)
     return outputs if running is None else jnp.where(running, outputs, 0), last
 
 
@@ -174,31 +175,40 @@ def _step(
 
 
 def _scan(
-    mode: str, reverse: bool, matrix: jax.Array, inputs: Inputs, running: jax.Array | None
+    mode: str,
+    reverse: bool,
+    precision: str | None,
+    matrix: jax.Array,
+    inputs: Inputs,
+    running: jax.Array | None,
 ) -> tuple[jax.Array, State]:
     def step(state: State, now: Any) -> tuple[State, jax.Array]:
         new = _step(mode, matrix, inputs.weight_hr, state, now)
         return new, new[0]
 
     steps = inputs.drive, inputs.bypass, running
-    last, outputs = lax.scan(step, inputs.state, steps, reverse=reverse)
+    with jax.default_matmul_precision(precision):
+        last, outputs = lax.scan(step, inputs.state, steps, reverse=reverse)
     return outputs, last
 
 
-_loop = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
+_loop = jax.custom_jvp(_scan, nondiff_argnums=(0, 1, 2))
 
 
 @_loop.defjvp
-def _loop_jvp(mode: str, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _loop_jvp(
+    mode: str, reverse: bool, precision: str | None, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
     """A change in the matrix acts as a change of `h[t - 1] @ change` in the drive.
 
     Written so, the matrix's gradient is one large product after the backward loop, and not a thin
     product and a sum the size of the matrix at each step.
     """
     (matrix, inputs, running), (d_matrix, d_inputs, _) = primals, tangents
-    run = functools.partial(_scan, mode, reverse, matrix, running=running)
+    run = functools.partial(_scan, mode, reverse, precision, matrix, running=running)
     (outputs, last), push = jax.linearize(run, inputs)
     first = inputs.state[0][None]
     before = jnp.concatenate([outputs[1:], first] if reverse else [first, outputs[:-1]])
-    d_drive = d_inputs.drive + _product(before, d_matrix).astype(inputs.drive.dtype)
+    with jax.default_matmul_precision(precision):
+        d_drive = d_inputs.drive + _product(before, d_matrix).astype(inputs.drive.dtype)
     return (outputs, last), push(d_inputs._replace(drive=d_drive))

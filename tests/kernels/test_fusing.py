@@ -101,3 +101,13 @@ def test_an_offer_does_not_cross_into_another_transform():
 def test_the_first_result_keeps_its_value_for_other_readers():
     before, _ = jax.jit(lambda x: (y := doubled(x), F.relu(y)))(X)
     np.testing.assert_array_equal(before, 2 * X)
+
+
+@pytest.mark.parametrize("setting", [lambda: kernels.use_backend("jax"), jax.enable_x64])
+def test_an_offer_does_not_cross_into_another_setting(setting):
+    def run(x):
+        y = doubled(x)
+        with setting():
+            return F.relu(y)
+
+    np.testing.assert_array_equal(jax.jit(run)(X), 2 * np.maximum(X, 0))

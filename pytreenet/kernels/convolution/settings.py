@@ -7,7 +7,7 @@ from typing import get_args
 
 import jax
 
-from pytreenet.kernels.backends import current_target
+from pytreenet.kernels.backends import current_target, matmul_precision
 from pytreenet.kernels.convolution.registry import Name
 from pytreenet.kernels.llvm.target import Target
 
@@ -25,8 +25,7 @@ class Settings:
 
     @classmethod
     def current(cls) -> "Settings":
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        return cls(_override.value, precision, current_target())
+        return cls(_override.value, matmul_precision(), current_target())
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@
     gelu       z * Phi(z), with the normal distribution's Phi
     gelu_tanh  z * sigmoid(2 u), for u = sqrt(2 / pi) * (z + 0.044715 z^3)
 
-Each is within 1e-6 of the larger of 1 and its result.
+The error of a value is at most 1e-6 of the larger of 1 and that value. The error of a derivative
+is at most 2e-6.
 """
 
 import math
