@@ -13,7 +13,7 @@ from pytreenet.kernels.llvm.activations import Activation
 
 
 def _gelu(z: Array) -> Array:
-    # jax.nn.gelu goes through erfc, which takes twice as long on a CPU.
+    # jax.nn.gelu goes through erfc, which takes twice as long as erf on a CPU.
     return 0.5 * z * (1 + lax.erf(z * math.sqrt(0.5)))
 
 

@@ -2,11 +2,12 @@
 
 Its `heads` are the queries, the keys and the values, in one dtype. Each is `(*batch, heads, size)`
 with one more axis, `options.time`, anywhere before the last. So `(batch, time, heads, size)` is
-read as it lies. Keys and values may have fewer heads, each of which serves a run of query heads.
-A single array *packs* all three, one after another along its heads, as one projection makes them.
+read without a copy. Keys and values may have fewer heads, each of which serves a run of query
+heads. A single array *packs* all three, one after another along its heads, as one projection makes
+them.
 
-A mask broadcasts to `(*batch, heads, queries, keys)`. A float one is added to the scores, and a
-boolean one is true where a key may be seen. A query that sees no key has weights of zero.
+A mask broadcasts to `(*batch, heads, queries, keys)`. A float mask is added to the scores, and a
+boolean mask is true where a key may be seen. A query that sees no key has weights of zero.
 """
 
 import functools
@@ -28,8 +29,11 @@ from pytreenet.kernels.operation import Arrays, Operation
 
 _DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
-# The kernels give each query a lane, so XLA is faster for a few, as when text is generated.
+# The kernels give each query a lane, so XLA is faster for fewer queries, as in text generation.
 _FEWEST_QUERIES = 4
+
+# An `_Attention` takes `(q, k, v, starts, salts, *masks)`. These slices name the three parts.
+_HEADS, _NOISE, _MASKS = slice(0, 3), slice(3, 5), slice(5, None)
 
 # With fewer scores than this in all, a kernel saves less time than it takes to compile.
 _FEWEST_SCORES = 2**12
@@ -52,17 +56,17 @@ def attend(
 def attention_weights(
     heads: Sequence[Array], masks: Sequence[Array], rng: Array | None, options: Options
 ) -> Array:
-    """The weights `(*batch, heads, queries, keys)` that `attention` uses, after their dropout."""
+    """The weights `(*batch, heads, queries, keys)` that `attend` uses, after their dropout."""
     inputs = _inputs(heads, masks, rng, options)
     q, k, _ = _unpacked(inputs, options)
-    return attention_jax.weights(q, k, inputs[5:], _noise(inputs), options)
+    return attention_jax.weights(q, k, inputs[_MASKS], _noise(inputs), options)
 
 
 def _inputs(
     heads: Sequence[Array], masks: Sequence[Array], rng: Array | None, options: Options
 ) -> Arrays:
     """`(q, k, v, starts, salts, *masks)`, with None for what is packed and for absent noise."""
-    arrays = (*heads, None, None)[:3]
+    arrays = (heads[0], None, None) if len(heads) == 1 else tuple(heads)
     *rows, keys = _shape_of_scores(arrays, options)
     noise = (None, None) if rng is None else attention_jax.draw_noise(rng, (*rows,), keys)
     rank = heads[0].ndim
@@ -79,18 +83,19 @@ def _shape_of_scores(inputs: Arrays, options: Options) -> tuple[int, ...]:
 
 def _unpacked(inputs: Arrays, options: Options) -> list[Array]:
     """The queries, the keys and the values, each as `(*batch, heads, time, size)`."""
-    arrays = [jnp.moveaxis(x, options.time, -2) for x in inputs[:3] if x is not None]
+    arrays = [jnp.moveaxis(x, options.time, -2) for x in inputs[_HEADS] if x is not None]
     return arrays if len(arrays) == 3 else jnp.split(arrays[0], 3, -3)
 
 
 def _noise(inputs: Arrays) -> Noise | None:
-    return None if inputs[3] is None else Noise(*inputs[3:5])
+    starts, salts = inputs[_NOISE]
+    return None if starts is None else Noise(starts, salts)
 
 
 def _for_kernel(inputs: Arrays) -> Arrays:
-    """A kernel's vectors are float32, so the noise travels in the bits of those."""
-    noise = [x if x is None else lax.bitcast_convert_type(x, jnp.float32) for x in inputs[3:5]]
-    return *inputs[:3], *noise, *inputs[5:]
+    """A kernel's vectors are float32, so the noise's integers travel as the bits of floats."""
+    noise = [x if x is None else lax.bitcast_convert_type(x, jnp.float32) for x in inputs[_NOISE]]
+    return *inputs[_HEADS], *noise, *inputs[_MASKS]
 
 
 @dataclass(frozen=True)
@@ -99,15 +104,15 @@ class _Attention(Operation):
 
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         q, k, v = _unpacked(inputs, self.options)
-        output = attention_jax.output(q, k, v, inputs[5:], _noise(inputs), self.options)
+        output = attention_jax.output(q, k, v, inputs[_MASKS], _noise(inputs), self.options)
         return (jnp.moveaxis(output, -2, self.options.time),)
 
     def saved(self, *inputs: Any) -> tuple[Array, ...]:
         q, k, _ = _unpacked(inputs, self.options)
-        return attention_jax.statistics(q, k, inputs[5:], self.options)
+        return attention_jax.statistics(q, k, inputs[_MASKS], self.options)
 
     def suits(self, target: Target, *inputs: Any) -> bool:
-        masks_suit = all(mask.dtype in (bool, *_DTYPES) for mask in inputs[5:])
+        masks_suit = all(mask.dtype in (bool, *_DTYPES) for mask in inputs[_MASKS])
         return inputs[0].dtype in _DTYPES and masks_suit and self.options.rate < 1
 
     def pays(self, target: Target, members: int, *inputs: Any) -> bool:
@@ -129,10 +134,10 @@ class _Attention(Operation):
     ) -> Arrays:
         arrays = *results, *cotangents, *_for_kernel(inputs)
         found = iter(launch(compiled.attention_gradients, target, *arrays, options=self.options))
-        d_heads = [x if x is None else next(found).astype(x.dtype) for x in inputs[:3]]
+        d_heads = [x if x is None else next(found).astype(x.dtype) for x in inputs[_HEADS]]
         d_masks = [
             self._mask_gradient(inputs, place, cotangents[0]) if wanted[place] else None
-            for place in range(5, len(inputs))
+            for place in range(_MASKS.start, len(inputs))
         ]
         return *d_heads, None, None, *d_masks
 

@@ -1,8 +1,9 @@
 """Attention through cuDNN's fused kernel, on NVIDIA GPUs.
 
 `jax.nn.dot_product_attention` reaches that kernel, but only for plain calls and first gradients. So
-it is called as late as possible, when a program is lowered for one GPU. Until then a primitive
-stands for it, which takes forward mode, higher derivatives and `vmap` to `attention_jax`.
+that function is called as late as possible, when a program is lowered for one GPU. Until then a
+primitive stands for the call, and sends forward mode, higher derivatives and `vmap` to
+`attention_jax`.
 
 Here a query, key or value is `(*batch, heads, time, size)`.
 """
@@ -26,10 +27,10 @@ from pytreenet.kernels.attention_jax import Options
 # After `(q, k, v)`, a "tangent" takes their tangents, and "gradients" the output's cotangent.
 Step = Literal["value", "tangent", "gradients"]
 
-# These limits hold on every GPU from Ampere on. Newer ones take more.
+# These limits hold on every GPU from Ampere on. Newer GPUs take more.
 _OLDEST_GPU = 8.0
 _LARGEST_HEAD = 128
-_MOST_HEADS = 2**16 - 1  # over the whole batch
+_MOST_HEADS = 2**16 - 1  # This counts the heads of the whole batch.
 _MOST_ELEMENTS = 2**31 - 1
 
 # cuDNN has gaps below one tile of queries or keys, where it would gain little.
@@ -118,7 +119,8 @@ def _plain(*arrays: Array, step: Step, options: Options) -> list[Array]:
 
 
 def _abstract(*arrays: ShapedArray, step: Step, options: Options) -> list[ShapedArray]:
-    return [x.update(weak_type=False) for x in arrays[: 3 if step == "gradients" else 1]]
+    results = arrays[:3] if step == "gradients" else arrays[:1]
+    return [x.update(weak_type=False) for x in results]
 
 
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], **parameters: Any) -> Any:
@@ -132,7 +134,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step, options: Opt
     if step == "tangent":
         gradients = _cudnn_p.bind(*arrays[:3], *given, step="gradients", options=options)
         found = [None, None, None, *gradients]
-    else:  # the value is linear in v, and the gradients are in the cotangent
+    else:  # The value is linear in v, and the gradients are linear in the cotangent.
         point = [ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in arrays]
         found = jax.vjp(functools.partial(_plain, step=step, options=options), *point)[1](given)
     return [x if is_linear else None for x, is_linear in zip(found, linear, strict=True)]

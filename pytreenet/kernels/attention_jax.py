@@ -47,7 +47,7 @@ class Noise(NamedTuple):
 
 
 class _Queries(NamedTuple):
-    """All that has a row for each query, on axis -2. A mask may have one row for all."""
+    """The arrays that have a row for each query, on axis -2. A mask may have one shared row."""
 
     vectors: Array
     positions: Array
@@ -114,10 +114,15 @@ def _for_each_head(x: Array, q: Array) -> Array:
 
 
 def _in_blocks(function: Callable[[_Queries], Array], queries: _Queries, keys: int) -> Array:
-    """`function(queries)`, which treats each query alone. Derivatives compute a block again."""
+    """`function(queries)`, a block of queries at a time. The function must treat each query alone.
+
+    For 700 queries, one loop runs over 5 blocks of 128, and another over the last block of 60.
+    A derivative computes each block again, so only one block's scores are in memory at a time.
+    """
     arrays, tree = jax.tree.flatten(queries)
     length = queries.vectors.shape[-2]
-    if not _is_long(length, keys) or any(jax.typeof(x).sharding.spec[-2] for x in arrays):
+    are_rows_sharded = any(jax.typeof(x).sharding.spec[-2] for x in arrays)
+    if not _is_long(length, keys) or are_rows_sharded:
         return function(queries)
 
     # Each order of reverse mode uses up one checkpoint.
@@ -177,6 +182,7 @@ def _scramble(x: Array) -> Array:
 
 
 def _softmax_parts(scores: Array) -> tuple[Array, Array, Array]:
+    """`exp(scores - top)`, each row's highest score `top`, and one over each row's sum."""
     top = jnp.max(scores, -1, keepdims=True, initial=np.finfo(scores.dtype).min)
     powers = jnp.exp(scores - top)
     # A row that is not all -inf holds exp(0), so the floor changes only a sum of zero.

@@ -1,7 +1,7 @@
 """Which back end computes: the compiled kernels of `llvm/`, or JAX's own operations.
 
-That is decided twice. While a function is traced, `current_target` heeds the user's choice. When
-it is lowered, `may_compile` sees whether the program is one that can hold a call of ours.
+The back end is decided twice. While a function is traced, `current_target` heeds the user's choice.
+When the function is lowered, `may_compile` checks that its program can call a compiled kernel.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from pytreenet.kernels.llvm.target import Target, host, obstacle
 
 Backend = Literal["llvm", "jax"]
 
-# None, "jax" or a `Target`. It is part of the key of every jit cache.
+# The user's choice is None, "jax" or a `Target`. It is part of the key of every jit cache.
 _chosen = jax.make_user_context(None)
 
 

@@ -1,7 +1,8 @@
 """Batch normalisation.
 
-With compiled kernels it is two operations: one finds the statistics, and one normalises by them.
-Only the second is fused with the layers that follow, so all its forms share one pass of statistics.
+With compiled kernels, a batch norm is two operations. The first finds the statistics, and the
+second normalises by them. Only the second is fused with the layers that follow, so its fused and
+unfused forms share one pass for the statistics.
 """
 
 from collections.abc import Hashable
@@ -19,6 +20,7 @@ from pytreenet.kernels.llvm.batchnorm import moments
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation
+from pytreenet.kernels.steps import with_zeros
 
 
 def batch_norm(
@@ -85,7 +87,8 @@ def _moments(x: Array, axis_name: Hashable | None = None) -> tuple[Array, Array,
     centred = x - per_channel(estimate, x)
     rest = average(centred)
     var = average(centred * centred) - rest * rest
-    var = var - lax.stop_gradient(jnp.minimum(var, 0))  # rounding can take constant data below zero
+    # Rounding can take the variance of constant data below zero.
+    var = var - lax.stop_gradient(jnp.minimum(var, 0))
     return estimate, rest, var
 
 
@@ -114,7 +117,7 @@ def _scale(var: Array, weight: Array | None, eps: float) -> Array:
 
 @jax.jit
 def _statistics(x: Array) -> tuple[Array, Array, tuple[Array, ...]]:
-    """The mean and the variance, and what `_ByBatch` needs of them, which has no gradient."""
+    """The mean, the variance, and the statistics as `_ByBatch` takes them, with no gradient."""
     estimate, rest, var = _Moments()(channels_last(x))
     return estimate + rest, var, lax.stop_gradient((estimate, var, rest))
 
@@ -137,13 +140,13 @@ class _Moments(Operation):
     ) -> Arrays:
         """Only a loss on the statistics themselves comes here, so this is left to XLA."""
         outputs, pull_back = jax.vjp(_moments, *inputs)
-        pairs = zip(cotangents, outputs, strict=True)
-        return pull_back(tuple(jnp.zeros_like(y) if c is None else c for c, y in pairs))  # type: ignore[no-any-return]
+        gradients: Arrays = pull_back(tuple(with_zeros(cotangents, outputs)))
+        return gradients
 
 
 @dataclass(frozen=True)
 class _ByBatch(Channelwise):
-    """The statistics among its inputs must be x's own: its gradient includes theirs."""
+    """A norm by x's own statistics. The gradient of x includes the path through the statistics."""
 
     def affine(self, *inputs: Any) -> Array:
         x, weight, bias, *_ = inputs
@@ -152,6 +155,8 @@ class _ByBatch(Channelwise):
 
 @dataclass(frozen=True)
 class _ByGiven(Channelwise):
+    """A norm by given statistics, which get gradients of their own."""
+
     def affine(self, *inputs: Any) -> Array:
         x, weight, bias, mean, var, _ = inputs
         return _by_given(x, weight, bias, mean, var, self.eps)

@@ -50,6 +50,7 @@ class Channelwise(Operation):
         return pool.is_worth_compiling(target, x) and have_shape(x.shape[-1:], parameters)
 
     def saved(self, *inputs: Any) -> tuple[Array, ...]:
+        """With a pool: the winning taps, and for a norm also the elements of x at those taps."""
         if self.windows is None:
             return ()
         x, _, _, _, var, _ = inputs
@@ -73,17 +74,19 @@ class Channelwise(Operation):
     ) -> Arrays:
         (x, *parameters), (y, *saved), (dy,) = inputs, results, cotangents
         _, _, _, var, rest = parameters
+        # The kernel finds the activation's slope, and a norm's `dweight`, from the `source`.
         if var is None and self.activation in (None, "relu"):
             source = y if self.activation else None
         else:
             source = x if self.windows is None else saved[1]
         options = {"eps": self.eps, "activation": self.activation}
         if self.windows is not None:
-            arrays = dy, source, saved[0], None if rest is None else x, *parameters
+            has_own_statistics = rest is not None
+            arrays = dy, source, saved[0], (x if has_own_statistics else None), *parameters
             kernel = compiled.channelwise_pool_gradient
             dweight, dbias, dx = launch(kernel, target, *arrays, g=self.windows, **options)
         else:
-            with_dx = wanted[0] and source is not None  # a bias alone passes dy on as it is
+            with_dx = wanted[0] and source is not None  # A bias alone passes dy on unchanged.
             arrays = dy, source, *parameters
             found = launch(
                 compiled.channelwise_gradient, target, *arrays, with_dx=with_dx, **options

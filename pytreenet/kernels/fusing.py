@@ -10,8 +10,8 @@ A function that could also do the step after it says so with `offer`, and that s
         result = fused("relu", y)
         return jnp.maximum(y, 0) if result is None else result
 
-In `relu(scale(x, gain))` nothing then reads the result of `_scale`, so the compiler drops it. It is
-still the true value, and is computed if a hook or another layer does read it.
+In `relu(scale(x, gain))` nothing then reads the result of `_scale`, so the compiler drops that
+call. The result is still the true value, and is computed if a hook or another layer does read it.
 
 The JAX back end makes no offers, since XLA fuses its own operations.
 """
@@ -64,7 +64,7 @@ def offer(y: Array, **steps: Callable[..., Array | None]) -> Array:
 
 
 def fused(step: str, y: Array, **options: Any) -> Array | None:
-    """The result of `step` on y, if what made y offered it. Otherwise None."""
+    """The result of `step` on y, if the function that made y offered that step. Otherwise None."""
     found = next((each for each in _recent.offers if each.tracer() is y), None)
     if found is None or step not in found.steps or found.context != _context():
         return None
@@ -84,6 +84,6 @@ def _context() -> object:
 def is_staging() -> bool:
     """Whether operations are being recorded for the compiler.
 
-    Under `grad` or `vmap` alone they run at once, and a fused step would repeat their work.
+    Under `grad` or `vmap` alone, operations run at once, and a fused step would repeat their work.
     """
     return isinstance(lax.iota("int32", 1), jax.core.Tracer)

@@ -82,14 +82,14 @@ class Geometry:
     def mirrored(self) -> "Geometry":
         """For stride 1: the windows that go from the output to the input, given a `flipped` kernel.
 
-        That convolution's forward pass is this one's input gradient, and the other way round.
+        The mirror's forward pass is the original's input gradient, and the other way round.
         """
         axes = zip(self.span, self.padding, strict=True)
         edges = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
         return replace(self, size=self.out, padding=edges)
 
     def unpadded(self, x: Array) -> Array:
-        """The transpose of `padded`, whatever size that gave."""
+        """The transpose of `padded`: crop or extend x, whatever its size, to the input's size."""
         axes = zip(self.padding, self.size, x.shape[1:], strict=False)
         return pad(x, [(-low, n + low - total) for (low, _), n, total in axes])
 

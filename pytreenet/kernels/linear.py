@@ -31,7 +31,7 @@ _ROWS_FOR_READING = 8
 # With fewer multiplications than this, a kernel saves too little to be worth compiling.
 _LEAST_WORK = 2**19
 
-# With fewer rows or outputs, XLA is faster at the gradients: it fuses them into what reads them.
+# With fewer rows or outputs, XLA is faster, since it fuses each gradient into its reader's loop.
 _FEWEST_ROWS = 8
 _FEWEST_OUTPUTS = 4
 
@@ -47,7 +47,11 @@ def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 
 def fusing_dense(x: Array, weight: Array, bias: Array | None) -> Array:
-    """`dense`, joined to a ReLU that made x, with an offer to take on the next activation."""
+    """`dense`, with an offer to take on the next activation (see `fusing.py`).
+
+    If x is the ReLU of an earlier dense layer, that layer has offered the step "linear", and the
+    product then skips the zeros of x.
+    """
     y = fused("linear", x, operands=(x, weight, bias))
     if y is not None:
         return y
@@ -149,18 +153,25 @@ def dense_gradients(
     leading = tuple(range(dy.ndim - 1))
     if _rows(x) < _FEWEST_ROWS or len(weight) < _FEWEST_OUTPUTS:
         if of_weight:
-            d_weight, of_weight = jnp.tensordot(dy, x.astype(dy.dtype), (leading, leading)), False
-        if of_x and weight.dtype == dy.dtype:  # XLA would first widen all of a narrow weight
-            dx, of_x = jnp.tensordot(dy, weight, 1), False
-    if of_x or of_weight:
-        operands = weight if of_x else None, x if of_weight else None
+            d_weight = jnp.tensordot(dy, x.astype(dy.dtype), (leading, leading))
+        if of_x and weight.dtype == dy.dtype:  # XLA would first widen all of a narrow weight.
+            dx = jnp.tensordot(dy, weight, 1)
+
+    # One kernel computes the products that are still missing.
+    lacks_dx, lacks_d_weight = of_x and dx is None, of_weight and d_weight is None
+    if lacks_dx or lacks_d_weight:
+        operands = (weight if lacks_dx else None), (x if lacks_d_weight else None)
         found = launch(
             compiled.gradients, target, dy, *operands, of_bias=of_bias, has_zeros=has_zeros
         )
-        dx = found.pop(0) if of_x else dx
-        d_weight = found.pop(0) if of_weight else d_weight
-        d_bias = found.pop(0) if found else None
-    return dx, d_weight, dy.sum(leading) if of_bias and d_bias is None else d_bias
+        if lacks_dx:
+            dx = found.pop(0)
+        if lacks_d_weight:
+            d_weight = found.pop(0)
+            d_bias = found.pop(0) if of_bias else None
+    if of_bias and d_bias is None:
+        d_bias = dy.sum(leading)
+    return dx, d_weight, d_bias
 
 
 def _rows(x: Any) -> int:
@@ -178,7 +189,7 @@ def _dense_in_jax(x: Array, weight: Array, bias: Array | None) -> Array:
     """XLA's product. On a CPU, a few rows under a large weight are `(weight @ x.T).T`."""
     out = _out_sharding(x, weight)
     if out is not None and jax.typeof(weight).sharding.mesh.empty:
-        # Without a mesh on the weight, JAX cannot tell where its gradient belongs.
+        # Without a mesh on the weight, JAX cannot tell how to shard the weight's gradient.
         weight = jax.sharding.reshard(weight, NamedSharding(out.mesh, PartitionSpec()))
     if _is_thin(x, weight):
         y = _thin_product(matmul_precision(), x, weight)
@@ -197,7 +208,10 @@ def _product(x: Array, weight: Array, out: NamedSharding | None = None) -> Array
 
 
 def _is_thin(x: Array, weight: Array) -> bool:
-    """A lone vector does not count: it is usually one example of many, under vmap."""
+    """Whether x has a few rows and the weight is large.
+
+    A lone vector does not count, since it is usually one example of many, under vmap.
+    """
     if x.ndim < 2 or not all(isinstance(n, int) for n in (*x.shape, *weight.shape)):
         return False
     plain = all(v.dtype == jnp.float32 and jax.typeof(v).sharding.mesh.empty for v in (x, weight))
@@ -234,11 +248,15 @@ def _thin_product_jvp(
 
 
 def _out_sharding(x: Array, weight: Array) -> NamedSharding | None:
-    """Under Explicit axes: x's sharding of the batch, and the weight's of the outputs if it can."""
-    ours, theirs = jax.typeof(x).sharding, jax.typeof(weight).sharding
-    mesh = theirs.mesh if ours.mesh.empty else ours.mesh
+    """The result's sharding under Explicit axes, and otherwise None.
+
+    The batch is sharded as in x. The outputs are sharded as in the weight, unless the batch already
+    uses the same mesh axis.
+    """
+    of_x, of_weight = jax.typeof(x).sharding, jax.typeof(weight).sharding
+    mesh = of_weight.mesh if of_x.mesh.empty else of_x.mesh
     if not mesh.explicit_axes:
         return None
-    batch, outputs = tuple(ours.spec)[:-1], theirs.spec[0]
+    batch, outputs = tuple(of_x.spec)[:-1], of_weight.spec[0]
     clash = set(jax.tree.leaves(batch)) & set(jax.tree.leaves(outputs))
     return NamedSharding(mesh, PartitionSpec(*batch, None if clash else outputs))

@@ -20,9 +20,9 @@ from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation, have_shape
 
-_FEWEST_ELEMENTS = 1024  # XLA is as fast on a smaller input
-_SHORTEST_ROW = 8  # and on rows, or on examples of a group norm, that are shorter than a vector
-_LONGEST_ROW = 32_768  # a longer row would leave the cache between a kernel's passes
+_FEWEST_ELEMENTS = 1024  # XLA is as fast on a smaller input.
+_SHORTEST_ROW = 8  # XLA is as fast on a shorter row, or on a smaller example of a group norm.
+_LONGEST_ROW = 32_768  # A longer row would leave the cache between a kernel's passes.
 
 
 @partial(jax.jit, static_argnames=("rank", "eps"))
@@ -54,6 +54,7 @@ class _LayerNorm(Operation):
         return (_affine(self._standardised(x)[0], weight, bias, x.ndim - self.rank),)
 
     def saved(self, *inputs: Any) -> tuple[Array, ...]:
+        """The mean and the scale of each row, as `(*rows, 2)`."""
         _, mean, var = self._standardised(inputs[0])
         pairs = jnp.stack([mean, lax.rsqrt(var + self.eps)], -1)
         return (pairs.squeeze(range(-1 - self.rank, -1)),)
@@ -186,7 +187,10 @@ def _widened(x: Array, *others: Array | None) -> list[Array | None]:
 
 
 def _standardise(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    """The variance is that of the centred values: `E[x^2] - E[x]^2` cancels far from zero."""
+    """x with mean 0 and variance 1 over `axes`, and the mean and the variance that x had.
+
+    The variance comes from the centred values, since `E[x^2] - E[x]^2` cancels far from zero.
+    """
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     var = (centred * centred).mean(axes, keepdims=True)
@@ -194,7 +198,7 @@ def _standardise(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Ar
 
 
 def _affine(y: Array, weight: Array | None, bias: Array | None, axis: int) -> Array:
-    """`y * weight + bias`, with their first axis at y's `axis`."""
+    """`y * weight + bias`, where the first axis of weight and bias lines up with y's `axis`."""
 
     def aligned(v: Array) -> Array:
         return lax.expand_dims(v, (*range(axis), *range(axis + v.ndim, y.ndim)))

@@ -83,7 +83,7 @@ class Operation(abc.ABC):
         cotangents: Arrays,
         wanted: tuple[bool, ...],
     ) -> Arrays:
-        """A cotangent for each input, by `launch`. One that is not `wanted` may be None.
+        """A cotangent for each input, by `launch`. An input that is not `wanted` may get None.
 
         `results` is what `forward` gave. An output whose cotangent is zero has None.
         """
@@ -96,7 +96,10 @@ class Operation(abc.ABC):
 
 
 def have_shape(shape: tuple[int, ...], arrays: Arrays) -> bool:
-    """For `suits`. JAX would broadcast a smaller array, but a kernel would read past its end."""
+    """Whether all arrays that are given have this shape, for use in `suits`.
+
+    JAX would broadcast a smaller array, but a kernel would read past its end.
+    """
     return all(x.shape == shape for x in arrays if x is not None)
 
 
@@ -171,7 +174,7 @@ class _Tangent(Step):
 
     def with_examples(self, *mapped: Any) -> Any:
         inputs, results, tangents = mapped
-        if not any(inputs):  # as in a Jacobian, whose columns share one value
+        if not any(inputs):  # The columns of a Jacobian, for example, share one value.
             return None
         operation = self.call.operation
         return (
@@ -182,7 +185,8 @@ class _Tangent(Step):
 
     def transposed(self, arguments: Any, cotangents: Arrays) -> list[Array]:
         inputs, results, tangents = arguments
-        if any(isinstance(x, Unknown) for x in (*inputs, *results)):  # as it may be in a product
+        # A product is linear in an input too, and `jax.linear_transpose` may ask for that input.
+        if any(isinstance(x, Unknown) for x in (*inputs, *results)):
             return super().transposed(arguments, cotangents)
         wanted = tuple(isinstance(t, Unknown) for t in tangents)
         types = [t.type for t in tangents if isinstance(t, Unknown)]
@@ -225,7 +229,7 @@ class _Backward(Step):
 
 
 def _examples_among(operation: Operation, inputs: Arrays) -> list[bool | None]:
-    """For each input that is not None, whether it is one that may have axes of examples."""
+    """For each input that is not None, whether that input may have axes of examples."""
     return [None if x is None else i < operation.example_inputs for i, x in enumerate(inputs)]
 
 

@@ -3,6 +3,13 @@
 Write a padded input position as `stride * cell + phase`, and a tap's offset as
 `stride * shift + phase`. The position then receives `y[cell - shift]` through the one tap with that
 shift and phase. So all phases of a cell read the same few shifted copies of y.
+
+For example, with 3 taps at stride 2, `shifts` is `{(0,): [0, 1], (1,): [2, none]}`, and
+
+    dx[2 * cell]     = y[cell] * w[0] + y[cell - 1] * w[2]
+    dx[2 * cell + 1] = y[cell] * w[1]
+
+Convolutions and pools in JAX both compute their input gradients in this way.
 """
 
 import itertools
@@ -19,7 +26,8 @@ def shifts(g: Geometry) -> dict[Ints, npt.NDArray[np.int32]]:
     """For each shift that has a tap, the tap's number at each phase, or `g.taps` for none."""
     found: dict[Ints, npt.NDArray[np.int32]] = {}
     for tap, offset in enumerate(g.offsets()):
-        shift, phase = zip(*map(divmod, offset, g.stride), strict=True)
+        shift = tuple(n // s for n, s in zip(offset, g.stride, strict=True))
+        phase = tuple(n % s for n, s in zip(offset, g.stride, strict=True))
         found.setdefault(shift, np.full(g.stride, g.taps, np.int32))[phase] = tap
     return found
 
@@ -33,12 +41,12 @@ def cells(g: Geometry) -> Ints:
 def reads(y: Array, g: Geometry) -> Iterator[Array]:
     """`y[cell - shift]` for each of `shifts(g)`, shaped `(N, cells, 1, cells, 1, ..., *rest)`."""
     count = cells(g)
-    most = [(span - 1) // s for span, s in zip(g.span, g.stride, strict=True)]
-    first = [low // s for (low, _), s in zip(g.padding, g.stride, strict=True)]
-    axes = zip(most, first, count, g.out, strict=True)
-    y = pad(y, [(m - f, f + n - out) for m, f, n, out in axes])
+    last_shift = [(span - 1) // s for span, s in zip(g.span, g.stride, strict=True)]
+    first_cell = [low // s for (low, _), s in zip(g.padding, g.stride, strict=True)]
+    axes = zip(last_shift, first_cell, count, g.out, strict=True)
+    y = pad(y, [(last - first, first + n - out) for last, first, n, out in axes])
     for shift in shifts(g):
-        part = window(y, [m - s for m, s in zip(most, shift, strict=True)], count)
+        part = window(y, [last - s for last, s in zip(last_shift, shift, strict=True)], count)
         yield part.reshape(y.shape[0], *interleave(count, (1,) * g.rank), *y.shape[g.rank + 1 :])
 
 

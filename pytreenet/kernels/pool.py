@@ -24,11 +24,11 @@ from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation, usable_target
 from pytreenet.kernels.sharding import batch_parallel
 
-_FEWEST_ELEMENTS = 8192  # for which a kernel repays its compilation
-_FEWEST_CHANNELS = 2  # the kernels' vectors lie along the channels
-_MOST_OVERLAP = 27  # windows over one pixel, beyond which a pass for each axis is faster
-_MOST_TAPS = 2**24  # a kernel counts them in float32
-_LONGEST_SUM = 1024  # a kernel adds one tap after another, and can lose 1e-8 of the sum with each
+_FEWEST_ELEMENTS = 8192  # On a smaller input, a kernel does not repay its compilation.
+_FEWEST_CHANNELS = 2  # The kernels' vectors lie along the channels.
+_MOST_OVERLAP = 27  # With more windows over one pixel, a pass for each axis is faster.
+_MOST_TAPS = 2**24  # A kernel counts the taps in float32.
+_LONGEST_SUM = 1024  # A kernel adds tap after tap, and each addition can lose 1e-8 of the sum.
 
 
 def max_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs, dilation: Ints) -> Array:
@@ -62,7 +62,8 @@ def _pool(kind: Callable[[Geometry], Operation], x: Array, g: Geometry) -> Array
 
     def run(x: Array) -> Array:
         x = channels_last(x)
-        for part in pool_slices.axis_by_axis(g) if is_crowded else [g]:
+        parts = pool_slices.axis_by_axis(g) if is_crowded else [g]
+        for part in parts:
             (x,) = kind(part)(x)
         return channels_first(x)
 
@@ -75,8 +76,11 @@ def is_worth_compiling(target: Target, x: Array) -> bool:
 
 
 def suits_one_pass(g: Geometry, channels: int) -> bool:
-    """Whether the kernels pool these windows well. Each must hold a pixel, and none may crop."""
-    if min(g.kernel, default=0) < 1:  # JAX's version says what is wrong
+    """Whether the kernels pool these windows well.
+
+    Each window must hold a pixel, and the padding at the start of an axis must not be negative.
+    """
+    if min(g.kernel, default=0) < 1:  # The JAX version raises the error for an empty window.
         return False
     if channels < _FEWEST_CHANNELS or 0 in g.out or g.taps > _MOST_TAPS or _is_crowded(g):
         return False
@@ -100,11 +104,16 @@ def _places(g: Geometry) -> Iterator[tuple[Any, Any]]:
 
 @partial(jax.jit, static_argnums=1)
 def winners(x: Array, g: Geometry, arrays: Sequence[Array] = ()) -> tuple[Array, list[Array]]:
-    """For a channels-last x: the tap that wins each window, and what each of `arrays` has there."""
+    """For a channels-last x: the tap that wins each window, and what each of `arrays` has there.
+
+    Each pass picks the winners along one axis, from the last axis to the first, and carries x, the
+    tap's number so far, and `arrays` along. Under a 2x2 window, `[[1, 5], [7, 2]]` first becomes
+    `[5, 7]` with taps `[1, 0]`. Then 7 wins in row 1, so its tap is `1 * 2 + 0`.
+    """
     taps = jnp.zeros(x.shape, np.int32)
     carried = [x, taps, *arrays]
     for axis, (places, inside) in reversed([*enumerate(_places(g), 1)]):
-        # A tap in the padding stands for the window's first real one, which changes no maximum.
+        # A tap in the padding stands for the window's first real tap, which changes no maximum.
         real = np.where(inside, np.arange(places.shape[1]), inside.argmax(1, keepdims=True))
         windows = [jnp.take(v, np.take_along_axis(places, real, 1), axis) for v in carried]
         numbers = real * math.prod(g.kernel[axis:])
@@ -117,7 +126,7 @@ def winners(x: Array, g: Geometry, arrays: Sequence[Array] = ()) -> tuple[Array,
 @partial(jax.jit, static_argnums=1)
 def plain_max(x: Array, g: Geometry) -> Array:
     """`max_pool` in JAX, for a channels-last x."""
-    if max(g.dilation) > 1:  # `reduce_window` has no gradient for these
+    if max(g.dilation) > 1:  # `reduce_window` has no gradient for dilated windows.
         return pool_slices.maxima(x, g)
     native = partial(pool_slices.reduce_window, lax.max, pool_slices.lowest(x), g=g)
     return lax.platform_dependent(x, cpu=partial(pool_slices.maxima, g=g), default=native)  # type: ignore[no-any-return]

@@ -1,8 +1,8 @@
 """Pools of channels-last arrays in JAX's own operations, as a CPU runs them fastest.
 
 A small window is a few shifted slices, combined in one fused loop. Its gradient is one loop too
-(see `phases.py`), where XLA's scatters an element at a time. A large window is pooled one
-axis after another.
+(see `phases.py`), whereas XLA's gradient scatters an element at a time. A large window is pooled
+one axis after another.
 """
 
 import math
@@ -22,10 +22,10 @@ from pytreenet.kernels.xla_loops import materialize, total
 
 Pool = Callable[[Array, Geometry], Array]
 
-_MOST_TAPS = 27  # to unroll in one loop
+_MOST_TAPS = 27  # One loop unrolls at most this many taps.
 
-# LLVM unrolls a loop over few channels, then vectorises the one around it, badly. Up to this many,
-# a flat loop and a further pass to rearrange its result are faster.
+# LLVM unrolls a loop over few channels, and then vectorises the loop around it, badly. Up to this
+# many channels, a flat loop and a further pass to rearrange its result are faster.
 _FEW_CHANNELS = 24
 
 
@@ -48,14 +48,17 @@ def axis_by_axis(g: Geometry) -> Iterator[Geometry]:
     """g as one pool for each axis. The last axis is first, so ties go in row-major order."""
     size = g.size
     for axis in reversed(range(g.rank)):
-        line = _along(axis, replace(g, size=size))
-        yield line
-        size = line.out
+        along_axis = _along(axis, replace(g, size=size))
+        yield along_axis
+        size = along_axis.out
 
 
 def _pool(small: Pool, long: Pool, x: Array, g: Geometry) -> Array:
-    for part in [g] if g.taps <= _MOST_TAPS else axis_by_axis(g):
-        x = (small if part.taps <= _MOST_TAPS else long)(x, part)
+    """Pool by `small` where the taps can be unrolled, and by `long` along any other axis."""
+    if g.taps <= _MOST_TAPS:
+        return small(x, g)
+    for part in axis_by_axis(g):
+        x = small(x, part) if part.taps <= _MOST_TAPS else long(x, part)
     return x
 
 
@@ -71,17 +74,19 @@ def _along(axis: int, g: Geometry) -> Geometry:
 
 
 def lowest(x: Array) -> float:
+    """The lowest value of x's dtype, with which a max pool pads."""
     return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
 
 
-def _collect(t: Array, y: Array, g: Geometry, winner: Array | None = None) -> Array:
+def _tangent(t: Array, y: Array, g: Geometry, winner: Array | None = None) -> Array:
     """The tangent of y: for each window, t at its `winner`, or else summed over all its taps.
 
-    Training needs the transpose of this map to be fast, so that is the one written out.
+    Training needs the transpose of this map to be fast. So the transpose is written out, as
+    `spread`, and JAX derives this map from it.
     """
     tables = list(phases.shifts(g).values())
-    few = isinstance(y.shape[-1], int) and y.shape[-1] <= _FEW_CHANNELS
-    flat = few and len(tables) == 1 and jax.default_backend() == "cpu"
+    has_few_channels = isinstance(y.shape[-1], int) and y.shape[-1] <= _FEW_CHANNELS
+    flat = has_few_channels and len(tables) == 1 and jax.default_backend() == "cpu"
 
     def reads(v: Array) -> list[Array]:
         parts = phases.reads(materialize(v), g)
@@ -89,7 +94,11 @@ def _collect(t: Array, y: Array, g: Geometry, winner: Array | None = None) -> Ar
 
     shape = (1, -1, 1) if flat else (1, *phases.interleave((1,) * g.rank, g.stride), 1)
     taps = [jnp.asarray(table.reshape(shape)) for table in tables]
-    takes = [v < g.taps for v in taps] if winner is None else [*map(jnp.equal, reads(winner), taps)]
+    # For each shift, a mask says which inputs take the gradient of the window at that shift.
+    if winner is None:
+        takes = [tap < g.taps for tap in taps]
+    else:
+        takes = [jnp.equal(won, tap) for won, tap in zip(reads(winner), taps, strict=True)]
 
     def spread(cotangent: Array) -> Array:
         parts = zip(takes, reads(cotangent), strict=True)
@@ -128,7 +137,7 @@ def _max_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tupl
     for tap in reversed(range(g.taps)):
         wins = ((parts[tap] >= best) & inside[tap]) | jnp.isnan(parts[tap])
         winner, best = jnp.where(wins, tap, winner), jnp.maximum(best, parts[tap])
-    return y, _collect(t, y, g, winner)
+    return y, _tangent(t, y, g, winner)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -139,7 +148,7 @@ def _sum(x: Array, g: Geometry) -> Array:
 @_sum.defjvp
 def _sum_jvp(g: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     y = _sum(primals[0], g)
-    return y, _collect(tangents[0], y, g)
+    return y, _tangent(tangents[0], y, g)
 
 
 def _long_max(x: Array, g: Geometry) -> Array:

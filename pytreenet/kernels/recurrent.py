@@ -42,7 +42,7 @@ def recur(
     """
     if inputs.weight_hr is not None:
         return _recur_in_jax(mode, reverse, weight_hh, inputs, running)
-    h, c = (*inputs.state, None)[:2]
+    h, c = _h_and_c(inputs.state)
     outputs, *last = _Recurrence(mode, reverse)(
         inputs.drive, inputs.bypass, running, h, c, weight_hh
     )
@@ -102,7 +102,7 @@ class _Recurrence(Operation):
         found = launch(compiled.backward, target, *arrays, mode=self.mode, reverse=self.reverse)
         d_bypass = None if bypass is None else found.pop()
         d_gates, *d_state = found
-        dh, dc = (*d_state, None)[:2]
+        dh, dc = _h_and_c(d_state)
         only_weight = False, wanted[-1], False
         _, d_weight, _ = dense_gradients(target, d_gates, before[0], weight, only_weight)
         return d_gates, d_bypass, None, dh, dc, d_weight
@@ -110,6 +110,11 @@ class _Recurrence(Operation):
 
 def _state(h: jax.Array, c: jax.Array | None) -> State:
     return (h,) if c is None else (h, c)
+
+
+def _h_and_c(state: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+    """The inverse of `_state`."""
+    return state[0], (state[1] if len(state) > 1 else None)
 
 
 def _for_each_batch(function: Callable[..., State], *arrays: Any) -> State:
@@ -124,7 +129,9 @@ def _recur_in_jax(
     mode: str, reverse: bool, weight_hh: jax.Array, inputs: Inputs, running: jax.Array | None
 ) -> tuple[jax.Array, State]:
     outputs, last = _loop(mode, reverse, matmul_precision(), weight_hh.T, inputs, running)
-    return outputs if running is None else jnp.where(running, outputs, 0), last
+    if running is not None:
+        outputs = jnp.where(running, outputs, 0)
+    return outputs, last
 
 
 def _product(h: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -137,7 +144,7 @@ def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive in (lax.logistic_p, lax.tanh_p)
 
 
-# Keep the activations for the backward pass, and not their slopes too: half as much for each step.
+# The backward pass keeps the activations but not their slopes, which halves the memory of a step.
 @functools.partial(jax.checkpoint, prevent_cse=False, policy=_is_costly)
 def _lstm(gates: jax.Array, c: jax.Array) -> State:
     write, forget, candidate, read = jnp.split(gates, 4, -1)
@@ -153,10 +160,9 @@ def cell(mode: str, matrix: jax.Array, inputs: Inputs) -> State:
     if mode == "LSTM":
         h, c = _lstm(gates, state[1])
         new = h if weight_hr is None else _product(h, weight_hr.T), c
-    elif bypass is not None:
-        (h_reset, h_keep, h_new), (x_reset, x_keep, x_new) = (
-            jnp.split(part, 3, -1) for part in (gates, bypass)
-        )
+    elif bypass is not None:  # Only a GRU has a bypass.
+        h_reset, h_keep, h_new = jnp.split(gates, 3, -1)
+        x_reset, x_keep, x_new = jnp.split(bypass, 3, -1)
         candidate = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
         new = (candidate + jax.nn.sigmoid(x_keep + h_keep) * (state[0] - candidate),)
     else:
@@ -167,11 +173,12 @@ def cell(mode: str, matrix: jax.Array, inputs: Inputs) -> State:
 def _step(
     mode: str, matrix: jax.Array, weight_hr: jax.Array | None, state: State, now: Any
 ) -> State:
-    drive, bypass, live = now
+    """The next state. `now` is one time step of the drive, the bypass and `running`."""
+    drive, bypass, running = now
     new = cell(mode, matrix, Inputs(drive, bypass, weight_hr, state))
-    if live is None:
+    if running is None:
         return new
-    return tuple(jnp.where(live, *pair) for pair in zip(new, state, strict=True))
+    return tuple(jnp.where(running, *pair) for pair in zip(new, state, strict=True))
 
 
 def _scan(

@@ -13,7 +13,7 @@ def batch_parallel(
 ) -> Array:
     """`kernel(x, *others)`, whose result has x's rank and its sharding along `kept` leading axes.
 
-    Auto axes need nothing. Explicit ones are handed to the compiler for the length of the call.
+    Auto axes need no help. Explicit axes become Auto axes for the length of the call.
     """
     types = [jax.typeof(v) for v in (x, *others) if v is not None]
     args = varying_alike(x, *others)

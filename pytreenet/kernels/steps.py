@@ -1,8 +1,8 @@
-"""A JAX primitive for a function that has two implementations: a compiled one, and one in JAX.
+"""A JAX primitive for a function that has two versions: compiled, and in JAX.
 
-The primitive's parameter is a `Step`, which holds both. Which one runs is decided at lowering,
-where the platform and the devices are known. Differentiating a step uses its JAX version, and so
-does lowering it for anything but a single CPU device. `operation.py` makes its steps from this.
+The primitive's parameter is a `Step`, which holds both. The version is chosen at lowering, where
+the platform and the devices are known. Differentiating a step uses its JAX version, and so does
+lowering it for anything but a single CPU device. `operation.py` and `updates.py` define the steps.
 """
 
 import abc
@@ -22,7 +22,7 @@ from pytreenet.kernels.backends import current_target, may_compile
 from pytreenet.kernels.llvm.launch import result_type
 from pytreenet.kernels.llvm.target import Target
 
-Arrays = Sequence[Any]  # each an array or None
+Arrays = Sequence[Any]  # Each item is an array or None.
 
 
 def usable_target(*arrays: Any) -> Target | None:
@@ -56,6 +56,9 @@ class Step(abc.ABC):
 
         `mapped` has the structure of the arguments, and is true for those that have the axis. The
         answer has that structure too. None means that the step must run once for each member.
+
+        A dense layer of `(x, weight, bias)` answers `[True, False, False]`. A `vmap` over x then
+        adds rows to one product, while a `vmap` over the weight makes a product for each member.
         """
         return None
 
@@ -110,7 +113,7 @@ class _Mapped(Step):
         return self.step.pays(members * _member_count(pairs), *tree.unflatten(of_one_member))
 
     def transposed(self, arguments: Any, cotangents: Arrays) -> list[Array]:
-        """Transpose each member. An unknown that they share gets the sum of their results."""
+        """Transpose each member. A shared unknown gets the sum of the members' results."""
         leaves, tree = _flatten(arguments)
         pairs = list(zip(leaves, self.axes, strict=True))
         unknown_axes = [axis for x, axis in pairs if isinstance(x, Unknown)]
@@ -132,7 +135,7 @@ def _flatten(arguments: Any) -> tuple[list[Any], Any]:
 
 
 def _of_one_member(x: Any, axis: int | None) -> Any:
-    """An `Unknown` without the axis of the members. `vmap` itself does that for an array."""
+    """An `Unknown` without the axis of the members. `vmap` itself removes an array's axis."""
     if axis is None or not isinstance(x, Unknown):
         return x
     return Unknown(result_type(x.type, x.type.shape[1:], x.type.dtype))
@@ -146,7 +149,10 @@ def _member_count(arrays_and_axes: Sequence[tuple[Any, int | None]]) -> int:
 def function_of_some(
     function: Callable[..., Any], inputs: Arrays, chosen: Sequence[bool]
 ) -> tuple[Callable[..., Any], list[Any]]:
-    """`function` as a function of the chosen inputs alone, and those inputs."""
+    """`function` as a function of the chosen inputs alone, and those inputs.
+
+    `function_of_some(f, [a, b, c], [True, False, True])` is `(lambda x, z: f(x, b, z), [a, c])`.
+    """
 
     def of_chosen(*values: Any) -> Any:
         given = iter(values)
@@ -196,13 +202,13 @@ def _transpose(cotangents: Arrays, *leaves: Any, step: Step, tree: Any, results:
 
 
 def _batch(leaves: Arrays, axes: Arrays, *, step: Step, tree: Any, results: Any) -> Any:
-    """The new axis becomes one of examples if the step allows that, and otherwise of members."""
+    """The new axis counts examples if the step allows that, and otherwise counts members."""
     pairs = list(zip(leaves, axes, strict=True))
     count = _member_count(pairs)
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
     types = [jax.ShapeDtypeStruct((count, *each.shape), each.dtype) for each in results]
     mapped = _Mapped(step, tuple(None if axis is None else 0 for axis in axes))
-    if usable_target(*moved) is None:  # such as a symbolic or sharded number of members
+    if usable_target(*moved) is None:  # The new axis may be empty, symbolic or sharded.
         found = mapped.plain(*tree.unflatten(moved))
     elif (examples := _as_examples(step, tree, moved, mapped.axes, count)) is not None:
         found = step(*tree.unflatten(examples), results=types)

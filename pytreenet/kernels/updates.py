@@ -23,8 +23,8 @@ from pytreenet.kernels.steps import Step, usable_target
 Parameters = TypeVar("Parameters")
 State = TypeVar("State")
 
-_FEWEST_ELEMENTS = 32_768  # a smaller weight would not repay the time to compile
-_SHORTEST_AXIS = 8  # that XLA vectorises well
+_FEWEST_ELEMENTS = 32_768  # A smaller weight would not repay the time to compile.
+_SHORTEST_AXIS = 8  # XLA vectorises a last axis of this length well.
 _SLOW_OPERATIONS = {"div", "sqrt", "rsqrt"}
 
 
@@ -41,12 +41,13 @@ def updated(
 
     traced, shapes = jax.make_jaxpr(update, return_shape=True)(parameters, state)
     graph = _Graph(traced.jaxpr)
-    parts = [part for number in weights if (part := graph.part_behind(number)) is not None]
+    candidates = [graph.part_behind(number) for number in weights]
+    parts = [part for part in candidates if part is not None]
     # JAX drops the operations that the kernels replace, since nothing reads their results.
     wanted = [*traced.jaxpr.outvars, *(value for part in parts for value in part.inputs)]
     unnamed = traced.jaxpr.debug_info._replace(result_paths=None)
-    longer = ClosedJaxpr(traced.jaxpr.replace(outvars=wanted, debug_info=unnamed), traced.consts)
-    values = iter(jaxpr_as_fun(longer)(*jax.tree.leaves((parameters, state))))
+    extended = ClosedJaxpr(traced.jaxpr.replace(outvars=wanted, debug_info=unnamed), traced.consts)
+    values = iter(jaxpr_as_fun(extended)(*jax.tree.leaves((parameters, state))))
 
     results = [next(values) for _ in traced.jaxpr.outvars]
     for part in parts:
@@ -54,11 +55,12 @@ def updated(
         found = _Update(part.formula, target)(*inputs, results=[results[i] for i in part.outputs])
         for number, value in zip(part.outputs, found, strict=True):
             results[number] = value
-    next_ones: tuple[Parameters, State] = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    return next_ones
+    after: tuple[Parameters, State] = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return after
 
 
 def _has_short_rows(x: Any) -> bool:
+    """Whether x is a large weight whose last axis is too short for XLA to vectorise."""
     kind = jax.typeof(x)
     if kind.dtype != "float32" or not kind.sharding.mesh.empty or usable_target(x) is None:
         return False
@@ -68,7 +70,7 @@ def _has_short_rows(x: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Part:
-    """A formula that gives the jaxpr's outputs with these numbers, from these values in it."""
+    """A formula that takes the jaxpr's values `inputs`, and gives its outputs number `outputs`."""
 
     formula: Formula
     inputs: list[Var | Literal]
@@ -85,7 +87,12 @@ class _Graph:
         self._outputs = {value: i for i, value in outputs if isinstance(value, Var)}
 
     def part_behind(self, output: int) -> _Part | None:
-        """The elementwise operations that lead to an output, if any of them is slow in XLA."""
+        """The elementwise operations that lead to an output, if any of them is slow in XLA.
+
+        A formula numbers its inputs, and then its terms. For `w - g / sqrt(v)`, the inputs are v,
+        g and w, and the terms are `3 = sqrt(0)`, `4 = div(1, 3)` and `5 = sub(2, 4)`. The result
+        is `(5, 2)`: value 5, which may take over the memory of input 2.
+        """
         eqns = self._eqns_behind(self._jaxpr.outvars[output])
         if not any(_operation(eqn) in _SLOW_OPERATIONS for eqn in eqns):
             return None
@@ -100,7 +107,7 @@ class _Graph:
         outputs = [self._outputs[value] for value in computed.values() if value in self._outputs]
         results = []
         for number in outputs:
-            # A next value may take over the memory of the one that it replaces.
+            # A new value may take over the memory of the old value that it replaces.
             new = self._jaxpr.outvars[number]
             old = self._jaxpr.invars[number] if number < len(self._jaxpr.invars) else None
             is_replaced = old is not None and id(old) in inputs and old.aval.shape == new.aval.shape
@@ -108,7 +115,7 @@ class _Graph:
         return _Part(Formula(tuple(terms), tuple(results)), [*inputs.values()], outputs)
 
     def _eqns_behind(self, result: Var | Literal) -> list[JaxprEqn]:
-        """Those that a kernel can compute, in the jaxpr's order."""
+        """The equations that lead to `result` and that a kernel can compute, in their order."""
         found: set[int] = set()
         waiting = [result]
         while waiting:

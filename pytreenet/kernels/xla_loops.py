@@ -1,7 +1,8 @@
-"""Steer XLA's CPU loop fusion.
+"""Steer how XLA fuses JAX's operations into loops on a CPU.
 
 XLA fuses any cheap producer into each of its consumers, however often they read it. Two passes of
-six terms become one of 36, and a loop that gains a reshape or a padding may no longer vectorise.
+six terms then become one pass of 36, and a loop that gains a reshape or a padding may no longer be
+vectorised.
 """
 
 import functools
@@ -24,7 +25,7 @@ def materialize(x: Array) -> Array:
 
 
 def delay(x: Array, until: Array) -> Array:
-    """Like `materialize`, and whatever reads the result waits for `until`. Not differentiable.
+    """Like `materialize`, but with no gradient, and whatever reads the result waits for `until`.
 
     XLA runs each operation as early as it can, so it would hold a gradient's large temporaries from
     the forward pass on.
@@ -43,8 +44,8 @@ def _barrier(x: Array, until: Array | None = None) -> Array:
         return kept
     if x.size == 0 or jax.typeof(x).sharding.mesh.explicit_axes:
         return x
-    # Older compilers drop barriers before they fuse, but never fuse a scatter. This one works in
-    # place and writes nothing, since both of its indices are out of range.
+    # Older compilers drop barriers before they fuse, but never fuse a scatter. This scatter works
+    # in place and writes nothing, since both of its indices are out of range.
     values = jnp.full(2, 0 if until is None else until[(0,) * until.ndim], x.dtype)
     nowhere, axes = np.full((2, x.ndim), -1, np.int32), tuple(range(x.ndim))
     return lax.scatter(x, nowhere, values, lax.ScatterDimensionNumbers((), axes, axes), mode="drop")

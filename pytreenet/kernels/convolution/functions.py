@@ -52,7 +52,7 @@ def conv(
     """
     g = Geometry(x.shape[2:], weight.shape[2:], stride, padding, dilation, groups)
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
-        raise ValueError(_misfit(x, weight, g))
+        raise ValueError(_shape_error(x, weight, g))
     return _apply("forward", g, x, weight, bias)
 
 
@@ -81,7 +81,7 @@ def conv_transpose(
     size = tuple((n - 1) * s + d * (k - 1) + 1 - low - high for n, k, s, d, (low, high) in axes)
     g = Geometry(size, weight.shape[2:], stride, edges, dilation, groups)
     if x.shape[1] != weight.shape[0] or weight.shape[0] % groups:
-        raise ValueError(_misfit(x, weight, g))
+        raise ValueError(_shape_error(x, weight, g))
     return _apply("input_grad", g, x, weight, bias)
 
 
@@ -111,7 +111,7 @@ def conv_algorithms(
     return ConvAlgorithms(*(choose(role, problem, settings.override).name for role in roles))
 
 
-def _misfit(x: Array, weight: Array, g: Geometry) -> str:
+def _shape_error(x: Array, weight: Array, g: Geometry) -> str:
     return (
         f"A weight of shape {weight.shape} with groups={g.groups} and dilation {g.dilation} does "
         f"not fit an input of shape {x.shape}."
@@ -131,7 +131,7 @@ def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) 
 
 
 def _add_bias(y: Array, bias: Array) -> Array:
-    # By whole rows of the image. The gradient of a plain broadcast is a sum that XLA moves in front
-    # of the transpose to channels last, where it costs a real transposed copy.
+    # The bias is added to whole rows of the image. The gradient of a plain broadcast is a sum that
+    # XLA moves in front of the transpose to channels last, where the sum costs a transposed copy.
     rows = y.reshape(y.shape[0] * math.prod(y.shape[1:-2]), y.shape[-2] * y.shape[-1])
     return (rows + jnp.tile(bias, y.shape[-2])[None]).reshape(y.shape)

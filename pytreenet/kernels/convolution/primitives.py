@@ -7,6 +7,7 @@ at lowering, when the platform and the shapes that vmap leaves are known.
 
 Arrays are laid out as in `algorithms`, behind one leading axis for each vmap over *members*:
 separate convolutions, such as an ensemble's. `members` says which operands have each such axis.
+For an ensemble whose members share their input, the forward pass has `((False, True),)`.
 """
 
 from dataclasses import replace
@@ -47,7 +48,7 @@ def _abstract(
     shapes, leading = [a.shape, b.shape], []
     for has_axis in members:
         leading.append(shapes[has_axis.index(True)][0])
-        shapes = [shape[int(has) :] for shape, has in zip(shapes, has_axis, strict=True)]
+        shapes = [shape[1:] if has else shape for shape, has in zip(shapes, has_axis, strict=True)]
     shape = (*leading, *result_shape(role, shapes[0], shapes[1], geometry))
     return result_type(a, shape, a.dtype)
 
@@ -55,12 +56,20 @@ def _abstract(
 def _transpose(
     role: str, wanted: int, cotangent: Array, other: Array, *, members: Members, **params: Any
 ) -> Array:
-    """The cotangent of operand number `wanted`, given the result's and the other operand."""
+    """The cotangent of operand number `wanted`, from the result's cotangent and the other operand.
+
+    For example, `forward` takes (x, w) and gives y. Its operand 1 is w, and the map that gives a w
+    is `weight_grad`. That map takes (x, y), so the cotangent of y is its second operand.
+    """
     transposed = _ROLE[OPERANDS[role][wanted]]
-    order = 1 if OPERANDS[transposed][0] == _RESULT[role] else -1
-    a, b = (cotangent, other)[::order]
-    levels = tuple((True, has[1 - wanted])[::order] for has in members)
-    result = bind(transposed, a, b, members=levels, **params)
+    other_has_axis = [has[1 - wanted] for has in members]  # The cotangent has every member axis.
+    if OPERANDS[transposed][0] == _RESULT[role]:
+        levels = tuple((True, has) for has in other_has_axis)
+        result = bind(transposed, cotangent, other, members=levels, **params)
+    else:
+        levels = tuple((has, True) for has in other_has_axis)
+        result = bind(transposed, other, cotangent, members=levels, **params)
+    # An operand that the members share gets the sum of their cotangents.
     shared = tuple(axis for axis, has in enumerate(members) if not has[wanted])
     return result.sum(shared) if shared else result
 
@@ -75,7 +84,7 @@ def _batch(
 ) -> tuple[Array, int]:
     a, b = args
     if role != "weight_grad" and dims[0] is not None and dims[1] is None:
-        # More examples for the same weights: fold them into the batch axis.
+        # The vmap adds examples for the same weights, so its axis joins the batch axis.
         axis = sum(has[0] for has in members)
         a = jnp.moveaxis(a, dims[0], axis)
         counts = a.shape[axis : axis + 2]

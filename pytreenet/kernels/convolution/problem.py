@@ -9,7 +9,7 @@ import numpy as np
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.target import Target
 
-# The most terms that an algorithm in JAX may unroll; compile time grows with them.
+# An algorithm in JAX may unroll this many terms at most, since compile time grows with each term.
 MOST_TERMS = 200
 
 
@@ -40,6 +40,7 @@ class Problem:
 
     @property
     def needs_direct_arithmetic(self) -> bool:
+        """Whether the user has asked for more accuracy than Winograd's algorithm gives."""
         return self.dtype.itemsize > 4 or self.precision in ("highest", "float32", "F32_F32_F32")
 
     @property

@@ -19,7 +19,7 @@ Name = Literal["xla", "patches", "taps", "winograd", "folded"]
 
 @dataclass(frozen=True)
 class Algorithm:
-    """One method on one back end. The maps of a `compiled` one also take the target."""
+    """One method on one back end. If it is `compiled`, its maps also take the target."""
 
     name: Name
     module: ModuleType
@@ -41,7 +41,7 @@ ALGORITHMS = (
     Algorithm("patches", patches),
 )
 
-# It computes whatever no other algorithm wins, on any platform.
+# XLA's own convolution runs wherever no other algorithm wins, on any platform.
 XLA = Algorithm("xla", xla)
 
 

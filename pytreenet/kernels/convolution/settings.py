@@ -11,7 +11,7 @@ from pytreenet.kernels.backends import current_target, matmul_precision
 from pytreenet.kernels.convolution.registry import Name
 from pytreenet.kernels.llvm.target import Target
 
-# Part of the key of every jit cache, so a function traced under one value is not reused by another.
+# This value is part of the key of every jit cache, so a function is traced again when it changes.
 _override = jax.make_user_context(None)
 
 

@@ -1,9 +1,10 @@
 """One matrix product over the input's patches (im2col): `y = patches(x) @ w`.
 
 A 1x1 convolution is the product alone. Otherwise the patches cost `taps` copies of the input, which
-pays when the input has few channels for its output. If it has more, and the stride is 1, the
-mirrored convolution copies the output instead. With fewer windows than output channels, the forward
-product is taken the other way round, which spares transposing the weight. Direct arithmetic.
+pays when the input has few channels for its output. If the input has more channels than the output,
+and the stride is 1, the mirrored convolution copies the output instead. With fewer windows than
+output channels, the forward product is taken the other way round, which spares transposing the
+weight. The error is that of direct arithmetic.
 """
 
 import math
@@ -19,54 +20,58 @@ from pytreenet.kernels.convolution.problem import MOST_TERMS, Problem
 from pytreenet.kernels.geometry import Geometry, flipped, taps_last, window
 from pytreenet.kernels.xla_loops import delay, materialize, total
 
-# The most values in the patches of one example, which are never split.
+# The patches of one example are never split, so they may hold only this many values.
 _MOST_PATCHES = 30_000_000
 
 
 def mirrors(g: Geometry, inputs: int, outputs: int) -> bool:
-    """Whether the output's side is the one to copy."""
+    """Whether to take patches of the output, which has fewer channels, and not of the input."""
     return g.taps > 1 and max(g.stride) == 1 and inputs > outputs
 
 
 def few_windows(g: Geometry, batch: int, outputs: int) -> bool:
-    """Whether the weight is larger than the patches, so that they are the ones to rearrange."""
+    """Whether the weight is larger than the patches, which are then cheaper to transpose."""
     return batch * math.prod(g.out) <= outputs
 
 
 def applies(role: str, p: Problem) -> bool:
-    adds_up = role == ("forward" if mirrors(p.geometry, p.inputs, p.outputs) else "input_grad")
-    return not adds_up or len(phases.shifts(p.geometry)) <= MOST_TERMS
+    """One map adds patches up in an unrolled sum, and that sum must not be too long."""
+    adding_role = "forward" if mirrors(p.geometry, p.inputs, p.outputs) else "input_grad"
+    return role != adding_role or len(phases.shifts(p.geometry)) <= MOST_TERMS
 
 
 def wins(role: str, p: Problem) -> bool:
-    """Where the product does enough with each value to pay for copying it once for every tap."""
+    """Whether the product uses each value often enough to pay for a copy of it for every tap."""
     g = p.geometry
-    if g.taps == 1:  # along one axis, XLA's own is as fast
+    if g.taps == 1:  # Along one axis and without groups, XLA's convolution is as fast.
         return g.rank > 1 or g.groups > 1
     if scratch(p) > _MOST_PATCHES:
         return False
-    if g.rank == 3:  # XLA's own is several times slower here than in two dimensions
+    if g.rank == 3:  # XLA's convolution is several times slower here than in two dimensions.
         return True
     large = g.groups == 1 and g.taps * p.inputs * p.outputs >= 200_000
     if role == "forward" and large and few_windows(g, p.batch, p.outputs):
         return True
     image = g.out if role == "input_grad" else g.size
     if large and role != "weight_grad" and g.rank == 2 and 1 < max(image) < min(g.span):
-        return True  # XLA's own is up to 15 times slower on an image smaller than the kernel
+        return (
+            True  # XLA's convolution is up to 15 times slower on an image smaller than the kernel.
+        )
     strided = max(g.stride) > 1
     if strided and g.rank == 1 and g.groups == 1:
         return False
     mirrored = mirrors(g, p.inputs, p.outputs)
+    # These count the channels of the side whose patches are taken, and of the other side.
     copied, other = (p.outputs, p.inputs) if mirrored else (p.inputs, p.outputs)
     if role == "weight_grad":
         if strided and g.groups == 1 and g.taps > 9 and 4 < copied < 24:
             return False
         return g.groups > 1 or copied == 1 or other >= 96 or (g.taps <= 9 and other >= 4 * copied)
-    if (role == "forward") != mirrored:  # gather the patches, then multiply
+    if role == ("input_grad" if mirrored else "forward"):  # This map gathers, and then multiplies.
         if not strided:
             return copied <= 4 and other >= max(16 * copied, 48)
         return g.taps <= 9 and copied >= 8 and other >= max(2 * copied, 96)
-    # Multiply, then add the patches up.
+    # The remaining map multiplies, and then adds the patches up.
     if strided:
         return g.groups > 1 or g.span == g.stride or (copied <= 4 and other >= 4 * copied)
     return other >= (4 if g.taps <= 25 else 8) * copied
@@ -87,7 +92,10 @@ def examples_at_once(role: str, p: Problem) -> int:
 
 
 def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
-    """A row for each window: `(N * windows, taps * in)`."""
+    """The patches as `(N * windows, taps * in)`. XLA makes them only once `after` is computed.
+
+    With one channel and 3 taps, `[a b c d]` gives the rows `[a b c]` and `[b c d]`.
+    """
     padded, inputs = g.padded(x), x.shape[-1]
     if g.taps == 1:
         return g.shifted(padded)[0].reshape(-1, inputs)
@@ -106,7 +114,7 @@ def _patches(x: Array, g: Geometry, after: Array | None = None) -> Array:
 def forward(x: Array, w: Array, g: Geometry) -> Array:
     inputs, outputs = w.shape[-2:]
     if few_windows(g, len(x), outputs):
-        # This transpose undoes `conv`'s, so the weight is read where it lies.
+        # This transpose undoes `conv`'s, so the weight is read where it is stored.
         w = taps_last(w).reshape(outputs, -1)
         rows = materialize(_patches(x, g)).reshape(-1, g.taps, inputs)
         y = materialize(w @ rows.T.reshape(inputs * g.taps, -1))
@@ -127,8 +135,10 @@ def input_grad(y: Array, w: Array, g: Geometry) -> Array:
         edges = [(-low, n + low - (out - 1) * s - 1, s - 1) for n, out, s, (low, _) in axes]
         x = (rows @ w[0].T).reshape(*y.shape[:-1], inputs)
         return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    # One product gives what each window sends back through each tap, sorted by shift and phase.
+    # Each cell of the input then sums what its shifts read: see `phases.py`.
     table = np.stack(list(phases.shifts(g).values()))
-    w = jnp.pad(w, ((0, 1), (0, 0), (0, 0)))[table.ravel()]  # a zero tap for phases that have none
+    w = jnp.pad(w, ((0, 1), (0, 0), (0, 0)))[table.ravel()]  # A phase with no tap gets a zero tap.
     columns = (rows @ w.reshape(-1, outputs).T).reshape(*y.shape[:-1], len(table), -1)
     x = total(part[..., shift, :] for shift, part in enumerate(phases.reads(columns, g)))
     x = x.reshape(len(y), *phases.cells(g), *g.stride, inputs)

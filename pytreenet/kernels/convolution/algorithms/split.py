@@ -13,7 +13,7 @@ from pytreenet.kernels.geometry import Geometry
 
 Map = Callable[[Array, Array, Geometry], Array]
 
-# The most values to hold in temporaries at once: about what a CPU's last cache does.
+# Temporaries may hold this many values at once, which is about the size of a CPU's last cache.
 SCRATCH = 7_000_000
 
 
@@ -25,8 +25,8 @@ def by_groups(ungrouped: Map) -> Map:
         if g.groups == 1:
             return ungrouped(a, b, g)
         a, b = (v.reshape(*v.shape[:-1], g.groups, -1) for v in (a, b))
-        one = replace(g, groups=1)
-        out = jax.vmap(lambda a, b: ungrouped(a, b, one), -2, -2)(a, b)
+        one_group = replace(g, groups=1)
+        out = jax.vmap(lambda a, b: ungrouped(a, b, one_group), in_axes=-2, out_axes=-2)(a, b)
         return out.reshape(*out.shape[:-2], -1)
 
     return grouped
@@ -39,8 +39,7 @@ def by_examples(run: Map, role: str, most: int) -> Map:
         batch = len(a)
         if batch <= most:
             return run(a, b, g)
-        divisors = (n for n in range(most, most // 2, -1) if batch % n == 0)
-        size = next(divisors, math.ceil(batch / math.ceil(batch / most)))
+        size = _chunk_size(batch, most)
 
         def chunks(v: Array) -> Array:
             v = jnp.pad(v, [(0, -batch % size)] + [(0, 0)] * (v.ndim - 1))
@@ -54,17 +53,24 @@ def by_examples(run: Map, role: str, most: int) -> Map:
     return chunked
 
 
+def _chunk_size(batch: int, most: int) -> int:
+    """A large divisor of the batch, which needs no padding, or else the size of even chunks."""
+    for size in range(most, most // 2, -1):
+        if batch % size == 0:
+            return size
+    return math.ceil(batch / math.ceil(batch / most))
+
+
 def by_members(run: Map, has_axis: tuple[bool, ...], together: bool) -> Map:
     """Run a map on each member, all at once or in turn. `has_axis` marks the operands to split."""
 
-    def each(a: Array, b: Array, g: Geometry) -> Array:
-        def one(member: tuple[Array | None, ...]) -> Array:
-            return run(
-                a if member[0] is None else member[0], b if member[1] is None else member[1], g
-            )
+    def of_all_members(a: Array, b: Array, g: Geometry) -> Array:
+        def of_member(operands: tuple[Array | None, ...]) -> Array:
+            own_a, own_b = operands  # None stands for an operand that all members share.
+            return run(a if own_a is None else own_a, b if own_b is None else own_b, g)
 
         members = tuple(v if has else None for v, has in zip((a, b), has_axis, strict=True))
-        result: Array = jax.vmap(one)(members) if together else lax.map(one, members)
+        result: Array = jax.vmap(of_member)(members) if together else lax.map(of_member, members)
         return result
 
-    return each
+    return of_all_members

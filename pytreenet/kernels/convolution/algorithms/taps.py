@@ -1,9 +1,9 @@
 """Shifted slices times taps: `y = sum(x[shifted by t, i] * w[t, i])`, in one fused loop.
 
-No matrix product and no copy of the input for each tap. It wins where an output reads only a few
-values: depthwise convolutions with any multiplier (tens of times faster than XLA's) and first
-layers with one input channel. The loop is unrolled, so its code grows with `taps * in/groups`.
-Direct arithmetic.
+This algorithm needs no matrix product, and no copy of the input for each tap. It wins where an
+output reads only a few values: in depthwise convolutions with any multiplier, where it is tens of
+times faster than XLA's convolution, and in first layers with one input channel. The sum is
+unrolled, so its code grows with `taps * in/groups`. The error is that of direct arithmetic.
 """
 
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def applies(role: str, p: Problem) -> bool:
 
 
 def wins(role: str, p: Problem) -> bool:
-    """Where a matrix product would be too thin to fill the vector registers."""
+    """Whether a matrix product would be too thin to fill the vector registers."""
     if p.geometry.groups == 1:
         return role == "forward" and p.outputs <= 16 and p.inputs <= 3 and _terms(role, p) <= 32
     if role == "forward":
@@ -53,16 +53,17 @@ def forward(x: Array, w: Array, g: Geometry) -> Array:
 
 
 def input_grad(y: Array, w: Array, g: Geometry) -> Array:
-    inputs, each = w.shape[-2], w.shape[-1] // g.groups
-    w = w.reshape(g.taps, inputs, g.groups, each).transpose(3, 0, 2, 1)
-    w = jnp.pad(w, ((0, 0), (0, 1), (0, 0), (0, 0)))  # a zero tap for the phases that have none
-    shape = (each, 1, *phases.interleave((1,) * g.rank, g.stride), g.groups, inputs)
+    """Each input sums over the shifts that reach it (see `phases.py`), and its group's outputs."""
+    inputs, outputs = w.shape[-2], w.shape[-1] // g.groups  # These count one group's channels.
+    w = w.reshape(g.taps, inputs, g.groups, outputs).transpose(3, 0, 2, 1)
+    w = jnp.pad(w, ((0, 0), (0, 1), (0, 0), (0, 0)))  # A phase with no tap gets a zero tap.
+    shape = (outputs, 1, *phases.interleave((1,) * g.rank, g.stride), g.groups, inputs)
     shifts = phases.shifts(g)
     table = w[:, np.stack(list(shifts.values())).reshape(len(shifts), -1)]
     x = total(
-        _channel(part, o) * table[:, s].reshape(shape)[o]
-        for s, part in enumerate(phases.reads(_grouped(y, g.groups), g))
-        for o in range(each)
+        _channel(part, output) * table[:, shift].reshape(shape)[output]
+        for shift, part in enumerate(phases.reads(_grouped(y, g.groups), g))
+        for output in range(outputs)
     )
     return phases.merge(x, g).reshape(len(y), *g.size, g.groups * inputs)
 

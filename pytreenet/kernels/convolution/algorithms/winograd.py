@@ -1,9 +1,18 @@
 """Winograd's minimal filtering (Lavin and Gray 2016): `y = A'[(G w) * (B' x)]` along each axis.
 
-A tile of m outputs under k taps is a polynomial product, so its values at m + k - 1 points decide
-it. The channels are then mixed by one matrix product a point: 36 in place of 144 for a 4x4 tile
-under 3x3 taps, 64 in place of 400 under 5x5. It needs stride 1 and no dilation, and wins from about
-16 channels, given enough tiles to pay for transforming the weights.
+A tile of m outputs under k taps is a product of polynomials, and its values at m + k - 1 points
+determine that product. For m = 2 and k = 3, four multiplications replace six:
+
+    p0 = (x0 - x2) * w0                     y0 = p0 + p1 + p2
+    p1 = (x1 + x2) * (w0 + w1 + w2) / 2     y1 = p1 - p2 + p3
+    p2 = (x2 - x1) * (w0 - w1 + w2) / 2
+    p3 = (x3 - x1) * w2
+
+With many channels, each multiplication is a matrix product. A 4x4 tile takes 36 of them in place of
+144 under 3x3 taps, and 64 in place of 400 under 5x5. The algorithm needs stride 1 and no dilation.
+It wins from about 16 channels, given enough tiles to pay for transforming the weights.
+
+Below, `m` is the number of outputs in a tile along each axis.
 
 The error in float32 is about 1e-5 of the largest result, and not relative to each element. A NaN or
 an infinity spreads to the whole of each tile that reads it.
@@ -26,7 +35,7 @@ from pytreenet.kernels.xla_loops import delay, materialize, total
 
 Matrix = npt.NDArray[np.float64]
 
-# With the point at infinity these make eight. More would pass the error bound.
+# With the point at infinity there are eight points. More points would exceed the error bound.
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5)
 
 
@@ -39,8 +48,9 @@ def applies(role: str, p: Problem) -> bool:
 def may_be_causal(g: Geometry) -> bool:
     """Whether a network may rely on this convolution's outputs not seeing later inputs.
 
-    Within a tile they do, by rounding errors and by NaN. So a kernel that extends along one axis
-    alone, or an input that is padded at its start alone, gets this algorithm only on request.
+    Within a tile, later inputs do reach earlier outputs, through rounding errors and through NaN.
+    So a kernel that extends along one axis alone, or an input that is padded at its start alone,
+    gets this algorithm only on request.
     """
     one_sided = any(
         k > 1 and edges == (k - 1, 0) for k, edges in zip(g.kernel, g.padding, strict=True)
@@ -51,7 +61,7 @@ def may_be_causal(g: Geometry) -> bool:
 def _has_causal_stride(g: Geometry) -> bool:
     """Whether some axis is padded so that each window ends with the last input of its own stride.
 
-    If all axes are, none of them stands for time. That is the padding of the usual transposed
+    If all axes are padded so, no axis stands for time. That is the padding of the usual transposed
     convolution, which doubles an image with a kernel of 3 and an output padding of 1.
     """
     axes = zip(g.kernel, g.stride, g.padding, strict=True)
@@ -60,12 +70,12 @@ def _has_causal_stride(g: Geometry) -> bool:
 
 
 def gain(p: Problem) -> float:
-    """Direct arithmetic's multiplications over this algorithm's, with its transforms counted in."""
+    """How many times less work this is than direct arithmetic, with the transforms counted."""
     g = p.geometry
     direct = p.windows * g.taps
     if may_be_causal(g):
         return 0
-    if direct * p.inputs * p.outputs * g.groups < 1e7:  # a dozen passes do not pay on so little
+    if direct * p.inputs * p.outputs * g.groups < 1e7:  # A dozen passes need more work to pay.
         return 0
     # Transforming one value at one point costs about 20 multiplications.
     overhead = 1 + 20 / p.inputs + 20 / p.outputs
@@ -73,7 +83,7 @@ def gain(p: Problem) -> float:
 
 
 def wins(role: str, p: Problem) -> bool:
-    # The others run a weight gradient at about half the speed of a forward pass.
+    # The other algorithms run a weight gradient at about half the speed of a forward pass.
     return gain(p) >= {"forward": 1.1, "input_grad": 1.3, "weight_grad": 0.9}[role]
 
 
@@ -84,15 +94,15 @@ def scratch(p: Problem) -> int:
 
 def examples_at_once(role: str, p: Problem) -> int:
     most = max(1, split.SCRATCH // scratch(p))
-    # The two gradients hold their tiles at the same time, and under a wide kernel those are several
-    # times the image. Half a batch at a time takes no longer.
+    # The two gradients hold their tiles at the same time, and under a wide kernel the tiles are
+    # several times as large as the image. Half a batch at a time takes no longer.
     if role == "weight_grad" and growth(p.geometry, p.batch) > 3 and 4 * p.batch > most:
         return min(most, math.ceil(p.batch / 2))
     return most
 
 
 def _evaluation(points: int, terms: int) -> Matrix:
-    """From a polynomial's coefficients to its values; the value at infinity is the leading one."""
+    """From a polynomial's coefficients to its values; at infinity, to its last coefficient."""
     finite = np.vander(np.array(_POINTS[: points - 1]), terms, increasing=True)
     return np.vstack([finite, np.eye(terms)[-1:]])
 
@@ -108,14 +118,15 @@ def most_points(g: Geometry) -> int:
 
 
 def tile(g: Geometry, batch: int) -> Ints:
-    """The tile with the least `work`."""
-    sizes = [range(1, min(4, most_points(g) + 1 - k) + 1) if k > 1 else [1] for k in g.kernel]
+    """The tile with the least `work`. It has at most 4 outputs along an axis."""
+    longest = [min(4, most_points(g) + 1 - k) if k > 1 else 1 for k in g.kernel]
+    sizes = [range(1, n + 1) for n in longest]
     return min(itertools.product(*sizes), key=lambda m: work(g, batch, m))
 
 
 def work(g: Geometry, batch: int, m: Ints) -> int:
     """Multiplications for each pair of channels. Transforming weights costs as much as 48 tiles."""
-    return math.prod(_points(g, m)) * (batch * math.prod(_counts(g, m)) + 48)
+    return math.prod(_points(g, m)) * (batch * math.prod(_tile_counts(g, m)) + 48)
 
 
 def growth(g: Geometry, batch: int) -> float:
@@ -125,11 +136,13 @@ def growth(g: Geometry, batch: int) -> float:
 
 
 def _points(g: Geometry, m: Ints) -> Ints:
+    """The number of points of a tile along each axis."""
     return tuple(n + k - 1 for n, k in zip(m, g.kernel, strict=True))
 
 
-def _counts(g: Geometry, m: Ints) -> Ints:
-    return tuple(-(-out // n) for out, n in zip(g.out, m, strict=True))
+def _tile_counts(g: Geometry, m: Ints) -> Ints:
+    """The number of tiles along each axis."""
+    return tuple(math.ceil(out / n) for out, n in zip(g.out, m, strict=True))
 
 
 def _mix(matrix: Matrix, parts: list[Array], axis: int) -> Array:
@@ -143,8 +156,13 @@ def _mix(matrix: Matrix, parts: list[Array], axis: int) -> Array:
 
 
 def _to_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Array:
-    """Transform the tiles, m apart, of `(N, *size, C)`. Gives `(points, tiles, C)`."""
-    for done, (matrix, step, count) in enumerate(zip(matrices, m, _counts(g, m), strict=True)):
+    """Transform the tiles of x `(N, *size, C)`, which start m apart, into `(points, tiles, C)`.
+
+    Each pass turns one axis into an axis of tiles, and adds an axis of points before the batch:
+
+        (N, H, W, C) -> (points, N, tiles, W, C) -> (points, points, N, tiles, tiles, C)
+    """
+    for done, (matrix, step, count) in enumerate(zip(matrices, m, _tile_counts(g, m), strict=True)):
         x = materialize(x) if done else x
         parts = [
             lax.slice_in_dim(x, i, i + step * (count - 1) + 1, step, axis=2 * done + 1)
@@ -155,15 +173,20 @@ def _to_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Ar
 
 
 def _from_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Array:
-    """The transpose of `_to_points`. Where tiles overlap, they add up."""
-    x = x.reshape(*_points(g, m), -1, *_counts(g, m), x.shape[-1])
+    """The transpose of `_to_points`. Where tiles overlap, they add up.
+
+    Each pass takes the first axis of points, and adds an axis of m positions after its tiles:
+
+        (points, points, N, tiles, tiles, C) -> (points, N, tiles, m, tiles, C) -> ...
+    """
+    x = x.reshape(*_points(g, m), -1, *_tile_counts(g, m), x.shape[-1])
     for done, (matrix, step) in enumerate(zip(matrices, m, strict=True)):
         rows = np.pad(matrix.T, ((0, -matrix.shape[1] % step), (0, 0)))
-        blocks, tiles = np.split(rows, len(rows) // step), g.rank + done
+        blocks, tile_axis = np.split(rows, len(rows) // step), g.rank + done
         terms = []
-        for later, block in enumerate(blocks):  # rows that land this many tiles further on
-            edges = [(0, 0)] * (tiles - 1) + [(later, len(blocks) - 1 - later)]
-            terms.append(pad(_mix(block, list(x), tiles + 1), edges))
+        for later, block in enumerate(blocks):  # This block's rows land `later` tiles further on.
+            edges = [(0, 0)] * (tile_axis - 1) + [(later, len(blocks) - 1 - later)]
+            terms.append(pad(_mix(block, list(x), tile_axis + 1), edges))
         x = materialize(total(terms))
     size = [x.shape[2 * axis + 1] * step for axis, step in enumerate(m)]
     return x.reshape(len(x), *size, x.shape[-1])
@@ -185,17 +208,19 @@ def _weight_matrix(g: Geometry, m: Ints) -> Matrix:
 
 
 def _whole_tiles(x: Array, g: Geometry, m: Ints) -> Array:
-    axes = zip(_counts(g, m), m, g.kernel, strict=True)
+    """x with its padding, and with enough further zeros to fill the last tile of each axis."""
+    axes = zip(_tile_counts(g, m), m, g.kernel, strict=True)
     return g.padded(x, [count * step + k - 1 for count, step, k in axes])
 
 
-def _outputs(y: Array, g: Geometry, m: Ints) -> Array:
-    """Both gradients start from this, and XLA computes it once for the two."""
+def _transformed_outputs(y: Array, g: Geometry, m: Ints) -> Array:
+    """The transformed tiles of y. Both gradients start from them, and XLA computes them once."""
     y = pad(y, [(0, -out % step) for out, step in zip(g.out, m, strict=True)])
     return _to_points(materialize(y), _output_matrices(g, m), g, m)
 
 
-def _weights(w: Array, g: Geometry, m: Ints, until: Array) -> Array:
+def _transformed_weight(w: Array, g: Geometry, m: Ints, until: Array) -> Array:
+    """The transformed weight `(points, in, out)`. XLA makes it only once `until` is computed."""
     u: Array = _weight_matrix(g, m).astype(w.dtype) @ delay(w.reshape(g.taps, -1), until)
     return u.reshape(-1, *w.shape[-2:])
 
@@ -204,18 +229,18 @@ def _weights(w: Array, g: Geometry, m: Ints, until: Array) -> Array:
 def forward(x: Array, w: Array, g: Geometry) -> Array:
     m = tile(g, len(x))
     x = _to_points(materialize(_whole_tiles(x, g, m)), _input_matrices(g, m), g, m)
-    y = _from_points(x @ _weights(w, g, m, x), _output_matrices(g, m), g, m)
+    y = _from_points(x @ _transformed_weight(w, g, m, x), _output_matrices(g, m), g, m)
     return window(y, (0,) * g.rank, g.out)
 
 
 @by_groups
 def input_grad(y: Array, w: Array, g: Geometry) -> Array:
     if w.shape[-2] > w.shape[-1] or max(g.kernel) > 4:
-        # Adding up overlapping tiles would cost more than sharing `_outputs` saves.
+        # Adding up overlapping tiles would cost more than sharing `_transformed_outputs` saves.
         return forward(y, flipped(w), g.mirrored())
     m = tile(g, len(y))
-    y = _outputs(y, g, m)
-    x = jnp.einsum("pto,pio->pti", y, _weights(w, g, m, y))
+    y = _transformed_outputs(y, g, m)
+    x = jnp.einsum("pto,pio->pti", y, _transformed_weight(w, g, m, y))
     x = _from_points(x, _input_matrices(g, m), g, m)
     return g.unpadded(x)
 
@@ -223,7 +248,7 @@ def input_grad(y: Array, w: Array, g: Geometry) -> Array:
 @by_groups
 def weight_grad(x: Array, y: Array, g: Geometry) -> Array:
     m = tile(g, len(x))
-    y = _outputs(y, g, m)
+    y = _transformed_outputs(y, g, m)
     x = _to_points(delay(_whole_tiles(x, g, m), y), _input_matrices(g, m), g, m)
     u = jnp.einsum("pti,pto->pio", x, y)
     w: Array = _weight_matrix(g, m).T.astype(u.dtype) @ u.reshape(len(u), -1)
