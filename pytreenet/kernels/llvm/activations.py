@@ -29,7 +29,7 @@ _TAIL = (
     0.0470618046,
 )
 
-# The terms in z and z^3 of `2 u`.
+# These are the factors of z and of z^3 in `2 u`.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 

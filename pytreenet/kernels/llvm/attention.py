@@ -173,7 +173,7 @@ class _Forward(_Pass):
         sum_over_keys(p, self.outputs_t.below(panel * self.v.size), self.values, scores, keys.count)
 
     def raise_tops(self, panel: Int, keys: Range) -> dict[int, Vector]:
-        """Each query's highest score so far. What was summed under the last one is scaled to it."""
+        """Each query's highest score so far. The earlier sums are rescaled to that score."""
         p, lanes = self.p, self.plan.lanes
         tops, sums = (each.at(panel * self.plan.panel) for each in (self.tops, self.sums))
         highest = {lane: p.variable(tops.load(lane)) for lane in lanes}
@@ -232,9 +232,9 @@ class _Backward(_Pass):
                 Heads(p.shared(*shape, x.size), len(shape) - 1) for x in self.d_kv
             ]
 
-        self.changes = scratch(p, plan.span, self.v.size)  # g in the algebra above
+        self.changes = scratch(p, plan.span, self.v.size)  # This is g in the algebra above.
         self.changes_t = scratch(p, plan.panels * self.v.size, plan.panel)
-        self.means = p.private(plan.span)  # sum(g * output)
+        self.means = p.private(plan.span)  # This holds `sum(g * output)` for each query.
         self.d_scores = scratch(p, plan.block + SPARE_ROWS, plan.panel)
         self.d_queries = scratch(p, plan.panel, self.q.size)
         self.d_queries_t = scratch(p, plan.panels * self.q.size, plan.panel)
@@ -296,7 +296,7 @@ class _Backward(_Pass):
         changes_t = self.changes_t.below(panel * self.v.size)
         multiply_keys(p, self.d_scores, self.values, changes_t, keys.count, self.v.size)
         self.differentiate_softmax(head, panel, queries, keys)
-        if self.options.causal:  # a tile's spare rows may be keys that a later panel sees
+        if self.options.causal:  # A tile's spare rows may be keys that a later panel sees.
             for matrix in (self.scores.matrix, self.d_scores):
                 clear(matrix.below(keys.count), SPARE_ROWS)
         d_keys, d_values = self.d_block
@@ -325,13 +325,8 @@ class _Backward(_Pass):
 
     def add_up_parts(self) -> None:
         p, plan = self.p, self.plan
-        cycles = (
-            self.parts
-            * math.prod(self.k.batch)
-            * plan.keys
-            * (self.k.size + self.v.size)
-            // p.width
-        )
+        rows = self.parts * math.prod(self.k.batch) * plan.keys
+        cycles = rows * (self.k.size + self.v.size) // p.width
         with p.tasks(*self.k.batch, plan.blocks, cycles=cycles) as (*head, number):
             keys = plan.block_of(number)
             for total, sums in zip(self.d_kv, self.sums_of_parts, strict=True):

@@ -2,7 +2,7 @@
 
 A task takes a *span* of one head's queries, and goes through the keys a *block* at a time. Within a
 span, a *panel* is as many queries as a register tile is wide. Panels are held transposed, with a
-lane for each query, so that a softmax needs no sum across lanes and no head size wastes any.
+lane for each query, so that a softmax needs no sum across lanes and no head size wastes a lane.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ SPARE_ROWS = 12
 
 _LONGEST_SPAN = 256
 
-# The keys of a block. Its scores for one panel should stay in the first-level cache.
+# These count the keys of a block, whose scores for one panel should stay in the first-level cache.
 _LONGEST_BLOCK = 96
 _LONGEST_BLOCK_FOR_A_NARROW_PANEL = 192
 _NARROW_PANEL = 16
@@ -51,7 +51,7 @@ class Matrix:
         return self.buffer.at(number * self.stride)
 
     def below(self, number: Int) -> "Matrix":
-        """The rows from this one on."""
+        """The rows from row `number` on."""
         return replace(self, buffer=self.row(number))
 
 

@@ -25,7 +25,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 _LOG2_E = 1 / math.log(2)
 
-# The terms in f^5 down to f of a polynomial that is within 2e-7 of 2^f - 1 from -1/2 to 1/2.
+# These are the factors of f^5 down to f, in a polynomial within 2e-7 of 2^f - 1 for |f| <= 1/2.
 _POWER_TERMS = 0.00132647273, 0.00967151305, 0.0555073375, 0.240222421, 0.693146978
 
 
@@ -76,7 +76,7 @@ class Scores:
 
     def _hide_future(self, queries: Range, keys: Range) -> None:
         p = self._p
-        own_key = queries.first - keys.first  # the last key that the panel's first query sees
+        own_key = queries.first - keys.first  # The panel's first query sees up to this key.
         stop = smaller(keys.count, self._plan.keys - self._options.open_keys - keys.first)
         with p.loop(stop, start=larger(0, own_key + 1)) as key:
             row, first_to_see = self.matrix.row(key), p.vector(key - own_key)
@@ -88,7 +88,7 @@ class Scores:
 def powers(exponents: Sequence[Vector]) -> list[Vector]:
     """`e^x` for each `x <= 0`, in fewer steps than `functions.exp`. It is exactly 0 below -87.7.
 
-    It is `2^n * 2^f`, where `x / ln 2 = n + f`. Each step waits for the one before it, so the
+    It is `2^n * 2^f`, where `x / ln 2 = n + f`. Each step waits for the step before it, so the
     vectors take their steps in turn.
     """
     exponents = [maximum(-88.0, x) for x in exponents]

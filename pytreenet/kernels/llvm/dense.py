@@ -1,11 +1,11 @@
 """The products of a dense layer: `y = x @ weight.T + bias`, and its gradients.
 
-The method of `products.py` copies the right operand into panels, and sweeps
-register tiles of the result over them. `by_dots` copies nothing, and is for results with too few
-rows to pay for that copy, or too few columns to fill a tile. An operand that has come through a
+`by_panels` and `gradients` use `products.py`, which copies the right operand into panels, and
+sweeps register tiles of the result over them. `by_dots` copies nothing, and is for results with too
+few rows to pay for that copy, or too few columns to fill a tile. An operand that has come through a
 ReLU goes to `sparse.py`, which skips its zeros.
 
-All are direct arithmetic in float32. The weight is widened as it is loaded, whatever its dtype.
+All of these are direct arithmetic in float32. A narrow weight is widened as it is loaded.
 """
 
 import functools
@@ -18,8 +18,8 @@ from pytreenet.kernels.llvm.products import TASK_CYCLES, Ending, Matrix
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Vector, ceil_div, even_size, round_up, smaller
 
-_MOST_TASKS = 64  # of `by_dots`, whose tasks cost nothing to start
-_LINE = 64  # bytes in a cache line
+_MOST_TASKS = 64  # `by_dots` may have many tasks, since they cost nothing to start.
+_BYTES_IN_A_LINE = 64
 
 
 def by_panels(
@@ -71,8 +71,10 @@ def _multiply(
     sums: Buffer | None,
     has_zeros: bool,
 ) -> None:
-    skips = has_zeros and sparse.suits(p, left, right)
-    (sparse.multiply if skips else products.multiply)(p, result, left, right, ending, sums)
+    if has_zeros and sparse.suits(p, left, right):
+        sparse.multiply(p, result, left, right, ending, sums)
+    else:
+        products.multiply(p, result, left, right, ending, sums)
 
 
 def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu: bool) -> None:
@@ -88,8 +90,10 @@ def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu:
     tile_outputs = even_size(outputs, max(fitting))
     cycles = ceil_div(depth, p.width) * (rows * outputs / 2 + 4 * (rows + outputs))
     tasks = max(1, min(_MOST_TASKS, int(2 * cycles // TASK_CYCLES)))
-    band = round_up(ceil_div(rows, tasks if rows > outputs else 1), tile_rows)
-    group = round_up(ceil_div(outputs, 1 if rows > outputs else tasks), tile_outputs)
+    # The tasks share out the longer side of the result.
+    bands, groups = (tasks, 1) if rows > outputs else (1, tasks)
+    band = round_up(ceil_div(rows, bands), tile_rows)
+    group = round_up(ceil_div(outputs, groups), tile_outputs)
 
     with (
         p.tasks(ceil_div(rows, band), ceil_div(outputs, group), cycles=cycles) as (i, j),
@@ -109,16 +113,17 @@ def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu:
 def _dots(p: Program, x: Buffer, weight: Buffer, rows: int, outputs: int) -> list[Vector]:
     """For each of some rows of x, a vector of its dot products with some rows of the weight."""
     depth = weight.shape[1]
-    following, line_size = weight.at(outputs * depth), _LINE // weight.dtype.itemsize
+    following, line_size = weight.at(outputs * depth), _BYTES_IN_A_LINE // weight.dtype.itemsize
     sums = [[p.variable() for _ in range(outputs)] for _ in range(rows)]
     pairs = [*itertools.product(range(rows), range(outputs))]
-    if rows < outputs:  # the shorter side is the one that stays in registers
+    if rows < outputs:  # The vectors of the shorter side stay in registers.
         pairs.sort(key=lambda pair: pair[1])
     for at, count in p.blocks(depth, p.width):
         # With one row, the loads run far enough ahead by themselves.
-        for line in range(0, outputs * p.width, line_size) if rows > 1 else ():
-            following.prefetch(at * outputs + line)
-        values = functools.cache(x.at(at).load)  # each vector is loaded when it is first needed
+        if rows > 1:
+            for line in range(0, outputs * p.width, line_size):
+                following.prefetch(at * outputs + line)
+        values = functools.cache(x.at(at).load)  # Each vector is loaded when it is first needed.
         factors = functools.cache(weight.at(at).load)
         for row, output in pairs:
             value, factor = values(row * depth, count), factors(output * depth, count)
@@ -129,7 +134,8 @@ def _dots(p: Program, x: Buffer, weight: Buffer, rows: int, outputs: int) -> lis
 def _sum_of_each(p: Program, vectors: Sequence[Vector]) -> Vector:
     """A vector whose lane i is the sum of the lanes of `vectors[i]`.
 
-    Each round adds neighbouring lanes, and so packs two vectors into one.
+    Each round adds neighbouring lanes, and so packs two vectors into one. With four lanes,
+    `[a0 a1 a2 a3]` and `[b0 b1 b2 b3]` become `[a0+a1, a2+a3, b0+b1, b2+b3]`.
     """
     even, odd = range(0, 2 * p.width, 2), range(1, 2 * p.width, 2)
     for _ in range(p.width.bit_length() - 1):

@@ -19,7 +19,7 @@ def _square(x: Any) -> Any:
     return x * x
 
 
-# By the name of JAX's primitive. These work on arrays and on vectors alike.
+# The keys are the names of JAX's primitives. The functions work on arrays and on vectors alike.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,

@@ -1,12 +1,13 @@
 """The structures of XLA's foreign function interface (`xla/ffi/api/c_api.h`) that we touch.
 
-Each is described only as far as its last field that we use. None is made in Python: `runtime`
-takes the offsets of their fields from here. `target.py` lists the versions that they hold for.
+Each is described only as far as its last field that we use. Python creates no instance:
+`runtime` only takes the fields' offsets from here. `target.py` lists the versions that have this
+layout.
 """
 
 from ctypes import Structure, c_int, c_int64, c_size_t, c_void_p
 
-MAJOR, MINOR = 0, 3  # the version that our handlers declare
+MAJOR, MINOR = 0, 3  # Our handlers declare this version of the interface.
 METADATA_EXTENSION = 1
 INTERNAL_ERROR = 13
 

@@ -73,7 +73,7 @@ def total(terms: Sequence[Vector]) -> Vector:
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     """`2^n` and `e^r - 1`, for `x = n ln 2 + r`. The second is Taylor's series up to `r^6`."""
     code = x.code
-    x = minimum(89.0, maximum(-88.0, x))  # n = -127 has the bits of zero, and 128 of infinity
+    x = minimum(89.0, maximum(-88.0, x))  # 2^-127 gets the bits of 0, and 2^128 those of inf.
     rounded = x.intrinsic("fma", 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = n.intrinsic("fma", -_LN2_LOW, n.intrinsic("fma", -_LN2_HIGH, x))

@@ -8,22 +8,23 @@ from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, round_up, smaller
 
-# Given an offset in the images, a column and a number of lanes, the vectors to be summed.
+# This takes an offset in the images, a column and a number of lanes, and gives the vectors to sum.
 Terms = Callable[[Int, Int, int], Sequence[Vector]]
 
-_PART = 16_384  # the fewest elements that are worth a task
-_MOST_PARTS = 64  # of one example
-_CACHED = 131_072  # the most elements of an example that stay in the cache between two passes
+_PART = 16_384  # Fewer elements are not worth a task.
+_MOST_PARTS = 64  # One example is cut into at most this many parts.
+_CACHED = 131_072  # An example of this many elements stays in the cache between two passes.
 _FEWEST_TASKS = 8
-_BLOCK = 16  # rows that are summed in registers. A processor prefetches about so many streams
-_WIDEST_FOLD = 128  # columns
+_BLOCK = 16  # So many rows are summed in registers. A processor prefetches about so many streams.
+_WIDEST_FOLD = 128  # Folding makes a row of at most this many columns.
 
 
 class Layout:
     """An example as a matrix whose row is `fold` whole pixels, cut into parts of `share` rows.
 
     Folding fills the vectors when the channels are few or odd. Small arrays with a value for each
-    column are called *lines*.
+    column are called *lines*. With 6 channels and 8 lanes, a row of 4 pixels is 3 full vectors, and
+    the line of the weights holds each weight 4 times.
     """
 
     def __init__(self, p: Program, shape: Sequence[int], groups: int) -> None:
@@ -57,7 +58,7 @@ class Layout:
         return lambda image: shared.at(image * size)
 
     def run(self, *steps: tuple[Callable[[Int], None], Callable[[Int, Int], None]]) -> None:
-        """Each step is a function of an example, and then one of each part of that example."""
+        """Each step is two functions: the first prepares an example, the second sweeps one part."""
         p, cycles = self.p, self.batch * self.size / 2
         if self.is_one_task:
             with p.tasks(self.batch, cycles=cycles * len(steps)) as (image,):
@@ -104,7 +105,7 @@ class Layout:
                     line.store(column, line.load(column) + running.value)
 
     def sum_parts(self, sums: Callable[[Int], list[Buffer]]) -> list[Buffer]:
-        """Add each part's lines to those of the first part, and give those."""
+        """Add each part's lines to the first part's lines, and give the latter."""
         if self.parts > 1:
             with (
                 self.p.loop(self.parts, 1) as part,

@@ -128,7 +128,7 @@ def group_norm_grad(
             mean, scale, gain, shift = (line.load(column, count) for line in of_image)
             unit = (x.load(at, count) - mean) * scale
             dz = pull_back(activation, unit * gain + shift, dy.load(at, count))
-            if activation:  # dx holds dz until the second pass
+            if activation:  # dx holds dz until the second pass.
                 dx.store(at, dz, count)
             return [dz, dz * unit]
 

@@ -57,7 +57,7 @@ def result_type(like: ShapedArray, shape: Sequence[int], dtype: Any) -> ShapedAr
     return result
 
 
-@functools.lru_cache(64)  # enough to last from a call's tracing to its lowering
+@functools.lru_cache(64)  # An entry must last from a call's tracing to its lowering.
 def _program(call: _Call) -> Program:
     """What the kernel writes for one member. All threads share it, so nothing may change it."""
     program = Program(call.target, call.cores)
@@ -65,7 +65,7 @@ def _program(call: _Call) -> Program:
     call.kernel(program, *buffers, **dict(call.options))
     if call.target.checked:
         program.poison()
-    program.code.lines, program.code.variables = [], []  # the last phase has its own copy
+    program.code.lines, program.code.variables = [], []  # The last phase has its own copy.
     return program
 
 

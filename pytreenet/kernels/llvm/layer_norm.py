@@ -18,11 +18,11 @@ from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, round_up, smaller, where
 
-_TASK = 16_384  # the fewest elements that are worth a task
-_MOST_PARTS = 32  # tasks of the backward pass, each with its own sums for the weight and the bias
-_FEWEST_ROWS = 16  # of such a task, so that its sums are small beside its rows
-_LONGEST_SUM = 256  # rows that are added up before their sum is set aside, to limit rounding
-_UNROLLED = 4  # vectors of a row
+_TASK = 16_384  # Fewer elements are not worth a task.
+_MOST_PARTS = 32  # Each task of the backward pass has its own sums for the weight and the bias.
+_FEWEST_ROWS = 16  # Such a task needs this many rows, so that its sums are small beside its rows.
+_LONGEST_SUM = 256  # After this many rows, a sum is set aside, to limit rounding errors.
+_UNROLLED = 4  # One turn of a loop along a row takes this many vectors.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Rows:
     def means(self, terms: Callable[[Int, int], Sequence[Vector]], number: int) -> list[Vector]:
         """The mean along the row of each of a `number` of terms."""
         p = self.p
-        # Negative zero is the one that an addition can be left out for.
+        # The sums start at -0.0, since LLVM may leave out an addition to -0.0 but not to 0.0.
         sums = [[p.variable(-0.0) for _ in range(_UNROLLED)] for _ in range(number)]
         for start, size in p.blocks(self.length, _UNROLLED * p.width):
             for turn, at in enumerate(range(0, size, p.width)):

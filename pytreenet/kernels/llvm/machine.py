@@ -36,7 +36,7 @@ def _run_to_its_end(work: Callable[[], None]) -> None:
     """Do the work where Ctrl-C cannot cut it short. Ctrl-C still ends the wait for it.
 
     An interrupt between two calls to LLVM could leave llvmlite's lock held for ever, or a kernel
-    half registered. Python raises interrupts only in the main thread, so another does the work.
+    half registered. Python raises interrupts only in the main thread, so a new thread is used.
     """
     done: Future[None] = Future()
 
@@ -50,14 +50,14 @@ def _run_to_its_end(work: Callable[[], None]) -> None:
 
     try:
         threading.Thread(target=run, name="pytreenet compiler", daemon=False).start()
-    except RuntimeError:  # Python is shutting down, or the system has no thread to spare
+    except RuntimeError:  # Python is shutting down, or the system has no thread to spare.
         run()
     done.result()
 
 
 def _compile_and_register(symbol: str, text: str, target: Target) -> None:
     with _lock:
-        if symbol in _registered:  # another thread came first
+        if symbol in _registered:  # Another thread came first.
             return
         engine = _engine()
         _load(engine, text.replace("@handler(", f"@{symbol}("), target)
@@ -81,7 +81,7 @@ def _new_machine(target: Target) -> Any:
     llvm = _llvm()
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     if target.width == AVX2.width and host() != AVX2:
-        cpu, features = "haswell", ""  # what a processor with AVX2 alone would be given
+        cpu, features = "haswell", ""  # A processor with AVX2 alone would get this code.
     # Checked code is several times longer, and is run once.
     level = 0 if target.checked else 2
     return llvm.Target.from_default_triple().create_target_machine(
@@ -96,7 +96,7 @@ _machine = functools.cache(_new_machine)
 def _engine() -> Any:
     """What holds the machine code of every kernel, and the runtime that they call."""
     llvm = _llvm()
-    # An engine takes its machine for itself, so it cannot have one of the shared ones.
+    # An engine takes its machine for itself, so it cannot use a cached machine.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(AVX2))
     # XLA keeps the addresses of this code, so the engine must outlive even a reload of this module.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
@@ -108,7 +108,7 @@ def _engine() -> Any:
 def _passes() -> Any:
     """A kernel is already unrolled and vectorised. It only needs its variables in registers.
 
-    llvmlite never frees a pass manager, so all kernels share this one.
+    llvmlite never frees a pass manager, so all kernels share the same manager.
     """
     passes = _llvm().create_new_module_pass_manager()
     passes.add_sroa_pass()

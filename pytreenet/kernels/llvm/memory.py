@@ -10,13 +10,13 @@ import numpy as np
 from pytreenet.kernels.llvm.code import Code
 from pytreenet.kernels.llvm.values import Index, Int, Vector
 
-LINE = 16  # float32 in a cache line
+LINE = 16  # A cache line holds this many float32.
 
 # For each dtype: LLVM's type, its name in an intrinsic, and the conversions to and from float32.
 _ELEMENTS = {
     "float32": ("float", "f32", "", ""),
     "float16": ("half", "f16", "fpext", "fptrunc"),
-    "bfloat16": ("i16", "i16", "", ""),  # the upper half of a float32; it can only be loaded
+    "bfloat16": ("i16", "i16", "", ""),  # This is the upper half of a float32, and is only loaded.
     "int32": ("i32", "i32", "sitofp", "fptosi"),
     "int8": ("i8", "i8", "sitofp", "fptosi"),
     "uint8": ("i8", "i8", "uitofp", "fptoui"),
@@ -29,8 +29,8 @@ class Buffer:
     """A place in a row-major array. Offsets count elements, and values travel as float32.
 
     `start` names the array's first element and `pointer` this place. A `count` is a number of
-    lanes: the others are not touched in memory, and are loaded as zeros. It may be an `Index`, of
-    which any value under 0 or over the width means none or all.
+    lanes. The other lanes are not touched in memory, and are loaded as zeros. A `count` may be an
+    `Index`. A value under 0 means no lane, and a value over the width means all lanes.
     """
 
     code: Code
@@ -101,7 +101,7 @@ class Buffer:
         kind, lanes = f"<{count} x {element}>", 4
         parts = [code.let(f"load {kind}, ptr {self._address(o, count)}, align 1") for o in offsets]
         is_half = element == "half"
-        if is_half:  # LLVM loses lanes if it shuffles short vectors of these, so they widen first
+        if is_half:  # LLVM loses lanes when it shuffles short vectors of float16, so widen first.
             parts = [code.let(f"fpext {kind} {part} to <{count} x float>") for part in parts]
             element, kind = "float", f"<{count} x float>"
         if count < 4:
@@ -167,7 +167,7 @@ class Buffer:
         return Vector(code, code.let(f"{widen} {kind} {raw} to {code.vector}") if widen else raw)
 
     def _address(self, offset: Int, count: Int) -> str:
-        """The address of `count` elements. In checked mode, one outside ends the task here."""
+        """The address of `count` elements. In checked mode, a bad address ends the task here."""
         code, pointer = self.code, self.at(offset).pointer
         if code.target.checked:
             arguments = [

@@ -28,7 +28,7 @@ from pytreenet.kernels.llvm.values import (
     within,
 )
 
-_MOST_UNROLLED = 9  # taps or windows
+_MOST_UNROLLED = 9  # A loop over at most this many taps or windows is unrolled.
 _VECTORS_IN_A_TASK = 2048
 
 
@@ -114,7 +114,7 @@ def _windows(p: Program, g: Geometry, pixel: Sequence[Int]) -> Iterator[tuple[In
         for axis, back in enumerate(steps_back):
             stride, dilation = g.stride[axis], g.dilation[axis]
             padded = pixel[axis] + g.padding[axis][0]
-            distance = padded % stride + back * stride  # from the window's corner
+            distance = padded % stride + back * stride  # This counts from the window's corner.
             window.append(padded // stride - back)
             tap.append(distance // dilation)
             holds = holds & within(window[axis], g.out[axis]) & (distance < g.span[axis])

@@ -4,6 +4,10 @@ A task computes a *band* of the result's rows and a *group* of its columns. It g
 dimension a *step* at a time. For each step it copies its piece of the right operand into *panels*,
 each as wide as a tile, which stay in the second-level cache. Then a few rows of the left operand
 stay in the first-level cache while they meet each panel in turn.
+
+For example, take `(1024, 512) @ (512, 512)` with 16 lanes. There are 8 tasks: 2 bands of about 512
+rows, times 4 groups of 128 columns. Each task takes 2 steps of 256. In a step it fills 2 panels of
+256 x 64, and multiplies 6 rows at a time by each panel.
 """
 
 import itertools
@@ -25,11 +29,13 @@ from pytreenet.kernels.llvm.values import (
     where,
 )
 
-TASK_CYCLES = 40_000  # a smaller task is not worth handing to another thread
-AHEAD = 8  # rows that a copy asks for early: the processor cannot foresee such long strides
+TASK_CYCLES = 40_000  # A smaller task is not worth handing to another thread.
+AHEAD = (
+    8  # A copy prefetches this many rows ahead, since the processor cannot foresee long strides.
+)
 
 _WIDEST_GROUP = 128
-_LONGEST_STEP = 256  # the panels of a group then take 128 KB
+_LONGEST_STEP = 256  # The panels of a group then take 128 KB.
 _TALLEST_BAND = 512
 
 # A transposed left operand is copied too, so both copies must fit the cache.
@@ -39,7 +45,7 @@ _TALLEST_COPIED_BAND = 256
 # Smaller tasks copy more in all. So a product is cut up only until it has this many.
 _ENOUGH_TASKS = 8
 
-# The inner dimension is cut only for a result so short, and into parts of two steps or more.
+# The inner dimension is cut only if a band is this short. Each part then has two steps or more.
 _SHORT_BAND = 128
 
 
@@ -87,7 +93,7 @@ def add_products(
 
 @dataclass(frozen=True)
 class Step:
-    """A stretch of the inner dimension. It `goes_on` if another came before it in the task."""
+    """A stretch of the inner dimension. `goes_on` is true if the task has done an earlier step."""
 
     length: Int
     goes_on: Truth
@@ -95,7 +101,7 @@ class Step:
 
     @staticmethod
     def of(start: Int, size: int, first: Int, stop: Int) -> "Step":
-        """The step at `start`, among those of this `size` from `first` to `stop`."""
+        """The step at `start`, among the steps of this `size` from `first` to `stop`."""
         return Step(smaller(size, stop - start), start > first, start + size >= stop)
 
 
@@ -132,7 +138,8 @@ def multiply(
 ) -> None:
     """Add phases that give `left @ right` with its `ending`, and `left.sum(1)` as the `sums`.
 
-    Only a transposed `left` can give `sums`, and its `ending` must be empty.
+    Only a transposed `left` can give `sums`. Its inner dimension may be cut into parts, so with a
+    transposed `left`, the `ending` must be empty and `right` must not be transposed.
     """
     cut = _Cut.of(p, left, right)
     product = _Product(p, left, right, cut, ending)
@@ -172,7 +179,8 @@ class _Cut:
         (rows, depth), columns = left.shape, right.shape[1]
         most_rows, tile_columns = tile_shape(p, columns)
         tile_rows = even_size(rows, most_rows)
-        cycles = (rows + 8) * depth * ceil_div(columns, p.width) / 2  # copying costs about 8 rows
+        # Copying the right operand costs about as much as multiplying 8 more rows.
+        cycles = (rows + 8) * depth * ceil_div(columns, p.width) / 2
         wanted = max(1, min(_ENOUGH_TASKS, int(cycles // TASK_CYCLES)))
         tallest = _TALLEST_COPIED_BAND if left.transposed else _TALLEST_BAND
         longest = _LONGEST_COPIED_STEP if left.transposed else _LONGEST_STEP
@@ -247,7 +255,7 @@ class _Product:
                 yield panel, column, width
 
     def pack_right(self, group: Int, k: Int, length: Int) -> None:
-        """Fill the panels. The operand is read in the order in which it lies."""
+        """Fill the panels. The operand is read in the order in which it is stored."""
         p, cut = self.p, self.cut
         if self.right.transposed:
             for panel, column, width in self.each_panel(group):

@@ -58,7 +58,7 @@ class Program:
         self.buffers: dict[Role, list[Buffer]] = {
             role: [] for role in ("input", "output", "shared", "private")
         }
-        self.reused: dict[int, int] = {}  # from the number of an input to that of an output
+        self.reused: dict[int, int] = {}  # This maps an input's number to an output's number.
         self.phases: list[Phase] = []
 
     def _buffer(self, role: Role, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
@@ -76,15 +76,16 @@ class Program:
     ) -> Buffer:
         """The next result, of which the kernel must write every element.
 
-        It may take over the memory of the input `reuse`, so an element of that must be read before
-        the result's is written. XLA first copies an input that something else still needs.
+        It may take over the memory of the input `reuse`, so the kernel must read an element of
+        that input before it writes the same element of the result. XLA first copies an input that
+        something else still needs.
         """
         if reuse is not None:
             self.reused[self.buffers["input"].index(reuse)] = len(self.buffers["output"])
         return self._buffer("output", shape, dtype)
 
     def shared(self, *shape: int) -> Buffer:
-        """Scratch memory in which one phase leaves values for the later ones."""
+        """Scratch memory in which one phase leaves values for later phases."""
         return self._buffer("shared", shape, "float32")
 
     def private(self, *shape: int) -> Buffer:
@@ -115,7 +116,7 @@ class Program:
     def tasks(self, *counts: int, cycles: float) -> Iterator[tuple[Int, ...]]:
         """A phase: the body runs once for each position in `counts`, in any order on any thread.
 
-        A phase starts when the one before it has ended. Its tasks must write to different places.
+        A phase starts when the phase before it has ended. Its tasks must write to different places.
         How a sum is split among them must follow from shapes alone and never from `cores`, so that
         its bits are the same on any number. `cycles` is a rough cost of the whole phase: a thread
         is woken only for enough work.
@@ -144,7 +145,7 @@ class Program:
 
     @contextlib.contextmanager
     def loops(self, *stops: Int) -> Iterator[tuple[Int, ...]]:
-        """Nested loops from zero, the last one innermost."""
+        """Nested loops from zero, with the last loop innermost."""
         with contextlib.ExitStack() as stack:
             yield tuple(stack.enter_context(self.loop(stop)) for stop in stops)
 
@@ -176,6 +177,7 @@ class Program:
         """Go through `total` in blocks, as `(start, length)` with a length that is a constant.
 
         The body is written twice at most: in a loop over the whole blocks, and for the rest.
+        So `blocks(21, 8)` yields `(start, 8)` inside a loop over 0 and 8, and then `(16, 5)`.
         """
         rest = total % size
         if total >= size:

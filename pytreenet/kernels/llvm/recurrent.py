@@ -31,8 +31,8 @@ from pytreenet.kernels.llvm.values import (
 
 Vectors = Sequence[Vector]
 
-# From the new state's gradient, those of the gates, the bypass and the old state. The last leaves
-# out what reaches h through the gates.
+# This takes the new state's gradient, and gives the gradients of the gates, the bypass and the old
+# state. The old state's gradient leaves out what reaches h through the gates.
 PullBack = Callable[[Vectors], tuple[Vectors, Vectors, Sequence[Vector | float]]]
 
 
@@ -118,7 +118,7 @@ class _Plan:
 
 
 class _Packed:
-    """The right operand of each step's product. Making one adds the phase that packs it."""
+    """The right operand of each step's product. The constructor adds a phase that packs it."""
 
     def __init__(self, p: Program, plan: _Plan, matrix: Matrix) -> None:
         self._p, self._plan = p, plan
@@ -156,19 +156,24 @@ class _Units:
         start = buffer.at(row * buffer.shape[-1] + self.first)
         return [start.at(gate) for gate in range(0, buffer.shape[-1], self.hidden)]
 
+    def _all_places(self, buffers: Sequence[Buffer | None], row: Int) -> list[Buffer]:
+        given = [buffer for buffer in buffers if buffer is not None]
+        return [place for buffer in given for place in self._places(buffer, row)]
+
     def load(self, row: Int, *buffers: Buffer | None) -> list[Vector]:
         """These units of each gate in a row, of one buffer after another."""
-        places = [each for b in buffers if b is not None for each in self._places(b, row)]
-        return [place.load(0, self.count) for place in places]
+        return [place.load(0, self.count) for place in self._all_places(buffers, row)]
 
     def store(self, row: Int, values: Vectors, *buffers: Buffer | None) -> None:
-        places = [each for b in buffers if b is not None for each in self._places(b, row)]
-        for place, value in zip(places, values if places else (), strict=True):
-            place.store(0, value, self.count)
+        """The inverse of `load`. If no buffer is given, the values are dropped."""
+        places = self._all_places(buffers, row)
+        if places:
+            for place, value in zip(places, values, strict=True):
+                place.store(0, value, self.count)
 
     def prefetch(self, row: Int, *buffers: Buffer | None) -> None:
         for buffer in buffers:
-            for place in () if buffer is None else self._places(buffer, row):
+            for place in self._all_places([buffer], row):
                 place.prefetch(0)
 
 
@@ -187,19 +192,19 @@ def forward(
     reverse: bool,
     save: bool,
 ) -> None:
-    """Each step's h and the last state. With `save`, also the gates and the state before each."""
+    """Each step's h and the last state. With `save`, also the gates and the earlier states."""
     plan, (size, hidden) = _Plan.of(p, drive, weight), weight.shape
     y = p.output((*drive.shape[:-1], hidden))
     last = [p.output(part.shape) for part in start]
     all_gates = p.output(drive.shape, reuse=drive) if save else None
-    before = [p.output(y.shape) for _ in start if save]
+    before = [p.output(y.shape) for _ in start] if save else []
     packed = _Packed(p, plan, Matrix(weight, transposed=True))
     state, product = [p.private(plan.rows, hidden) for _ in start], p.private(plan.rows, size)
 
     with p.tasks(plan.tasks, cycles=plan.cycles) as (task,):
         first = task * plan.rows
         rows = smaller(plan.rows, plan.sequences - first)
-        state[0].fill(0, state[0].size)  # the last task's spare rows are multiplied too
+        state[0].fill(0, state[0].size)  # The last task's spare rows are multiplied too.
         for own, given in zip(state, start, strict=True):
             p.copy(own, given.at(first * hidden), rows * hidden)
         with p.loop(plan.steps) as done:
@@ -216,9 +221,8 @@ def forward(
                     units.store(line, gates, all_gates)
                     units.store(line, old, *before)
                     units.store(line, [where(live, new[0], 0.0)], y)
-                    units.store(
-                        row, [where(live, *both) for both in zip(new, old, strict=True)], *state
-                    )
+                    kept = [where(live, *both) for both in zip(new, old, strict=True)]
+                    units.store(row, kept, *state)
         for own, result in zip(state, last, strict=True):
             p.copy(result.at(first * hidden), own, rows * hidden)
 
@@ -249,7 +253,7 @@ def backward(
     with p.tasks(plan.tasks, cycles=plan.cycles) as (task,):
         first = task * plan.rows
         rows = smaller(plan.rows, plan.sequences - first)
-        for buffer in (d_state[0], d_product):  # the last task's spare rows are multiplied too
+        for buffer in (d_state[0], d_product):  # The last task's spare rows are multiplied too.
             buffer.fill(0, buffer.size)
         for own, given in zip(d_state, d_last, strict=True):
             p.copy(own, given.at(first * hidden), rows * hidden)

@@ -7,11 +7,11 @@ from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, even_size, round_up, smaller
 
-_LONGEST_ROW = 256  # unless one pixel is longer
+_LONGEST_ROW = 256  # A row is longer only if a single pixel has more channels.
 _ELEMENTS_IN_A_TASK = 32_768
 _FEWEST_ROWS_IN_A_TASK = 8
-_MOST_TASKS = 32  # each has a row of partial sums, and one thread adds those up
-_SHORT_SUM = 1024  # rows
+_MOST_TASKS = 32  # Each task has a row of partial sums, and one thread adds those rows up.
+_SHORT_SUM = 1024  # A sum of this many rows needs no cutting to stay accurate.
 
 
 class Rows:
@@ -33,11 +33,11 @@ class Rows:
             _FEWEST_ROWS_IN_A_TASK,
             ceil_div(self._rows, _MOST_TASKS),
         )
-        # Rounding errors grow with the length of a sum, so a huge one is cut into more tasks.
+        # Rounding errors grow with the length of a sum, so a huge sum is cut into more tasks.
         self._share = even_size(self._rows, min(share, max(_SHORT_SUM, math.isqrt(self.pixels))))
         self.tasks = ceil_div(self._rows, self._share)
         self.vectors = self._rows * ceil_div(self._length, p.width)
-        self._table_size = round_up(self._length, 16)  # so that tasks share no cache line
+        self._table_size = round_up(self._length, 16)  # Tasks then share no cache line.
 
     def count(self, task: Int) -> Int:
         """The number of rows that a task has."""

@@ -57,7 +57,7 @@ def _request(name: str, structure: type[Structure], function: str, /, **fields: 
     """
 
 
-# Whether a range of bytes lies within a buffer. Checked mode asks before every access.
+# Before every access, checked mode asks whether a range of bytes lies within its buffer.
 _IS_INSIDE = """
 define i1 @pytreenet_is_inside(ptr %place, i64 %length, ptr %start, i64 %size) {
     %from = ptrtoint ptr %place to i64
@@ -214,7 +214,7 @@ done:
 
 _HUGE_PAGE = 2**21
 _MADV_HUGEPAGE = 14
-_LARGE_RESULT = 2**18  # bytes from which a result is worth a system call
+_LARGE_RESULT = 2**18  # A result of this many bytes is worth a system call.
 
 # XLA takes fresh memory from the system for each call of a large program, and touching that one
 # small page at a time can take a fifth of a training step. So a kernel asks for huge pages under
@@ -248,7 +248,7 @@ done:
 }}
 """
 
-# What a kernel tells the runtime about itself. `sizes` has the bytes of each result.
+# A kernel passes these parameters to the runtime. `sizes` has the bytes of each result.
 _KERNEL = "ptr %phases, i64 %tasks, i64 %threads, ptr %sizes, ptr %message"
 
 _REPORT = {"message": "ptr %message", "code": f"i32 {frame.INTERNAL_ERROR}"}

@@ -2,11 +2,12 @@
 
 A tile here is one row of the result. For each element of the left operand that is not zero, it adds
 a multiple of a row of the right operand, from a panel in the first-level cache. The bits of one
-word say which elements of a step those are. Bands, groups and steps are as in `products.py`.
+word mark the elements of a step that are not zero. For `[0, 2, 0, 5]` the word is `0b1010`, and the
+tile adds `2 * panel[1] + 5 * panel[3]`. Bands, groups and steps are as in `products.py`.
 
-With half of the elements zero, this is 1.3 to 1.8 times as fast as `products.py`. With none, it is
-a fifth slower. Nothing is skipped against a panel that holds NaN or infinity, so those reach the
-same results as in a plain product.
+With half of the elements zero, this is 1.3 to 1.8 times as fast as `products.py`. With no zeros, it
+is a fifth slower. Nothing is skipped against a panel that holds NaN or infinity, so such values
+reach the same results as in a plain product.
 """
 
 from dataclasses import replace
@@ -32,10 +33,10 @@ from pytreenet.kernels.llvm.values import (
     smaller,
 )
 
-_VECTORS = 8  # in a tile: eight sums keep both multipliers busy
-_PANEL_SIZE = 4096  # float32, or half of a small first-level cache
-_LONGEST_SIDE = 256  # of a task's part of the result, which then stays in the second-level cache
-_FEWEST_ROWS = 64  # of a task, to pay for copying each panel
+_VECTORS = 8  # A tile has this many vectors, since eight sums keep both multipliers busy.
+_PANEL_SIZE = 4096  # So many float32 fill half of a small first-level cache.
+_LONGEST_SIDE = 256  # A task's part of the result then stays in the second-level cache.
+_FEWEST_ROWS = 64  # A task needs this many rows to pay for copying each panel.
 
 # Smaller tasks copy more in all. So beyond the fewest tasks, no part is made smaller than this.
 _SMALL_PART = 128 * 128
@@ -62,7 +63,7 @@ def multiply(
 
 
 def _step(p: Program) -> int:
-    """The rows of a panel. They are no more than a word has bits."""
+    """The number of rows in a panel. Each row needs one of a word's 64 bits."""
     return min(64, _PANEL_SIZE // (_VECTORS * p.width))
 
 
@@ -83,6 +84,8 @@ def _band_and_group(rows: int, panels: int, stride: int) -> tuple[int, int]:
 
 
 class _Product:
+    """The phase of one product. For each step, a task copies a `block` of the left operand."""
+
     def __init__(self, p: Program, left: Matrix, right: Matrix, ending: Ending) -> None:
         self.p, self.left, self.right, self.ending = p, left, right, ending
         (self.rows, self.depth), self.columns = left.shape, right.shape[1]
@@ -90,8 +93,9 @@ class _Product:
         self.step, self.panels = _step(p), ceil_div(self.columns, self.stride)
         self.band, self.group = _band_and_group(self.rows, self.panels, self.stride)
         self.panel = p.private(self.step, self.stride)
-        self.block = p.private(self.band, self.step)  # of the left operand
-        self.words = p.private(self.band, 2)  # 64 bits for each row of the block
+        self.block = p.private(self.band, self.step)
+        # Each row of the block has a word of 64 bits, which takes the room of two float32.
+        self.words = p.private(self.band, 2)
         self.sums = p.private(self.band, p.width)
 
     def write(self, result: Buffer, sums: Buffer | None) -> None:
@@ -147,10 +151,13 @@ class _Product:
                 running.store(0, running.load() + total([*vectors.values()]))
 
     def pack_right(self, k: Int, length: Int, column: Int, width: int) -> Int:
-        """Fill the panel. Gives a word with a bit for each row that no zero may skip."""
+        """Fill the panel. Gives a word with a bit for each row that no zero may skip.
+
+        That is every row if the panel holds NaN or infinity, and otherwise no row.
+        """
         p = self.p
         if self.right.transposed:
-            with p.loop(width) as ahead:  # what the next panel will need
+            with p.loop(width) as ahead:  # Prefetch what the next panel will need.
                 _prefetch(self.right.at(k, column + self.stride + ahead).buffer, self.step)
             for start, count in p.block(k // self.step, self.depth, self.step):
                 self.right.at(start, column).pack(p, self.panel, self.stride, count, width)

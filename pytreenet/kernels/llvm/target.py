@@ -11,10 +11,10 @@ from pathlib import Path
 
 import jax
 
-# The versions of XLA's foreign function interface whose call frame `frame.py` describes.
+# `frame.py` describes the call frame of these versions of XLA's foreign function interface.
 _KNOWN_VERSIONS = {(0, 3), (0, 4), (0, 5), (0, 6)}
 
-# The bound in `pyproject.toml`. Installing Numba later can still bring in an older llvmlite.
+# `pyproject.toml` has the same bound, but installing Numba later can bring in an older llvmlite.
 _OLDEST_LLVMLITE = 0, 45
 
 
@@ -62,7 +62,7 @@ def host() -> Target | None:
 def _llvmlite_is_too_old() -> bool:
     try:
         version = importlib.metadata.version("llvmlite")
-    except importlib.metadata.PackageNotFoundError:  # as in an application that bundles it
+    except importlib.metadata.PackageNotFoundError:  # An application may bundle llvmlite.
         return False
     return tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_LLVMLITE
 

@@ -6,14 +6,14 @@ from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, even_size
 
-_MOST_ROWS = 12  # more would only lengthen the code: twelve sums keep both multipliers busy
+_MOST_ROWS = 12  # Twelve sums keep both multipliers busy, so more rows would only add code.
 
 
 def tile_shape(p: Program, columns: int) -> tuple[int, int]:
     """The rows and columns of the best `Tile` for a result with so many columns."""
     in_all = ceil_div(columns, p.width)
     vectors = even_size(in_all, p.registers // 8)
-    if in_all % vectors and in_all % 3 == 0:  # three across is nearly as fast, and leaves no rest
+    if in_all % vectors and in_all % 3 == 0:  # Three vectors are nearly as fast, with no rest.
         vectors = 3
     # Besides the sums, registers hold a row of the right operand and one element of the left.
     rows = min(_MOST_ROWS, (p.registers - vectors - 1) // vectors)

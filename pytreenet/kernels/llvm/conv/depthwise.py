@@ -3,7 +3,8 @@
 Vectors lie across the groups, so they are full however few channels a group has. It wins on
 depthwise convolutions with a small multiplier, and on small groups as in ResNeXt. Neighbouring
 results along the last axis are summed together in registers, so that a vector of the input is
-loaded once for a whole row of taps. Direct arithmetic, with the padding as zeros.
+loaded once for a whole row of taps. The error is that of direct arithmetic, in which the padding
+counts as zeros.
 
 `depthwise_plan.py` explains phases, pieces, windows and planes.
 """
@@ -40,8 +41,8 @@ from pytreenet.kernels.llvm.values import (
     unravel,
 )
 
-_SUMS_IN_FLIGHT = 8  # independent sums that it takes to keep both multipliers busy
-_WEIGHT_TASKS = 16  # about so many tasks share a weight gradient, each with its own partial sums
+_SUMS_IN_FLIGHT = 8  # It takes this many independent sums to keep both multipliers busy.
+_WEIGHT_TASKS = 16  # About so many tasks share a weight gradient, each with its own partial sums.
 
 
 def applies(role: str, problem: Problem) -> bool:
@@ -50,7 +51,7 @@ def applies(role: str, problem: Problem) -> bool:
 
 
 def wins(role: str, problem: Problem) -> bool:
-    """Whether a vector holds several groups, where the direct kernel's holds only one."""
+    """Whether a vector holds several groups, where the direct kernel holds only one group."""
     results = problem.inputs if role == "input_grad" else problem.outputs
     return min(problem.geometry.groups, problem.lanes // results) > 1
 
@@ -74,7 +75,8 @@ def _depthwise(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: 
     """y from x, or with `backward`, the gradient of x from that of y."""
     inputs, outputs = w.shape[1], w.shape[0] // g.groups
     axes = backward_axes(g) if backward else forward_axes(g)
-    lanes = Lanes(g.groups, *((outputs, inputs) if backward else (inputs, outputs)), p.width)
+    sources, results = (outputs, inputs) if backward else (inputs, outputs)
+    lanes = Lanes(g.groups, sources, results, p.width)
     plan = Plan(p, axes, lanes, batch=source.shape[0])
     result = p.output((plan.batch, *(axis.result for axis in axes), g.groups * lanes.results))
     weights = _packed_weights(plan, w, backward)
@@ -112,9 +114,8 @@ def _packed_weights(plan: Plan, w: Buffer, backward: bool) -> Buffer:
                     source = w.at(group * of_group + plane * plane_step)
                     target = packed.at((vector * lanes.sources + plane) * taps * p.width)
                     for tap, count in p.blocks(taps, 4):
-                        for t, value in enumerate(
-                            transposed_quads(p, source.at(tap), starts, count)
-                        ):
+                        values = transposed_quads(p, source.at(tap), starts, count)
+                        for t, value in enumerate(values):
                             target.store((tap + t) * p.width, value)
     return packed
 
@@ -131,7 +132,7 @@ def _tile(
     """The `plan.tile` results that start at `corner` of the piece."""
     p, last = plan.p, plan.axes[-1]
     sums = [p.variable() for _ in range(plan.tile)]
-    # The number of taps along the last axis is a constant of the code. Phases have two at most.
+    # The number of taps along the last axis is a constant of the code. It has two values at most.
     for length in sorted(set(last.taps) - {0}):
         with (
             p.when(equal(spans[-1].taps, length)),
@@ -152,7 +153,11 @@ def _tile(
 def _slide(
     source: Buffer, pixel: int, count: int, run: int, stride: int
 ) -> Iterator[tuple[Vector, int, int]]:
-    """`(source[stride * q + t], q, t)` for `count` results and `run` taps. Each is loaded once."""
+    """`(source[stride * q + t], q, t)` for `count` results and `run` taps.
+
+    Each vector is loaded once. With 2 results, 3 taps and stride 1, `source[1]` is given both as
+    tap 1 of result 0 and as tap 0 of result 1.
+    """
     for column in range((count - 1) * stride + run):
         readers = [q for q in range(count) if 0 <= column - q * stride < run]
         if readers:

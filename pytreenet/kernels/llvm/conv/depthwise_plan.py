@@ -32,12 +32,12 @@ from pytreenet.kernels.llvm.values import (
     within,
 )
 
-_WINDOW = 10_000  # float32 in the window of one vector of channels: about a first-level cache
-_CHANNELS = 64  # of one task. Fewer would read memory in runs too short to be prefetched
+_WINDOW = 10_000  # One vector's window holds so many float32, which is about a first-level cache.
+_CHANNELS = 64  # A task with fewer channels would read memory in runs too short to be prefetched.
 _FEWEST_TASKS = 8
-_SMALLEST_SPLIT = 64  # a piece of so few pixels is not halved just to make more tasks
-_LONGEST_RUN = 7  # taps along the last axis that are held in registers together
-_WIDEST_TILE = 16  # results along the last axis that are summed in registers together
+_SMALLEST_SPLIT = 64  # A piece of so few pixels is not halved just to make more tasks.
+_LONGEST_RUN = 7  # Registers hold at most this many taps along the last axis.
+_WIDEST_TILE = 16  # Registers hold the sums of at most this many results along the last axis.
 
 
 @dataclass(frozen=True)
@@ -237,7 +237,7 @@ class Window:
         """`steps` are the distances in the image between the box's neighbouring pixels."""
         self._plan, self._shape, self._steps, self._lanes = plan, shape, steps, lanes
         planes = lanes.sources if lanes.is_shuffled else 1
-        self.pixel = planes * lanes.width  # the distance between pixels in the window
+        self.pixel = planes * lanes.width  # This is the distance between pixels in the window.
         self._memory = plan.p.private(plan.vectors, *shape, self.pixel)
 
     def at(self, slot: Int, position: Sequence[Int]) -> Buffer:

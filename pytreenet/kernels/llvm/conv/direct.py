@@ -24,12 +24,12 @@ from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
 
-_WINDOWS = 512  # windows in a block, over which packing a panel is spread
-_FEWEST_HALVED = 256  # a block of fewer windows is not halved just to make more tasks
-_COLUMNS = 256  # result channels in a task, over which copying a patch is spread
-_FEWEST_ROWS = 6  # a tile with fewer would keep the multipliers waiting
-_MOST_SPAN = 100_000  # pixels under one window, which a patch must hold
-_WORTH_MIRRORING = 0.75  # the most of the work that may remain, since the result must be flipped
+_WINDOWS = 512  # A block has up to this many windows, which share the cost of packing a panel.
+_FEWEST_HALVED = 256  # A block of fewer windows is not halved just to make more tasks.
+_COLUMNS = 256  # A task has up to this many result channels, which share the copy of a patch.
+_FEWEST_ROWS = 6  # A tile with fewer rows would keep the multipliers waiting.
+_MOST_SPAN = 100_000  # A patch must hold all the pixels under one window.
+_WORTH_MIRRORING = 0.75  # Mirroring must leave less of the work, to pay for flipping the result.
 
 
 def applies(role: str, problem: Problem) -> bool:
@@ -42,14 +42,14 @@ def wins(role: str, problem: Problem) -> bool:
 
 
 def cycles(role: str, problem: Problem) -> float:
-    """A rough time for one group, for other algorithms to compare theirs with."""
+    """A rough time for one group, for other algorithms to compare their own time with."""
     g, lanes = problem.geometry, problem.lanes
     channels, columns = problem.inputs, problem.outputs
     if role == "input_grad" or (role == "weight_grad" and _mirrors(g, channels, columns, lanes)):
         channels, columns = columns, channels
     sizes = lanes, g.taps, channels, columns
     product = AlongColumns if role == "weight_grad" else best_product(*sizes)
-    packing = 8  # packing the weights takes as long as this many windows
+    packing = 8  # Packing the weights takes as long as this many windows.
     return (problem.windows + packing) * product.cycles(*sizes)
 
 

@@ -47,10 +47,12 @@ def phases_of(g: Geometry, backward: bool) -> list[Phase]:
     # that input `first + stride * window` receives from output `window - shift`.
     by_phase: dict[Ints, list[Tap]] = {}
     for tap in taps:
-        shift, first = zip(*map(divmod, tap.pixel, g.stride), strict=True)
+        shift = tuple(n // s for n, s in zip(tap.pixel, g.stride, strict=True))
+        first = tuple(n % s for n, s in zip(tap.pixel, g.stride, strict=True))
         by_phase.setdefault(first, []).append(Tap(tap.number, tuple(-s for s in shift)))
     phases = []
-    for first in itertools.product(*map(range, map(min, g.stride, g.size))):
+    counts = [min(stride, size) for stride, size in zip(g.stride, g.size, strict=True)]
+    for first in itertools.product(*map(range, counts)):
         axes = zip(g.size, first, g.stride, strict=True)
         windows = tuple(ceil_div(size - start, stride) for size, start, stride in axes)
         phases.append(Phase(first, g.stride, windows, tuple(by_phase.get(first, ()))))
@@ -83,8 +85,8 @@ class Column:
 class WindowTable:
     """Where each phase's windows in a block read the patch and write the result.
 
-    They are taken in tiles of `rows`. If tiles divide every row of windows, the windows of a tile
-    are a constant distance apart, and only the first needs an entry.
+    The windows are taken in tiles of `rows`. If tiles divide every row of windows, the windows of a
+    tile are a constant distance apart, and only the first window needs an entry.
     """
 
     def __init__(

@@ -17,8 +17,8 @@ from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape
 from pytreenet.kernels.llvm.values import Int, ceil_div, round_up, smaller
 
-_PANEL = 18_432  # values in a panel of weights, which stays in the second-level cache
-_CYCLES_FOR_A_RESULT = 8  # to find its place and store it
+_PANEL = 18_432  # A panel of this many weights stays in the second-level cache.
+_CYCLES_FOR_A_RESULT = 8  # It takes this long to find a result's place and store the result.
 
 
 class Product(abc.ABC):
@@ -101,9 +101,9 @@ class AlongColumns(Product):
 
 
 class AlongChannels(Product):
-    """Dot products, for a result with few channels, such as an image. One panel has them all."""
+    """Dot products, for a result with few channels, such as an image. They all fit one panel."""
 
-    _MOST_ROWS = 8  # each needs a register for its address
+    _MOST_ROWS = 8  # Each row needs a register for its address.
     _CYCLES_TO_ADD_LANES = 5
 
     def __init__(self, p: Program, taps: int, channels: int, columns: int) -> None:
@@ -128,7 +128,7 @@ class AlongChannels(Product):
         self._tap_counts, self._starts = Column(p, counts), Column.of_starts(p, counts)
 
     def pack(self, group: Buffer, channels: Span, columns: Span, backward: bool) -> None:
-        """This panel is the one that the opposite map would make for vectors along its columns."""
+        """The opposite map would make the same panel, for vectors along its columns."""
         weights.pack(self._p, self._panel, group, columns, channels, not backward)
 
     def multiply(
@@ -158,7 +158,7 @@ class AlongChannels(Product):
 
 def best_product(lanes: int, taps: int, channels: int, columns: int) -> type[Product]:
     """The way to multiply that takes fewer cycles."""
-    if columns > lanes // 2:  # too many for the registers of `AlongChannels`
+    if columns > lanes // 2:  # `AlongChannels` has too few registers for so many columns.
         return AlongColumns
     ways: list[type[Product]] = [AlongColumns, AlongChannels]
     return min(ways, key=lambda way: way.cycles(lanes, taps, channels, columns))

@@ -22,12 +22,12 @@ from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size, ravel, round_up
 
-_SUMS = 36_864  # values in a panel, which stays in the second-level cache
-_MOST_CHANNELS = 256  # in a panel
-_BLOCK_OF_Y = 8_192  # values of y in a block, which stay in the first-level cache
-_MOST_WINDOWS = 256  # in a block
-_MOST_ROWS = 10  # in a tile. Each needs a register for its address
-_WINDOWS_IN_A_PART = 256  # fewer would not repay adding up the parts
+_SUMS = 36_864  # A panel of this many sums stays in the second-level cache.
+_MOST_CHANNELS = 256  # A panel has at most this many input channels.
+_BLOCK_OF_Y = 8_192  # A block with this many values of y stays in the first-level cache.
+_MOST_WINDOWS = 256  # A block has at most this many windows.
+_MOST_ROWS = 10  # Each row of a tile needs a register for its address.
+_WINDOWS_IN_A_PART = 256  # With fewer windows, a part would not repay adding up the parts.
 
 
 class _Panel:
@@ -86,7 +86,7 @@ def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
     width, (_, tile_width) = weights.panel_width(p, outputs), tile_shape(p, outputs)
     chunk = chunk_size(p, inputs, min(_MOST_CHANNELS, _SUMS // (g.taps * width)))
     blocks = blocks_in_cache(grid, reach, chunk, min(_MOST_WINDOWS, _BLOCK_OF_Y // tile_width))
-    # A last chunk that is short is multiplied as a whole one, which only a copy can bear.
+    # A short last chunk is multiplied as a whole chunk, so reading x in place would pass its end.
     patch = Patch(p, x, blocks, reach, chunk, may_alias=inputs % chunk == 0)
     panel = _Panel(p, phase, blocks, patch, chunk, outputs)
 

@@ -2,7 +2,7 @@
 
 PyTorch's layout is `(out, in / groups, taps)`. A *panel* is `(channels, taps, columns)`, where
 the products sum over the channels and taps, and their vectors lie along the columns. A task makes
-the panels that it needs in its own cache, which is faster than fetching them from a shared one.
+the panels that it needs in its own cache, which is faster than fetching them from a shared cache.
 """
 
 import math
@@ -17,20 +17,20 @@ from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import tile_shape, transpose
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
 
-Span = tuple[Int, int]  # a start and a length
+Span = tuple[Int, int]  # A span is a start and a length.
 
-COLUMNS = 64  # of a wide panel, over which preparing a block's input is spread
-_CYCLES_IN_A_TASK = 50_000  # with less, handing out the tasks would cost more than it saves
+COLUMNS = 64  # A wide panel has this many columns, which share the cost of a block's input.
+_CYCLES_IN_A_TASK = 50_000  # Handing out smaller tasks would cost more than it saves.
 _ENOUGH_TASKS = 8
 
 
 def tasks_for(cycles: float) -> int:
-    """How many tasks it is worth making smaller ones for. It is one or an even number."""
+    """How many tasks so much work should be cut into. The answer is 1 or an even number."""
     return max(1, min(_ENOUGH_TASKS, int(cycles // (2 * _CYCLES_IN_A_TASK)) * 2))
 
 
 def panel_width(p: Program, columns: int) -> int:
-    """The columns of a wide panel, for a result with so many: a whole number of register tiles."""
+    """The columns of a wide panel, for a result with so many. They fill whole tiles."""
     _, width = tile_shape(p, columns)
     return even_size(ceil_div(columns, width), COLUMNS // width) * width
 

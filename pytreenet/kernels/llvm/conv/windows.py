@@ -23,8 +23,8 @@ from pytreenet.kernels.llvm.values import (
     within,
 )
 
-_PATCH = 65_536  # values in a patch, which stays in the second-level cache
-_FEWEST_WINDOWS = 96  # in a block, however large their patch is
+_PATCH = 65_536  # A patch of this many values stays in the second-level cache.
+_FEWEST_WINDOWS = 96  # A block is not cut below this many windows, however large its patch is.
 
 
 def strides_of(shape: Sequence[int], element: int = 1) -> Ints:
@@ -45,8 +45,9 @@ def dot(position: Sequence[Int], strides: Sequence[int]) -> Int:
 class Blocks:
     """A `grid` of windows, `(N, *windows)`, cut along one `axis` into pieces of one `length`.
 
-    A block is whole along the later axes and one window thick along the earlier ones. So its
+    A block is whole along the later axes and one window thick along the earlier axes. So its
     windows follow each other in row-major order, and a last block only lacks some at its end.
+    A grid of `(8, 30, 30)` with at most 256 windows in a block has blocks of shape `(1, 8, 30)`.
     """
 
     grid: Ints
@@ -55,7 +56,7 @@ class Blocks:
 
     @classmethod
     def cut(cls, grid: Ints, most: int, multiple: int = 1) -> "Blocks":
-        """Even blocks of about `most` windows at most. A part of a row is a `multiple` of that."""
+        """Even blocks of about `most` windows at most. A cut row is rounded to `multiple`."""
         inner = strides_of(grid)
         axis = next(axis for axis, windows in enumerate(inner) if windows <= most)
         length = even_size(grid[axis], most // inner[axis])
@@ -129,8 +130,8 @@ def length_of(block: Int, total: int, size: int) -> Int:
 class Patch:
     """The pixels that a block reads from `source`, `(N, *size, C)`, for `chunk` of the channels.
 
-    They are copied, with zeros for the padding, so that the products need test nothing. With
-    `may_alias`, a source that needs no padding is read where it lies.
+    The pixels are copied, with zeros for the padding, so that the products need test nothing.
+    With `may_alias`, a source that needs no padding is read in place.
     """
 
     def __init__(
@@ -212,9 +213,9 @@ class Patch:
             p.copy(target.at(first), source.at(first), (stop - start) * channels)
             return
         with p.loop(stop, start) as pixel:
-            to, of = target.at(pixel * self._chunk), source.at(pixel * all_channels)
+            copy, original = target.at(pixel * self._chunk), source.at(pixel * all_channels)
             for at, count in vectors_of(p, channels):
-                to.store(at, of.load(at, count), count)
+                copy.store(at, original.load(at, count), count)
 
 
 class Places:

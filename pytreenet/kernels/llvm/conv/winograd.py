@@ -1,12 +1,12 @@
 """The compiled form of `winograd`: `y = A'[(G w) * (B' x)]` along each axis, within the cache.
 
 A task transforms a block of tiles and a panel of weights, multiplies them point by point, and
-transforms the sums back. Neither transform is ever stored whole: repeating one costs less than
-fetching it from memory. The input gradient is the same with other matrices. The weight gradient is
-`G'[sum((A y) * (B' x))]` over the tiles.
+transforms the sums back. Neither transform is ever stored whole: repeating a transform costs less
+than fetching its result from memory. The input gradient is the same with other matrices. The weight
+gradient is `G'[sum((A y) * (B' x))]` over the tiles.
 
 It wins from about 16 channels on both sides. For strides, see `winograd_matrices.along_axis`.
-Its error is that of `algorithms/winograd.py`.
+Its error is that of `convolution/algorithms/winograd.py`, which also has a worked example.
 """
 
 import math
@@ -43,14 +43,14 @@ from pytreenet.kernels.llvm.values import (
 )
 
 # These count values at all points. Together they fill about a second-level cache.
-_KEPT = 150_000  # what a task keeps for a long time: all its weights, or else its sums
-_PASSING = 75_000  # what it makes again and again: a chunk of weights, or a block of a gradient
-_SMALL_BLOCK = 37_000  # a block's sums, beside weights that are kept
+_KEPT = 150_000  # A task keeps so many for a long time: all its weights, or else its sums.
+_PASSING = 75_000  # A task remakes so many often: a chunk of weights, or a block of a gradient.
+_SMALL_BLOCK = 37_000  # A block has so many sums when the task keeps its weights.
 
-_FEWEST_TILES = 24  # in a block, over which reading the panel is spread
-_MOST_TILES = 1024  # in a task
-_MOST_CHANNELS = 128  # in a panel of the weight gradient
-_TILES_IN_A_PART = 128  # of a weight gradient. Fewer would not repay adding up the parts
+_FEWEST_TILES = 24  # A block has at least this many tiles, which share one reading of the panel.
+_MOST_TILES = 1024  # A task has at most about this many tiles.
+_MOST_CHANNELS = 128  # A panel of the weight gradient has at most this many channels.
+_TILES_IN_A_PART = 128  # A smaller part of a weight gradient would not repay adding up the parts.
 
 
 def applies(role: str, problem: Problem) -> bool:
@@ -160,7 +160,7 @@ class _Result:
 
 
 def _parts(p: Program, tiling: Tiling, panels: int) -> int:
-    """Among how many tasks to share the tiles of each panel. Each one transforms the panel anew.
+    """Among how many tasks to share the tiles of each panel. Each task transforms the panel anew.
 
     So a part has many tiles, unless that would leave a core idle.
     """
@@ -175,7 +175,7 @@ def _winograd(p: Program, x: Buffer, w: Buffer, *, g: Geometry, backward: bool) 
     columns = w.shape[1] if backward else w.shape[0] // g.groups
     tiling = Tiling.best(g, backward, x.shape[0], channels, columns, p.width)
     cycles, width = g.groups * tiling.cycles, weights.panel_width(p, columns)
-    row = math.prod(tiling.points) * width  # the values of one channel or tile, at all points
+    row = math.prod(tiling.points) * width  # One channel or tile has so many values at all points.
 
     # If a panel for all channels stays in the cache, a task keeps it for many small blocks.
     # Otherwise it has one large block, and makes the panel a chunk of channels at a time.

@@ -22,7 +22,7 @@ Write = Callable[[Position, Vector], None]
 # closer to 1 they can all lie, which keeps rounding errors small.
 _PAIRS = {0: (), 1: (1.0,), 2: (0.625, 1.5), 3: (1.0, 2.0, 0.5)}
 
-_IN_REGISTERS = 9  # a box that starts or ends with so few vectors is transformed without loops
+_IN_REGISTERS = 9  # A box that starts or ends with so few vectors is transformed without loops.
 
 
 class Transforms(NamedTuple):
@@ -41,10 +41,13 @@ def transforms(tile: int, kernel: int) -> Transforms:
     if tile == 1:
         return Transforms(np.eye(kernel), np.eye(kernel), np.ones((kernel, 1)))
     count = tile + kernel - 1
-    points = [0.0] * (count % 2 == 0) + [s * a for a in _PAIRS[(count - 1) // 2] for s in (1, -1)]
+    # One of the points is at infinity. Zero is a point too, if the pairs leave a place free.
+    points = [0.0] if count % 2 == 0 else []
+    for point in _PAIRS[(count - 1) // 2]:
+        points += [point, -point]
 
     def evaluation(terms: int) -> Matrix:
-        """From a polynomial's coefficients to its values. At infinity, that is the leading one."""
+        """From a polynomial's coefficients to its values. The last row is for infinity."""
         finite = np.vander(np.array(points), terms, increasing=True)
         return np.vstack([finite, np.eye(terms)[-1:]])
 
@@ -121,7 +124,11 @@ def _are_paired(first: Matrix, second: Matrix) -> bool:
 
 
 def multiply(matrix: Matrix, values: Sequence[Vector]) -> list[Vector]:
-    """`matrix @ values`, sharing work between paired rows and between paired columns."""
+    """`matrix @ values`, sharing work between paired rows and between paired columns.
+
+    The rows `[1, 2, 4]` and `[1, -2, 4]` are paired. With `even = a + 4 c` and `odd = 2 b`, their
+    results are `even + odd` and `even - odd`.
+    """
     matrix, values = matrix.copy(), list(values)
     if matrix.shape[0] < matrix.shape[1]:
         column = 0
@@ -167,7 +174,7 @@ class Separable:
         self._is_small = math.prod(min(matrix.shape) for matrix in matrices) <= _IN_REGISTERS
 
     def apply(self, read: Read, write: Write) -> None:
-        """Take each vector of the box from `read`, and give each one of the result to `write`."""
+        """Take each vector of the box from `read`, and give each resulting vector to `write`."""
         shape = [matrix.shape[1] for matrix in self._matrices]
         for axis, matrix in enumerate(self._matrices):
             shape[axis] = len(matrix)

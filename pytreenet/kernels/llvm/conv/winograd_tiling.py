@@ -11,12 +11,12 @@ from pytreenet.kernels.llvm.conv.windows import Reach
 from pytreenet.kernels.llvm.conv.winograd_matrices import Axis, Transforms, along_axis
 from pytreenet.kernels.llvm.values import ceil_div, round_up
 
-MOST_POINTS = 216  # in a whole tile. More would not stay in the cache
+MOST_POINTS = 216  # A tile with more points in all would not stay in the cache.
 _LONGEST_TILE = 4
-TILES_FOR_A_PANEL = 128  # about so many tiles share one transform of the weights
+TILES_FOR_A_PANEL = 128  # About so many tiles share one transform of the weights.
 _CYCLES_FOR_A_PRODUCT = 0.55
-_CYCLES_FOR_A_TRANSFORM = 3  # of one vector at one point, for each axis
-_CYCLES_FOR_A_WEIGHT = 2.5  # to pack one vector of a tap, or to make one of a point
+_CYCLES_FOR_A_TRANSFORM = 3  # This is for one vector at one point, along one axis.
+_CYCLES_FOR_A_WEIGHT = 2.5  # This is to pack a tap's vector, or to make a point's vector.
 
 
 @dataclass(frozen=True)
