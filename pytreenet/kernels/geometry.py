@@ -82,14 +82,14 @@ class Geometry:
     def mirrored(self) -> "Geometry":
         """For stride 1: the windows that go from the output to the input, given a `flipped` kernel.
 
-        That convolution's forward pass is this one's input gradient, and the other way round.
+        The mirror's forward pass is the original's input gradient, and the other way round.
         """
         axes = zip(self.span, self.padding, strict=True)
         edges = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
         return replace(self, size=self.out, padding=edges)
 
     def unpadded(self, x: Array) -> Array:
-        """The transpose of `padded`, whatever size that gave."""
+        """The transpose of `padded`: crop or extend x, whatever its size, to the input's size."""
         axes = zip(self.padding, self.size, x.shape[1:], strict=False)
         return pad(x, [(-low, n + low - total) for (low, _), n, total in axes])
 
@@ -127,6 +127,16 @@ def channels_last(x: Array) -> Array:
 def channels_first(x: Array) -> Array:
     """`(N, *size, C)` to `(N, C, *size)`."""
     return jnp.moveaxis(x, -1, 1)
+
+
+def taps_first(weight: Array) -> Array:
+    """From PyTorch's `(out, in/groups, *kernel)` to the algorithms' `(*kernel, in/groups, out)`."""
+    return weight.transpose(*range(2, weight.ndim), 1, 0)
+
+
+def taps_last(w: Array) -> Array:
+    """The inverse of `taps_first`. XLA cancels the pair, so a weight is read where it is stored."""
+    return w.transpose(w.ndim - 1, w.ndim - 2, *range(w.ndim - 2))
 
 
 def per_channel(v: Array, x: Array) -> Array:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.linear import dense_gradients
 from pytreenet.kernels.llvm import recurrent as compiled
 from pytreenet.kernels.llvm.launch import launch
@@ -41,7 +42,7 @@ def recur(
     """
     if inputs.weight_hr is not None:
         return _recur_in_jax(mode, reverse, weight_hh, inputs, running)
-    h, c = (*inputs.state, None)[:2]
+    h, c = _h_and_c(inputs.state)
     outputs, *last = _Recurrence(mode, reverse)(
         inputs.drive, inputs.bypass, running, h, c, weight_hh
     )
@@ -101,7 +102,7 @@ class _Recurrence(Operation):
         found = launch(compiled.backward, target, *arrays, mode=self.mode, reverse=self.reverse)
         d_bypass = None if bypass is None else found.pop()
         d_gates, *d_state = found
-        dh, dc = (*d_state, None)[:2]
+        dh, dc = _h_and_c(d_state)
         only_weight = False, wanted[-1], False
         _, d_weight, _ = dense_gradients(target, d_gates, before[0], weight, only_weight)
         return d_gates, d_bypass, None, dh, dc, d_weight
@@ -109,6 +110,11 @@ class _Recurrence(Operation):
 
 def _state(h: jax.Array, c: jax.Array | None) -> State:
     return (h,) if c is None else (h, c)
+
+
+def _h_and_c(state: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+    """The inverse of `_state`."""
+    return state[0], (state[1] if len(state) > 1 else None)
 
 
 def _for_each_batch(function: Callable[..., State], *arrays: Any) -> State:
@@ -122,8 +128,10 @@ def _for_each_batch(function: Callable[..., State], *arrays: Any) -> State:
 def _recur_in_jax(
     mode: str, reverse: bool, weight_hh: jax.Array, inputs: Inputs, running: jax.Array | None
 ) -> tuple[jax.Array, State]:
-    outputs, last = _loop(mode, reverse, weight_hh.T, inputs, running)
-    return outputs if running is None else jnp.where(running, outputs, 0), last
+    outputs, last = _loop(mode, reverse, matmul_precision(), weight_hh.T, inputs, running)
+    if running is not None:
+        outputs = jnp.where(running, outputs, 0)
+    return outputs, last
 
 
 def _product(h: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -136,7 +144,7 @@ def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive in (lax.logistic_p, lax.tanh_p)
 
 
-# Keep the activations for the backward pass, and not their slopes too: half as much for each step.
+# The backward pass keeps the activations but not their slopes, which halves the memory of a step.
 @functools.partial(jax.checkpoint, prevent_cse=False, policy=_is_costly)
 def _lstm(gates: jax.Array, c: jax.Array) -> State:
     write, forget, candidate, read = jnp.split(gates, 4, -1)
@@ -152,10 +160,9 @@ def cell(mode: str, matrix: jax.Array, inputs: Inputs) -> State:
     if mode == "LSTM":
         h, c = _lstm(gates, state[1])
         new = h if weight_hr is None else _product(h, weight_hr.T), c
-    elif bypass is not None:
-        (h_reset, h_keep, h_new), (x_reset, x_keep, x_new) = (
-            jnp.split(part, 3, -1) for part in (gates, bypass)
-        )
+    elif bypass is not None:  # Only a GRU has a bypass.
+        h_reset, h_keep, h_new = jnp.split(gates, 3, -1)
+        x_reset, x_keep, x_new = jnp.split(bypass, 3, -1)
         candidate = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
         new = (candidate + jax.nn.sigmoid(x_keep + h_keep) * (state[0] - candidate),)
     else:
@@ -166,39 +173,49 @@ def cell(mode: str, matrix: jax.Array, inputs: Inputs) -> State:
 def _step(
     mode: str, matrix: jax.Array, weight_hr: jax.Array | None, state: State, now: Any
 ) -> State:
-    drive, bypass, live = now
+    """The next state. `now` is one time step of the drive, the bypass and `running`."""
+    drive, bypass, running = now
     new = cell(mode, matrix, Inputs(drive, bypass, weight_hr, state))
-    if live is None:
+    if running is None:
         return new
-    return tuple(jnp.where(live, *pair) for pair in zip(new, state, strict=True))
+    return tuple(jnp.where(running, *pair) for pair in zip(new, state, strict=True))
 
 
 def _scan(
-    mode: str, reverse: bool, matrix: jax.Array, inputs: Inputs, running: jax.Array | None
+    mode: str,
+    reverse: bool,
+    precision: str | None,
+    matrix: jax.Array,
+    inputs: Inputs,
+    running: jax.Array | None,
 ) -> tuple[jax.Array, State]:
     def step(state: State, now: Any) -> tuple[State, jax.Array]:
         new = _step(mode, matrix, inputs.weight_hr, state, now)
         return new, new[0]
 
     steps = inputs.drive, inputs.bypass, running
-    last, outputs = lax.scan(step, inputs.state, steps, reverse=reverse)
+    with jax.default_matmul_precision(precision):
+        last, outputs = lax.scan(step, inputs.state, steps, reverse=reverse)
     return outputs, last
 
 
-_loop = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
+_loop = jax.custom_jvp(_scan, nondiff_argnums=(0, 1, 2))
 
 
 @_loop.defjvp
-def _loop_jvp(mode: str, reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _loop_jvp(
+    mode: str, reverse: bool, precision: str | None, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
     """A change in the matrix acts as a change of `h[t - 1] @ change` in the drive.
 
     Written so, the matrix's gradient is one large product after the backward loop, and not a thin
     product and a sum the size of the matrix at each step.
     """
     (matrix, inputs, running), (d_matrix, d_inputs, _) = primals, tangents
-    run = functools.partial(_scan, mode, reverse, matrix, running=running)
+    run = functools.partial(_scan, mode, reverse, precision, matrix, running=running)
     (outputs, last), push = jax.linearize(run, inputs)
     first = inputs.state[0][None]
     before = jnp.concatenate([outputs[1:], first] if reverse else [first, outputs[:-1]])
-    d_drive = d_inputs.drive + _product(before, d_matrix).astype(inputs.drive.dtype)
+    with jax.default_matmul_precision(precision):
+        d_drive = d_inputs.drive + _product(before, d_matrix).astype(inputs.drive.dtype)
     return (outputs, last), push(d_inputs._replace(drive=d_drive))

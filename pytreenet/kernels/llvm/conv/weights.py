@@ -2,7 +2,7 @@
 
 PyTorch's layout is `(out, in / groups, taps)`. A *panel* is `(channels, taps, columns)`, where
 the products sum over the channels and taps, and their vectors lie along the columns. A task makes
-the panels that it needs in its own cache, which is faster than fetching them from a shared one.
+the panels that it needs in its own cache, which is faster than fetching them from a shared cache.
 """
 
 import math
@@ -10,39 +10,39 @@ from collections.abc import Iterator
 
 from jax import Array
 
+from pytreenet.kernels.geometry import taps_first, taps_last
 from pytreenet.kernels.llvm.conv.windows import vectors_of
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import tile_shape, transpose
 from pytreenet.kernels.llvm.values import Int, ceil_div, even_size
 
-Span = tuple[Int, int]  # a start and a length
+Span = tuple[Int, int]  # A span is a start and a length.
 
-COLUMNS = 64  # of a wide panel, over which preparing a block's input is spread
-_CYCLES_IN_A_TASK = 50_000  # with less, handing out the tasks would cost more than it saves
+COLUMNS = 64  # A wide panel has this many columns, which share the cost of a block's input.
+_CYCLES_IN_A_TASK = 50_000  # Handing out smaller tasks would cost more than it saves.
 _ENOUGH_TASKS = 8
 
 
 def tasks_for(cycles: float) -> int:
-    """How many tasks it is worth making smaller ones for. It is one or an even number."""
+    """How many tasks so much work should be cut into. The answer is 1 or an even number."""
     return max(1, min(_ENOUGH_TASKS, int(cycles // (2 * _CYCLES_IN_A_TASK)) * 2))
 
 
 def panel_width(p: Program, columns: int) -> int:
-    """The columns of a wide panel, for a result with so many: a whole number of register tiles."""
+    """The columns of a wide panel, for a result with so many. They fill whole tiles."""
     _, width = tile_shape(p, columns)
     return even_size(ceil_div(columns, width), COLUMNS // width) * width
 
 
 def as_stored(w: Array) -> Array:
     """From `(*kernel, in, out)` to `(out, in, taps)`. This undoes the transpose in `conv`."""
-    rank = w.ndim - 2
-    return w.transpose(rank + 1, rank, *range(rank)).reshape(w.shape[-1], w.shape[-2], -1)
+    return taps_last(w).reshape(w.shape[-1], w.shape[-2], -1)
 
 
 def from_stored(w: Array, kernel: tuple[int, ...]) -> Array:
     """The inverse of `as_stored`."""
-    return w.reshape(*w.shape[:2], *kernel).transpose(*range(2, 2 + len(kernel)), 1, 0)
+    return taps_first(w.reshape(*w.shape[:2], *kernel))
 
 
 def pack(

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal
 
-from pytreenet.kernels.algorithms import folded, patches, taps, winograd, xla
+from pytreenet.kernels.convolution.algorithms import folded, patches, taps, winograd, xla
+from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.llvm.conv import depthwise, direct
 from pytreenet.kernels.llvm.conv import winograd as compiled_winograd
-from pytreenet.kernels.problem import Problem
 
 Name = Literal["xla", "patches", "taps", "winograd", "folded"]
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """One method on one back end. The maps of a `compiled` one also take the target."""
+    """One method on one back end. If it is `compiled`, its maps also take the target."""
 
     name: Name
     module: ModuleType
@@ -41,7 +41,7 @@ ALGORITHMS = (
     Algorithm("patches", patches),
 )
 
-# It computes whatever no other algorithm wins, on any platform.
+# XLA's own convolution runs wherever no other algorithm wins, on any platform.
 XLA = Algorithm("xla", xla)
 
 

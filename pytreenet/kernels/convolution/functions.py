@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pytreenet.kernels.convolution.primitives import bind
+from pytreenet.kernels.convolution.problem import Problem
+from pytreenet.kernels.convolution.registry import Name, choose
+from pytreenet.kernels.convolution.settings import Settings
 from pytreenet.kernels.geometry import (
     Geometry,
     Ints,
     Pairs,
     channels_first,
     channels_last,
+    taps_first,
 )
-from pytreenet.kernels.primitives import bind
-from pytreenet.kernels.problem import Problem
-from pytreenet.kernels.registry import Name, choose
-from pytreenet.kernels.settings import Settings
 from pytreenet.kernels.sharding import batch_parallel
 
 
@@ -51,7 +52,7 @@ def conv(
     """
     g = Geometry(x.shape[2:], weight.shape[2:], stride, padding, dilation, groups)
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
-        raise ValueError(_misfit(x, weight, g))
+        raise ValueError(_shape_error(x, weight, g))
     return _apply("forward", g, x, weight, bias)
 
 
@@ -80,7 +81,7 @@ def conv_transpose(
     size = tuple((n - 1) * s + d * (k - 1) + 1 - low - high for n, k, s, d, (low, high) in axes)
     g = Geometry(size, weight.shape[2:], stride, edges, dilation, groups)
     if x.shape[1] != weight.shape[0] or weight.shape[0] % groups:
-        raise ValueError(_misfit(x, weight, g))
+        raise ValueError(_shape_error(x, weight, g))
     return _apply("input_grad", g, x, weight, bias)
 
 
@@ -110,7 +111,7 @@ def conv_algorithms(
     return ConvAlgorithms(*(choose(role, problem, settings.override).name for role in roles))
 
 
-def _misfit(x: Array, weight: Array, g: Geometry) -> str:
+def _shape_error(x: Array, weight: Array, g: Geometry) -> str:
     return (
         f"A weight of shape {weight.shape} with groups={g.groups} and dilation {g.dilation} does "
         f"not fit an input of shape {x.shape}."
@@ -122,7 +123,7 @@ def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) 
         raise TypeError(f"Expected x and weight of one dtype, got {x.dtype} and {weight.dtype}.")
 
     def run(x: Array, weight: Array, bias: Array | None) -> Array:
-        w = weight.transpose(*range(2, weight.ndim), 1, 0)
+        w = taps_first(weight)
         y = bind(role, channels_last(x), w, geometry=g, settings=Settings.current())
         return channels_first(y if bias is None else _add_bias(y, bias))
 
@@ -130,7 +131,7 @@ def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) 
 
 
 def _add_bias(y: Array, bias: Array) -> Array:
-    # By whole rows of the image. The gradient of a plain broadcast is a sum that XLA moves in front
-    # of the transpose to channels last, where it costs a real transposed copy.
+    # The bias is added to whole rows of the image. The gradient of a plain broadcast is a sum that
+    # XLA moves in front of the transpose to channels last, where the sum costs a transposed copy.
     rows = y.reshape(y.shape[0] * math.prod(y.shape[1:-2]), y.shape[-2] * y.shape[-1])
     return (rows + jnp.tile(bias, y.shape[-2])[None]).reshape(y.shape)
