@@ -23,7 +23,7 @@ class Observer:
     def __init__(self) -> None:
         self.found: list[Any] = []  # what must leave a transform as an output
         self.names: list[str] = []  # every name that has been given, in order
-        self.counts = collections.Counter[str]()
+        self.call_counts = collections.Counter[str]()
         self.depth = 0  # how many named calls are in progress
 
     def watch(self, model: Any, program: Callable[[Any], Any]) -> Any:
@@ -63,8 +63,8 @@ class Observer:
 
     def new_name(self, path: KeyPath) -> str:
         layer = self.layer_name(path)
-        earlier = self.counts[layer]
-        self.counts[layer] += 1
+        earlier = self.call_counts[layer]
+        self.call_counts[layer] += 1
         self.names.append(f"{layer}#{earlier}" if earlier else layer)
         return self.names[-1]
 
@@ -75,6 +75,6 @@ def base_of(name: str) -> str:
     return stem if mark and number.isdigit() else name
 
 
-def member_counts(path: KeyPath) -> tuple[int, ...]:
+def ensemble_sizes(path: KeyPath) -> tuple[int, ...]:
     """The size of each ensemble that the layer at `path` is running in, the outermost first."""
     return tuple(len(step.span) for step in path if isinstance(step, MemberStep))

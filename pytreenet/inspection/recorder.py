@@ -34,7 +34,7 @@ from pytreenet.core import (
     with_ordered_dicts,
     with_plain_dicts,
 )
-from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, member_counts
+from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, ensemble_sizes
 
 
 class Keys(NamedTuple):
@@ -227,7 +227,7 @@ def _patched(name: str, value: Any, patch: Any, path: KeyPath) -> Any:
         if not is_array(old):
             return new
         given = to_jax(new, f"patch[{name!r}]")
-        members = member_counts(path)
+        members = ensemble_sizes(path)
         if members and given.shape == members + old.shape:
             given = _own(given, path)
         if given.shape not in ((), old.shape) or (is_inexact(given) and not is_inexact(old)):

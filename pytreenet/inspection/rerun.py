@@ -124,7 +124,7 @@ class _Replayer(Recorder):
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
         if name in self.earlier:
             data, within = self.earlier[name]
-            self.counts.update(map(base_of, within))
+            self.call_counts.update(map(base_of, within))
             return split_arrays(data).merge()
         if name == self.start:
             args, kwargs = _replaced(draft.node, (args, kwargs), self.args, {})

@@ -37,7 +37,7 @@ from pytreenet.core import (
 )
 from pytreenet.inspection import flops
 from pytreenet.inspection.costs import Cost, Costs, Summary
-from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, member_counts
+from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, ensemble_sizes
 from pytreenet.kernels import use_backend
 
 _MARK = re.compile(r"ptn_call_(\d+)")
@@ -79,8 +79,8 @@ def summary(model: Module, /, *inputs: Any, **kwargs: Any) -> Summary:
     counts = _flops_by_call(jaxpr, counter)
     holdings = _Holdings(model)
     rows = [
-        holdings.cost(name, call.kind, call.depth, observer.outputs[name], counts[call.number])
-        for name, call in observer.calls.items()
+        holdings.cost(name, row.class_name, row.depth, observer.outputs[name], counts[row.number])
+        for name, row in observer.rows.items()
         if name in observer.outputs  # A call that raised has no output.
     ]
     total, *layers = _with_uncalled(rows, holdings)
@@ -119,9 +119,11 @@ def _advise(error: Exception, inputs: Args, kwargs: Kwargs) -> None:
         error.add_note("summary has shapes and no values, as under jax.jit. Use ptn.inspect.")
 
 
-class _Call(NamedTuple):
-    number: int  # as in the name of its `jax.named_scope`
-    kind: str
+class _Row(NamedTuple):
+    """What is known of a call when it begins."""
+
+    number: int  # the number in the name of its `jax.named_scope`
+    class_name: str
     depth: int
 
 
@@ -129,43 +131,65 @@ class _ShapeObserver(Observer):
     """Notes the shapes of each call's output, and marks the call's equations in the jaxpr.
 
     All blocks of a scan share one set of rows, such as "body.*.fc". A scan may trace its block more
-    than once, so each run of a block starts from the same counts, and so gets the same names.
+    than once, as it does under autocast. Each trace must give the same names, and not "fc#1", so
+    the observer forgets the calls of one trace before the next begins.
     """
 
     view, unrolls = View.SUMMARY, False
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: dict[str, _Call] = {}
+        self.rows: dict[str, _Row] = {}
         self.outputs: dict[str, Any] = {}
-        self.open_calls: list[str] = []
-        self.counts_before_block: dict[tuple[str, str], collections.Counter[str]] = {}
+        self.calls_in_progress: list[str] = []
+        self.ensemble_sizes: tuple[int, ...] = ()  # those around the call in progress
+        # The layers that a block's last trace called, by the scan's call and the block's name.
+        self.called_by_block: dict[tuple[str, str], list[str]] = {}
 
-    def before_call(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        if draft.path and isinstance(draft.path[-1], BlockStep | BlockIndex):
-            caller, block = self.open_calls[-1], self.layer_name(draft.path)
-            before = self.counts_before_block.setdefault((caller, block), self.counts.copy())
-            for layer in self.counts:
-                if layer == block or layer.startswith(f"{block}."):
-                    self.counts[layer] = before[layer]
-        return args, kwargs
+    def call(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        # A layer that is tied to one outside the ensemble has a path that shows no ensemble.
+        outer_sizes = self.ensemble_sizes
+        self.ensemble_sizes = max(ensemble_sizes(draft.path), outer_sizes, key=len)
+        try:
+            if draft.path and isinstance(draft.path[-1], BlockStep | BlockIndex):
+                return self._call_block(draft, run, args, kwargs)
+            return super().call(draft, run, args, kwargs)
+        finally:
+            self.ensemble_sizes = outer_sizes
+
+    def _call_block(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        block = self.calls_in_progress[-1], self.layer_name(draft.path)
+        self.call_counts.subtract(self.called_by_block.get(block, ()))
+        counts_before = self.call_counts.copy()
+        try:
+            return super().call(draft, run, args, kwargs)
+        finally:
+            self.called_by_block[block] = list((self.call_counts - counts_before).elements())
 
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        new = _Call(len(self.calls), type(draft.node).__name__, self.depth - 1)
-        call = self.calls.setdefault(name, new)
-        self.open_calls.append(name)
+        if name not in self.rows:
+            self.rows[name] = _Row(len(self.rows), type(draft.node).__name__, self.depth - 1)
+        self.calls_in_progress.append(name)
         try:
-            with jax.named_scope(f"ptn_call_{call.number}"):
+            with jax.named_scope(f"ptn_call_{self.rows[name].number}"):
                 output = run(args, kwargs)
         finally:
-            self.open_calls.pop()
-
-        def as_shape(array: Any) -> jax.ShapeDtypeStruct:
-            shape = member_counts(draft.path) + array.shape
-            return jax.ShapeDtypeStruct(shape, jax.typeof(array).dtype)
-
-        self.outputs.setdefault(name, split_arrays(copy_as_it_is(output)).map(as_shape))
+            self.calls_in_progress.pop()
+        if name not in self.outputs:
+            self.outputs[name] = split_arrays(copy_as_it_is(output)).map(self._shape_of)
         return output
+
+    def _shape_of(self, array: Any) -> jax.ShapeDtypeStruct:
+        """The array's shape and type, with a first axis for each ensemble around the call."""
+        traced = jax.typeof(array)
+        # From inside an ensemble we cannot see how the members' axis is sharded.
+        knows_sharding = not traced.sharding.mesh.empty and not self.ensemble_sizes
+        return jax.ShapeDtypeStruct(
+            self.ensemble_sizes + traced.shape,
+            traced.dtype,
+            sharding=traced.sharding if knows_sharding else None,
+            weak_type=traced.weak_type,
+        )
 
 
 def _flops_by_call(

@@ -221,3 +221,27 @@ def test_bad_input_is_explained():
         ptn.summary(nn.Sequential(model), shape(4, 5))
     with pytest.raises(TypeError, match="shapes and no values"):
         ptn.summary(Function(lambda x: x if x.sum() > 0 else -x), shape(3))
+
+
+def test_an_output_keeps_its_weak_type_and_its_sharding():
+    assert ptn.summary(Function(lambda x: jnp.asarray(1.0)), shape(2)).output.weak_type
+    mesh = jax.make_mesh((1,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(jnp.ones((2, 3)), PartitionSpec("data"))
+        assert ptn.summary(nn.ReLU(), x).output.sharding.spec == PartitionSpec("data", None)
+
+
+def two_stacks(holder):
+    return nn.Sequential(*(holder(nn.Sequential(nn.Linear(4, 4)), 2) for _ in range(2)))
+
+
+def test_a_tied_layer_has_one_row_however_often_its_scan_is_traced():
+    model = two_stacks(nn.Scan).tie("0.block.0", "1.block.0").autocast(jnp.bfloat16)
+    layers = ptn.summary(model, shape(3, 4)).layers
+    assert [cost.flops for cost in layers.values() if cost.kind == "Linear"] == [2 * 96, 2 * 96]
+
+
+def test_a_tied_layer_in_an_ensemble_has_the_members_axis():
+    model = two_stacks(nn.Ensemble).tie("1.members.0", "0.members.0")
+    summary = ptn.summary(model, shape(3, 4))
+    assert summary.layers[-1].output.shape == summary.output.shape == (2, 2, 3, 4)
