@@ -1,4 +1,18 @@
-"""Looking inside a model: its blobs, their gradients, and what each layer costs."""
+"""Looking inside a model: its blobs, their gradients, and what each layer costs.
+
+A blob is a named value of one run: an input, a layer's output, or what `Module.record` was given.
+A net is an `Inspection`, which holds the blobs of one run. Both words come from Caffe.
+
+| file | job |
+|---|---|
+| `observer` | names each call of a layer, for both `inspect` and `summary` |
+| `net`, `views` | `inspect`, and the objects that it returns |
+| `trace`, `recorder` | run the model and keep its blobs |
+| `taps`, `patches` | take a blob's gradient; replace a blob's value |
+| `rerun`, `nonfinite` | run recorded layers again; find where a NaN starts |
+| `summarise`, `costs` | `summary`, and the objects that it returns |
+| `flops`, `sizes` | count a jaxpr's FLOPs; count each module's parameters and bytes |
+"""
 
 from pytreenet.inspection.net import Inspection, as_net, inspect
 from pytreenet.inspection.nonfinite import origin

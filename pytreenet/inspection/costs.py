@@ -1,4 +1,7 @@
-"""What `summary` gives, and how it prints."""
+"""What `summary` returns, and how that prints.
+
+Users' pickles name these classes and their attributes.
+"""
 
 import dataclasses
 import itertools
@@ -7,19 +10,20 @@ from typing import Any
 
 from pytreenet._base import describe
 from pytreenet.display import Table
-from pytreenet.inspection.observer import base_of
+from pytreenet.inspection.observer import layer_of
 from pytreenet.inspection.views import Named
 
 _HEADER = "name", "class", "output", "parameters", "bytes", "FLOPs"
 _MOST_ROWS = 80
+_SI_PREFIXES = "", "k", "M", "G", "T", "P", "E"
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
     """One call of a layer. Each number includes the layers within it.
 
-    `bytes` is the size of the parameters and the buffers. For a module with no call seen,
-    `output` and `flops` are None.
+    `kind` is the layer's class name, and `output` has the output's shapes. `bytes` is the size of
+    the parameters and the buffers. If no call of a module was seen, `output` and `flops` are None.
     """
 
     name: str
@@ -33,17 +37,19 @@ class Cost:
 
 
 class Costs(Named[Cost]):
+    """The cost of each call, by name or position."""
+
     def __init__(self, costs: Sequence[Cost]) -> None:
         super().__init__("layer", {cost.name: cost for cost in costs})
 
     def _table(self) -> Table:
-        return Table(_HEADER, [*map(_cells, self.values())], words=3)
+        return Table(_HEADER, [_cells(cost) for cost in self.values()], words=3)
 
 
 class Summary:
     """The whole model's `output`, `parameters`, `trainable`, `bytes` and `flops`.
 
-    `layers` has the same for each call, by name or position, in the order in which they began.
+    `layers` has the same for each call, by name or position, in the order in which calls began.
     """
 
     def __init__(self, total: Cost, layers: Costs, notes: Sequence[str]) -> None:
@@ -52,14 +58,17 @@ class Summary:
         self.parameters, self.trainable = total.parameters, total.trainable
 
     def _table(self) -> Table:
-        rows, whole = _shortened([*self.layers.values()])
+        costs = list(self.layers.values())
+        is_too_long = len(costs) > _MOST_ROWS
+        rows = _shortened_rows(costs) if is_too_long else [_cells(cost) for cost in costs]
         frozen = self.parameters - self.trainable
         footer = [
             f"{self.parameters:,} parameters: {self.trainable:,} trainable, {frozen:,} frozen. "
             "A multiply-add is 2 FLOPs.",
             *self._notes,
-            *["Some rows are left out: .layers has all."] * (not whole),
         ]
+        if is_too_long:
+            footer.append("Some rows are left out: .layers has all.")
         total = ["total", *_cells(self._total)[1:]]
         return Table(_HEADER, [*rows, total], "\n".join(footer), words=3)
 
@@ -71,52 +80,72 @@ class Summary:
 
 
 def _cells(cost: Cost) -> list[str]:
-    first = base_of(cost.name) == cost.name  # a second call has no arrays of its own
+    """The table's row for one call. Only a layer's first call shows its parameters and bytes."""
+    is_first_call = layer_of(cost.name) == cost.name
     return [
-        "  " * (cost._depth - 1) + cost.name,
+        _indented(cost.name, cost._depth),
         cost.kind,
         "no call seen" if cost.flops is None else describe(cost.output),
-        f"{cost.parameters:,}" if first and cost.parameters else "",
-        _scaled(cost.bytes, "B") if first and cost.bytes else "",
-        _scaled(cost.flops, "") if cost.flops else "",
+        f"{cost.parameters:,}" if is_first_call and cost.parameters else "",
+        _with_si_prefix(cost.bytes, "B") if is_first_call and cost.bytes else "",
+        _with_si_prefix(cost.flops, "") if cost.flops else "",
     ]
 
 
-def _scaled(number: int, unit: str) -> str:
-    """To three figures, in powers of 1000."""
+def _indented(text: str, depth: int) -> str:
+    return "  " * (depth - 1) + text
+
+
+def _remark(text: str) -> list[str]:
+    """A row with text in its first column only."""
+    return [text] + [""] * (len(_HEADER) - 1)
+
+
+def _with_si_prefix(number: int, unit: str) -> str:
+    """The number to three figures, in powers of 1000.
+
+    >>> _with_si_prefix(46_796_608, "B")
+    '46.8 MB'
+    """
     rounded = float(f"{number:.3g}")
-    power = min((len(f"{rounded:.0f}") - 1) // 3, 6)
-    return f"{rounded / 1000**power:g} {' kMGTPE'[power].strip()}{unit}".strip()
+    digits = len(f"{rounded:.0f}")
+    power = min((digits - 1) // 3, len(_SI_PREFIXES) - 1)
+    return f"{rounded / 1000**power:g} {_SI_PREFIXES[power]}{unit}".strip()
 
 
-def _shortened(costs: list[Cost]) -> tuple[list[list[str]], bool]:
-    """The rows, and whether they are all. Repeats go first, then depth, then the middle."""
-    if len(costs) <= _MOST_ROWS:
-        return [*map(_cells, costs)], True
+def _shortened_rows(costs: list[Cost]) -> list[list[str]]:
+    """At most `_MOST_ROWS` rows. Repeated layers go first, then the deepest, then the middle."""
     for depth in range(max(cost._depth for cost in costs), 0, -1):
-        rows = _folded([cost for cost in costs if cost._depth <= depth], 1)
+        rows = _rows_without_repeats([cost for cost in costs if cost._depth <= depth], 1)
         if len(rows) <= _MOST_ROWS:
-            return rows, False
-    half = _MOST_ROWS // 4
-    gap = [f"({len(rows) - 2 * half:,} more)", *[""] * 5]
-    return [*rows[:half], gap, *rows[-half:]], False
+            return rows
+    at_each_end = _MOST_ROWS // 4
+    gap = _remark(f"({len(rows) - 2 * at_each_end:,} more)")
+    return [*rows[:at_each_end], gap, *rows[-at_each_end:]]
 
 
-def _folded(costs: list[Cost], depth: int) -> list[list[str]]:
-    """Of numbered layers in a row that are alike throughout, only the first is spelled out."""
+def _rows_without_repeats(costs: list[Cost], depth: int) -> list[list[str]]:
+    """The rows for the calls at `depth` and beneath, where a run of equal layers shows its first.
+
+    So twelve equal blocks become the rows of "h.0", and then "(11 more like h.0)".
+    """
     starts = [index for index, cost in enumerate(costs) if cost._depth == depth]
-    layers = [costs[start:stop] for start, stop in itertools.pairwise([*starts, len(costs)])]
-
-    def likeness(layer: list[Cost]) -> Any:
-        stem, _, last = layer[0].name.rpartition(".")
-        facts = [(c.kind, describe(c.output), c.parameters, c.bytes, c.flops) for c in layer]
-        return stem, last.isdigit() or last, facts
-
+    subtrees = [costs[start:stop] for start, stop in itertools.pairwise([*starts, len(costs)])]
     rows = []
-    for _, group in itertools.groupby(layers, likeness):
-        (first, *within), *others = group
-        rows += [_cells(first), *_folded(within, depth + 1)]
-        if others:
-            name = f"({len(others):,} more like {first.name})"
-            rows.append(["  " * (depth - 1) + name, *[""] * 5])
+    for _, equal_subtrees in itertools.groupby(subtrees, _likeness):
+        shown, *repeats = equal_subtrees
+        rows.append(_cells(shown[0]))
+        rows += _rows_without_repeats(shown[1:], depth + 1)
+        if repeats:
+            rows.append(_remark(_indented(f"({len(repeats):,} more like {shown[0].name})", depth)))
     return rows
+
+
+def _likeness(subtree: list[Cost]) -> tuple[Any, ...]:
+    """A key that is equal for numbered siblings whose rows differ only in their names."""
+    parent, _, last = subtree[0].name.rpartition(".")
+    figures = [
+        (cost.kind, describe(cost.output), cost.parameters, cost.bytes, cost.flops)
+        for cost in subtree
+    ]
+    return parent, None if last.isdigit() else last, figures

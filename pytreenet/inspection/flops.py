@@ -1,8 +1,8 @@
 """Counting the floating-point operations of a jaxpr.
 
 A multiply-add of a matrix product or a convolution counts two, and nothing else counts. A
-convolution counts as its definition does, whatever algorithm will run it: every tap at every
-output position, padding included, and for a transposed one at every input position.
+convolution counts as its definition does, whatever algorithm will run it: every weight at every
+output position, padding included. A transposed convolution counts every input position instead.
 """
 
 import math
@@ -10,90 +10,107 @@ from typing import Any
 
 import jax
 
-_KERNELS = "conv_forward", "conv_input_grad", "conv_weight_grad"
+_OUR_CONVOLUTIONS = "conv_forward", "conv_input_grad", "conv_weight_grad"
 
+# The jaxpr does not say how often these primitives run their bodies. Notes call them as follows.
 _UNKNOWN_REPEATS = {"while": "a while loop", "pallas_call": "a Pallas kernel"}
 
 
-class Counter:
-    """`repeats` gathers the things whose body was counted once, though it may run more often."""
+class FlopCounter:
+    """Counts the FLOPs of equations, and remembers the count of each inner jaxpr.
+
+    `counted_once` collects the kinds of loop whose body was counted once but may run more often.
+    """
 
     def __init__(self) -> None:
-        self.repeats: set[str] = set()
-        self._known: dict[int, int] = {}
-        self._traced: list[Any] = []  # kept, so that no other jaxpr gets the id of one in `_known`
+        self.counted_once: set[str] = set()
+        self._flops_by_id: dict[int, int] = {}
+        # We keep the jaxprs that we make alive, so that no other jaxpr gets one of their ids.
+        self._own_jaxprs: list[Any] = []
 
     def of_equation(self, equation: Any) -> int:
+        """The FLOPs of an equation and of all within it. A `cond` counts its costliest branch."""
         name = equation.primitive.name
         if name in ("dot_general", "ragged_dot_general"):
-            return 2 * _product(equation)
+            return 2 * _multiply_adds_of_dot(equation)
         if name == "conv_general_dilated":
-            return 2 * _convolution(equation)
-        if name in _KERNELS:
-            return 2 * _kernel(equation)
+            return 2 * _multiply_adds_of_lax_convolution(equation)
+        if name in _OUR_CONVOLUTIONS:
+            return 2 * _multiply_adds_of_our_convolution(equation)
         if name == "compiled_step":
             return self._of_compiled_step(equation)
-        bodies = self.bodies(equation)
-        counts = [times * self._of_jaxpr(body) for body, times in bodies]
+        counts = [repeats * self._of_jaxpr(body) for body, repeats in inner_jaxprs(equation)]
         if any(counts) and name in _UNKNOWN_REPEATS:
-            self.repeats.add(_UNKNOWN_REPEATS[name])
+            self.counted_once.add(_UNKNOWN_REPEATS[name])
         return max(counts) if name == "cond" else sum(counts)
 
-    def bodies(self, equation: Any) -> list[tuple[Any, int]]:
-        """Each jaxpr inside the equation, and how many times it runs."""
-        name, params = equation.primitive.name, equation.params
-        if name == "cond":
-            return [(branch, 1) for branch in params["branches"]]
-        if name == "custom_linear_solve":
-            return [(params["jaxprs"].solve, 1)]
-        times = int(params["length"]) if name == "scan" else 1
-        if name == "shard_map":  # Its body has the shapes of one device's shards.
-            times = math.prod(int(params["mesh"].shape[axis]) for axis in _manual_axes(params))
-        return [(value, times) for value in params.values() if hasattr(value, "eqns")]
-
     def _of_compiled_step(self, equation: Any) -> int:
-        """Compiled kernels count as their JAX version does: see `kernels/operation.py`."""
+        """A compiled kernel counts as its JAX version does. See `kernels/operation.py`."""
         arguments = equation.params["tree"].unflatten([each.aval for each in equation.invars])
-        plain = jax.make_jaxpr(equation.params["step"].plain)(*arguments)
-        self._traced.append(plain)
-        return self._of_jaxpr(plain)
+        jax_version = jax.make_jaxpr(equation.params["step"].plain)(*arguments)
+        self._own_jaxprs.append(jax_version)
+        return self._of_jaxpr(jax_version)
 
     def _of_jaxpr(self, jaxpr: Any) -> int:
-        if id(jaxpr) not in self._known:
-            self._known[id(jaxpr)] = sum(map(self.of_equation, getattr(jaxpr, "eqns", ())))
-        return self._known[id(jaxpr)]
+        if id(jaxpr) not in self._flops_by_id:
+            self._flops_by_id[id(jaxpr)] = sum(map(self.of_equation, getattr(jaxpr, "eqns", ())))
+        return self._flops_by_id[id(jaxpr)]
+
+
+def inner_jaxprs(equation: Any) -> list[tuple[Any, int]]:
+    """Each jaxpr inside the equation, and how many times that jaxpr runs."""
+    name, params = equation.primitive.name, equation.params
+    if name == "cond":
+        return [(branch, 1) for branch in params["branches"]]
+    if name == "custom_linear_solve":
+        return [(params["jaxprs"].solve, 1)]
+    repeats = 1
+    if name == "scan":
+        repeats = int(params["length"])
+    elif name == "shard_map":  # Its body has the shapes of one device's shards.
+        repeats = math.prod(int(params["mesh"].shape[axis]) for axis in _manual_axes(params))
+    return [(value, repeats) for value in params.values() if hasattr(value, "eqns")]
 
 
 def _manual_axes(params: dict[str, Any]) -> Any:
+    """The mesh axes that a `shard_map` maps over. The parameter's name depends on JAX's version."""
     return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
 
 
 def _shapes(equation: Any) -> list[tuple[int, ...]]:
-    """Those of the two operands and of the result."""
+    """The shapes of the two operands and of the result."""
     return [each.aval.shape for each in (*equation.invars[:2], equation.outvars[0])]
 
 
-def _product(equation: Any) -> int:
+def _multiply_adds_of_dot(equation: Any) -> int:
+    """Each number on the left meets each free position on the right: m k n for (m, k) @ (k, n)."""
     left, right, _ = _shapes(equation)
     ragged = equation.params.get("ragged_dot_dimension_numbers")
     numbers = ragged.dot_dimension_numbers if ragged else equation.params["dimension_numbers"]
-    (_, contracted), (_, batch) = numbers
-    paired = {*contracted, *batch, *(ragged.rhs_group_dimensions if ragged else ())}
-    return math.prod(left) * math.prod(n for axis, n in enumerate(right) if axis not in paired)
+    (_, contracted_axes), (_, batch_axes) = numbers
+    group_axes = ragged.rhs_group_dimensions if ragged else ()
+    paired_axes = {*contracted_axes, *batch_axes, *group_axes}
+    free_sizes = [size for axis, size in enumerate(right) if axis not in paired_axes]
+    return math.prod(left) * math.prod(free_sizes)
 
 
-def _convolution(equation: Any) -> int:
+def _multiply_adds_of_lax_convolution(equation: Any) -> int:
+    """Each weight is used once for each example and each position."""
     x, weight, y = _shapes(equation)
-    x_axes, _, y_axes = equation.params["dimension_numbers"]
-    axes = zip(x_axes[2:], y_axes[2:], equation.params["lhs_dilation"], strict=True)
-    positions = (min(x[i], y[o]) if dilation > 1 else y[o] for i, o, dilation in axes)
-    return int(y[y_axes[0]] * math.prod(positions) * math.prod(weight))
+    x_axes, _, y_axes = equation.params["dimension_numbers"]  # batch, channel, then the spatial
+    dilations = equation.params["lhs_dilation"]
+    positions = 1
+    for x_axis, y_axis, dilation in zip(x_axes[2:], y_axes[2:], dilations, strict=True):
+        is_transposed = dilation > 1
+        positions *= min(x[x_axis], y[y_axis]) if is_transposed else y[y_axis]
+    return int(y[y_axes[0]] * positions * math.prod(weight))
 
 
-def _kernel(equation: Any) -> int:
-    """See `kernels/primitives.py` for the layout."""
+def _multiply_adds_of_our_convolution(equation: Any) -> int:
+    """The same count for each member. `kernels/primitives.py` gives the layout of the operands."""
     first, second, result = _shapes(equation)
     geometry = equation.params["geometry"]
-    own = geometry.rank + 2  # the axes before these are the members'
+    rank = geometry.rank + 2  # Any axes before the last `rank` are those of an ensemble's members.
     weight = result if equation.primitive.name == "conv_weight_grad" else second
-    return int(math.prod((*result[:-own], first[-own], *geometry.out, *weight[-own:])))
+    members, batch_size = math.prod(result[:-rank]), first[-rank]
+    return int(members * batch_size * math.prod(geometry.out) * math.prod(weight[-rank:]))

@@ -1,4 +1,7 @@
-"""`inspect`, and the net that it gives."""
+"""`inspect`, and the `Inspection` that it returns, which the code and the manual call a net.
+
+Users' pickles name `Request` and `Inspection`.
+"""
 
 import functools
 import operator
@@ -17,8 +20,10 @@ from pytreenet.core import (
     split_distinct_arrays,
 )
 from pytreenet.display import Table, blob_table, number_text, plot_gradients
-from pytreenet.inspection import nonfinite, rerun
-from pytreenet.inspection.observer import base_of
+from pytreenet.inspection import nonfinite
+from pytreenet.inspection.observer import layer_of
+from pytreenet.inspection.recorder import Found
+from pytreenet.inspection.rerun import rerun_range
 from pytreenet.inspection.trace import Findings, Globs, Outcome, Program, gather
 from pytreenet.inspection.views import Blob, Layer, Named, parameters_of
 
@@ -27,20 +32,27 @@ if TYPE_CHECKING:
 
 
 class Request(NamedTuple):
-    """A plain call as data, which can leave a transform where a function cannot."""
+    """The arguments that `inspect` was given.
+
+    A program is a function, so it cannot leave `jit` or go into a pickle. A request is data, so it
+    can, and `Inspection.forward` then makes a new program from it.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     patch: dict[str, Any]
 
     def program(self, loss: Callable[[Any], Any] | None) -> Program:
+        """The program that calls the model with these arguments, and applies `loss`, if any."""
+
         def run(model: Any) -> Outcome:
-            args, kwargs = split_arrays((self.args, self.kwargs)).merge()  # with lists of its own
+            # The model may change its inputs' lists and dicts, so each run gets a copy.
+            args, kwargs = split_arrays((self.args, self.kwargs)).merge()
             output = model(*args, **kwargs)
-            terms = {} if loss is None else _terms(loss(output))
-            return Outcome(
-                output, functools.reduce(operator.add, terms.values()) if terms else None, terms
-            )
+            if loss is None:
+                return Outcome(output, None, {})
+            terms = _loss_terms(loss(output))
+            return Outcome(output, functools.reduce(operator.add, terms.values()), terms)
 
         return run
 
@@ -76,18 +88,21 @@ def inspect(
     if rng is not None:
         kwargs["rng"] = check_key(rng, "rng")
     program = Request(inputs, kwargs, {}).program(loss)
-    findings = gather(snapshot(model), program, patch, only, loss is not None)
-    plain = not any(map(callable, patch.values()))
-    return as_net(findings, program, patch, Request(inputs, kwargs, {**patch}) if plain else None)
+    findings = gather(snapshot(model), program, patch, only, differentiate=loss is not None)
+    patches_with_functions = any(map(callable, patch.values()))
+    request = None if patches_with_functions else Request(inputs, kwargs, dict(patch))
+    return as_net(findings, program, patch, request)
 
 
 def as_net(
     findings: Findings, program: Program, patch: Mapping[str, Any], request: Request | None
 ) -> "Inspection":
+    """The `Inspection` of a run. `forward` uses the other three arguments to run it again."""
     return Inspection(split_distinct_arrays((findings, request)), (program, patch))
 
 
-def _terms(result: Any) -> dict[str, Any]:
+def _loss_terms(result: Any) -> dict[str, Any]:
+    """What a loss function has returned, as a checked dict of scalars by name."""
     terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if not terms or not all(is_inexact(term) and term.shape == () for term in terms.values()):
         raise ValueError(
@@ -103,12 +118,18 @@ class Inspection:
     `blobs` and `layers` are in the order in which the calls finished, with the inputs first.
     """
 
-    def __init__(self, parcel: Partition, again: tuple[Program, Mapping[str, Any]] | None = None):
-        self._parcel, self._again = parcel, again
+    def __init__(
+        self,
+        partition: Partition,
+        program_and_patch: tuple[Program, Mapping[str, Any]] | None = None,
+    ) -> None:
+        self._partition = partition  # the findings and the request
+        # These may be functions, so they are None once the net has left a transform or a pickle.
+        self._program_and_patch = program_and_patch
 
     @functools.cached_property
     def _contents(self) -> tuple[Findings, Request | None]:
-        return self._parcel.merge()  # type: ignore[no-any-return]
+        return self._partition.merge()  # type: ignore[no-any-return]
 
     @property
     def _findings(self) -> Findings:
@@ -116,28 +137,34 @@ class Inspection:
 
     @property
     def model(self) -> Any:
+        """The model as it was before the call."""
         return self._findings.model
 
     @property
     def output(self) -> Any:
+        """What the model returned."""
         return self._findings.outcome.output
 
     @property
     def loss(self) -> Any:
-        """The total, or None."""
+        """The total loss, or None if no `loss` was given."""
         return self._findings.outcome.loss
 
     @property
     def losses(self) -> dict[str, Any]:
-        """The terms by name. From a trainer: the loss, and its objective's metrics."""
+        """The loss's terms by name. A trainer's net has the loss and its objective's metrics."""
         return dict(self._findings.outcome.losses)
 
     @functools.cached_property
     def blobs(self) -> Named[Blob]:
         """The inputs, each layer's output, and whatever `Module.record` was given."""
-        found, diffs = self._findings.found, self._findings.diffs
-        blobs = (Blob(f.name, f.data, diffs.get(f.name)) for f in found if not f.is_root)
-        return Named("blob", {blob.name: blob for blob in blobs})
+        diffs = self._findings.diffs
+        blobs = {
+            found.name: Blob(found.name, found.data, diffs.get(found.name))
+            for found in self._findings.found
+            if not found.is_root
+        }
+        return Named("blob", blobs)
 
     @functools.cached_property
     def params(self) -> Named[Named[Blob]]:
@@ -146,62 +173,76 @@ class Inspection:
 
     @functools.cached_property
     def layers(self) -> Named[Layer]:
-        none = Named[Blob]("parameter", {})
-        found = (each for each in self._findings.found if each.call and not each.is_root)
-        own = dict(self.params)
-        return Named("layer", {f.name: Layer(f, own.get(base_of(f.name), none)) for f in found})
+        """Each call of a layer, with its inputs, its output and its own parameters."""
+        params, no_params = dict(self.params), Named[Blob]("parameter", {})
+        layers = {
+            found.name: Layer(found, params.get(layer_of(found.name), no_params))
+            for found in self._findings.found
+            if found.call and not found.is_root
+        }
+        return Named("layer", layers)
 
     def forward(
         self, *inputs: Any, start: str | int | None = None, end: str | int | None = None
     ) -> Any:
         """Run again from the layer `start` to the layer `end`, both included.
 
-        `inputs` replace the first of those of `start`, or with no `start` the model's. Gives the
-        output of `end`; with no `end`, the losses by name, or with no loss the model's output.
+        `inputs` replace the first inputs of `start`, or of the model if there is no `start`. This
+        returns the output of `end`. With no `end`, it returns the losses by name, or the model's
+        output if there is no loss.
         """
-        findings, request = self._contents
         last = None if end is None else self.layers[end]._found
-        roots = [each for each in findings.found if each.is_root]
-        if start is None and inputs and not roots:
+        first = self._first_model_call() if start is None else self.layers[start]._found
+        if first is None and inputs:
             raise ValueError("The objective never calls the model itself. Name a layer as start=.")
-        first = self.layers[start]._found if start is not None else [*roots, None][0]
-        if self._again is not None:
-            program, patch = self._again
-        elif request is not None and (last is not None or self.loss is None):
-            program, patch = request.program(None), request.patch
-        else:
-            fix = "Name a layer as end=." if request else "Inspect outside the transform."
-            raise ValueError(f"This net has left jit or vmap, and its functions have not. {fix}")
-        outcome = rerun.again(findings, program, patch, first, last, inputs)
+        program, patch = self._what_to_rerun(needs_loss=last is None and self.loss is not None)
+        outcome = rerun_range(self._findings, program, patch, first, last, inputs)
         return outcome.output if outcome.loss is None else outcome.losses
+
+    def _first_model_call(self) -> Found | None:
+        return next((found for found in self._findings.found if found.is_root), None)
+
+    def _what_to_rerun(self, needs_loss: bool) -> tuple[Program, Mapping[str, Any]]:
+        """The program and the patch. If those are gone, the request gives all but the loss."""
+        if self._program_and_patch is not None:
+            return self._program_and_patch
+        _, request = self._contents
+        if request is not None and not needs_loss:
+            return request.program(loss=None), request.patch
+        fix = "Name a layer as end=." if request else "Inspect outside the transform."
+        raise ValueError(f"This net has left jit or vmap, and its functions have not. {fix}")
 
     def first_nonfinite(self) -> str | None:
         """The name of the first layer with a NaN or an infinity in its output, or None.
 
-        If all outputs are finite, it is the layer in whose backward pass the first one arises.
-        "loss" stands for the loss function, and the model's class name for the model's own code.
+        If all outputs are finite, this names the layer whose backward pass makes the first such
+        value. "loss" stands for the loss function, and the model's class name for its own code.
         """
-        found = nonfinite.origin(self)
-        if found and not found.sure and len(self._findings.found) < len(self._findings.names):
+        origin = nonfinite.origin(self)
+        if origin is None:
+            return None
+        has_all_blobs = len(self._findings.found) >= len(self._findings.names)
+        if not origin.is_certain and not has_all_blobs:
             raise ValueError(
-                f"A value is not finite in or before {found}, but only= left out the blobs that "
+                f"A value is not finite in or before {origin}, but only= left out the blobs that "
                 "would tell where. Inspect without only=."
             )
-        return None if found is None else found.name
+        return origin.name
 
     def plot_gradients(self) -> "Figure":
         """A matplotlib figure of the size of each blob's and each layer's gradient, by depth."""
         return plot_gradients(self.blobs, self.params)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Inspection, (self._parcel,)
+        return Inspection, (self._partition,)
 
     def _table(self) -> Table:
-        terms = [*self.losses.items()]
-        if terms and not any(value is self.loss for _, value in terms):
+        terms = list(self.losses.items())
+        total_is_a_term = any(value is self.loss for _, value in terms)
+        if terms and not total_is_a_term:
             terms.insert(0, ("total", self.loss))
         footer = ", ".join(f"{name} {number_text(value)}" for name, value in terms)
-        return blob_table([*self.blobs.values()], footer)
+        return blob_table(list(self.blobs.values()), footer)
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -212,6 +253,6 @@ class Inspection:
 
 jax.tree_util.register_pytree_node(
     Inspection,
-    lambda self: (self._parcel.arrays, self._parcel.plan),
+    lambda self: (self._partition.arrays, self._partition.plan),
     lambda plan, arrays: Inspection(Partition(plan, arrays)),
 )

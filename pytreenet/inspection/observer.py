@@ -2,32 +2,34 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from pytreenet._base import KeyPath, dotted
-from pytreenet.core import Draft, MemberStep, Mode, Run, View, draft_of, running, shown_path
+from pytreenet._base import KeyPath, dotted, take_row
+from pytreenet.core import Draft, MemberStep, Mode, Module, Run, View, draft_of, running, shown_path
 
+T = TypeVar("T")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
 class Observer:
-    """Names each call by its layer's path, and hands it to `visit`, which a subclass writes.
+    """Names each call by its layer's path, and hands the call to `visit`, which a subclass writes.
 
-    The second call of the layer "fc" is "fc#1". The model itself is "".
+    The first call of the layer "fc" is named "fc", and the second "fc#1". The model itself is "".
+    The core uses `found`, `unrolls`, `call`, `record` and `enters`: see `core/drafts.py`.
     """
 
     view: View  # how paths become names
     unrolls: bool  # whether a scan must run its blocks one by one
 
     def __init__(self) -> None:
-        self.found: list[Any] = []  # what must leave a transform as an output
-        self.names: list[str] = []  # every name that has been given, in order
-        self.call_counts = collections.Counter[str]()
+        self.found: list[Any] = []  # the kept values, which a lift carries out of its transform
+        self.names: list[str] = []  # every name given so far, in order
+        self.call_counts = collections.Counter[str]()  # by the layer's name
         self.depth = 0  # how many named calls are in progress
 
-    def watch(self, model: Any, program: Callable[[Any], Any]) -> Any:
-        """`program(draft of the model)`, observed. Whatever state it writes is dropped."""
+    def watch(self, model: Module, program: Callable[[Any], T]) -> T:
+        """Return `program(draft of the model)`, run under this observer. Its writes are dropped."""
         with running(model, Mode.STEP, None) as draft:
             draft_of(draft).scope.observer = self
             return program(draft)
@@ -39,9 +41,9 @@ class Observer:
         return value
 
     def call(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        # An ensemble's members, and a model that calls itself, would repeat their caller's output.
         is_member = bool(draft.path) and isinstance(draft.path[-1], MemberStep)
-        if is_member or (self.depth and not draft.path):
+        model_calls_itself = self.depth > 0 and not draft.path
+        if is_member or model_calls_itself:  # A name would only repeat the caller's output.
             return run(args, kwargs)
         args, kwargs = self.before_call(draft, args, kwargs)
         self.depth += 1
@@ -51,30 +53,39 @@ class Observer:
             self.depth -= 1
 
     def before_call(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """The inputs to go on with. This runs before the call gets its name."""
+        """Return the inputs for the call to use. This runs before the call gets its name."""
         return args, kwargs
 
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        """The output of the call `name`, which `run(args, kwargs)` computes."""
+        """Return the output of the call `name`, which `run(args, kwargs)` computes."""
         raise NotImplementedError
 
     def layer_name(self, path: KeyPath) -> str:
         return dotted(shown_path(path, self.view))
 
     def new_name(self, path: KeyPath) -> str:
+        """Count one more call of the layer at `path`, and return that call's name."""
         layer = self.layer_name(path)
-        earlier = self.call_counts[layer]
+        earlier_calls = self.call_counts[layer]
         self.call_counts[layer] += 1
-        self.names.append(f"{layer}#{earlier}" if earlier else layer)
+        self.names.append(f"{layer}#{earlier_calls}" if earlier_calls else layer)
         return self.names[-1]
 
 
-def base_of(name: str) -> str:
-    """The layer that a call's name belongs to: "fc" for "fc#1"."""
-    stem, mark, number = name.rpartition("#")
-    return stem if mark and number.isdigit() else name
+def layer_of(call_name: str) -> str:
+    """The name of the layer that a call belongs to: "fc" for "fc#1"."""
+    layer, mark, number = call_name.rpartition("#")
+    return layer if mark and number.isdigit() else call_name
 
 
 def ensemble_sizes(path: KeyPath) -> tuple[int, ...]:
     """The size of each ensemble that the layer at `path` is running in, the outermost first."""
     return tuple(len(step.span) for step in path if isinstance(step, MemberStep))
+
+
+def row_of_member(array: Any, path: KeyPath) -> Any:
+    """The row of `array` for the member that is running at `path`, or all of it if none is."""
+    for step in path:
+        if isinstance(step, MemberStep):
+            array = take_row(array, step.position)
+    return array

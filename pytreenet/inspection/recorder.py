@@ -1,28 +1,21 @@
-"""The observer behind `inspect`. It patches each call, and keeps what was asked for."""
+"""The observer behind `inspect`, and the records that it keeps.
+
+Users' pickles name `Keys`, `Call` and `Found`, and store their fields by position.
+"""
 
 import collections
 import fnmatch
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import (
-    KeyPath,
-    compute_dtype,
-    describe,
-    is_array,
-    is_inexact,
-    is_traced,
-    take_row,
-    to_jax,
-)
+from pytreenet._base import KeyPath, compute_dtype, is_array, is_inexact, is_traced, to_jax
 from pytreenet.core import (
     Draft,
     KeyStream,
-    MemberStep,
     OutsidePaths,
     Run,
     View,
@@ -31,61 +24,64 @@ from pytreenet.core import (
     members_of,
     outside_paths_of,
     split_arrays,
-    with_ordered_dicts,
-    with_plain_dicts,
 )
-from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, ensemble_sizes
+from pytreenet.inspection.observer import Args, Kwargs, Observer, layer_of, row_of_member
+from pytreenet.inspection.patches import patched
+from pytreenet.inspection.taps import Taps, with_tapped_inputs
 
 
 class Keys(NamedTuple):
-    """A stream as it was when a call began."""
+    """A `KeyStream` as it was when a call began, from which the call's draws can be repeated."""
 
     key: jax.Array
     path: KeyPath
-    counts: dict[str, int]
+    counts: dict[str, int]  # the earlier draws of each layer that drew during the call
 
 
 class Call(NamedTuple):
-    """All that it takes to run a layer again."""
+    """All that is needed to run one call of a layer again."""
 
-    module: Any
+    module: Any  # the layer as it was before the call
     args: Args
     kwargs: Kwargs
     path: KeyPath
-    strays: OutsidePaths
+    outside_paths: OutsidePaths
     keys: Keys | None
-    autocast: Any
-    span: range  # in the list of all names: its own, and those of the calls within it
-    pure: bool  # it wrote and drew nothing
+    autocast: Any  # the dtype of the `autocast` that was in force, or None
+    span: range  # the positions in `Observer.names` of this call and of the calls within it
+    is_pure: bool  # whether it wrote no state, drew no key, and had no list or dict to fill
 
 
 class Found(NamedTuple):
-    """A blob. The model's own calls are kept too, under the names "", "#1" and so on."""
+    """A blob as the recorder keeps it. The model's own calls are kept too, as "", "#1", ..."""
 
     name: str
     data: Any
-    axes: jax.Array  # a scalar, whose shape so becomes that of every `vmap` that it leaves
-    call: Call | None
-    began: int  # its place in the list of all names
+    # This starts as a scalar, and gains an axis from each `vmap` that the record is returned from.
+    vmap_marker: jax.Array
+    call: Call | None  # None for an input, and for what `Module.record` was given
+    position: int  # its position in `Observer.names`
     tapped: tuple[bool, ...]  # which of its arrays have a gradient
 
     @property
     def is_root(self) -> bool:
-        return not base_of(self.name)
+        """Whether this is the output of the model itself."""
+        return not layer_of(self.name)
 
-
-class Taps(NamedTuple):
-    """Zeros to add on the way. Their gradients are the blobs' gradients."""
-
-    blobs: dict[str, list[Any]]  # one for each array, or None if it has no gradient
-    inputs: dict[str, jax.Array]  # one scalar for all of a layer's inputs
+    @property
+    def vmap_shape(self) -> tuple[int, ...]:
+        """The first axes of `data` that come from ensembles and `jax.vmap`."""
+        return self.vmap_marker.shape
 
 
 class Recorder(Observer):
-    """Keeps the blobs that match `only`, applies the patches, and adds the taps.
+    """Applies the patches, adds the taps, and keeps each blob that matches `only` in `found`.
 
-    `needed` has the names to reach, if they are known. A scan with none of them stays a scan. If
-    `lean`, values that no parameter has touched are not tapped, as far as that can be seen.
+    `needed` has the names of all blobs to keep or patch, if an earlier run has found them. A Scan
+    or a Remat with none of them inside then runs as usual, and is not unrolled.
+
+    With `lean`, only traced values get a tap. That leaves out what no parameter has touched, as far
+    as we can see, so work on the data alone needs no derivative.
     """
 
     view, unrolls = View.BLOBS, True
@@ -100,10 +96,10 @@ class Recorder(Observer):
     ) -> None:
         super().__init__()
         self.patch, self.only, self.taps, self.lean = patch, only, taps, lean
-        self.above = None if needed is None else {p for name in needed for p in _parents(name)}
+        self.layers_to_enter = None if needed is None else _ancestors(needed)
 
     def enters(self, draft: Draft) -> bool:
-        return self.above is None or self.layer_name(draft.path) in self.above
+        return self.layers_to_enter is None or self.layer_name(draft.path) in self.layers_to_enter
 
     def record(self, draft: Draft, name: str, value: Any, used: bool = True) -> Any:
         name = self.new_name((*draft.path, name))
@@ -112,145 +108,128 @@ class Recorder(Observer):
                 f"{name} cannot be patched, because the model drops what record returns. "
                 "Write value = self.record(name, value)."
             )
-        return self._blob(name, value, draft.path, None, used)
+        return self._handle_blob(name, value, draft.path, None, used)
 
     def before_call(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return (args, kwargs) if draft.path else self._inputs(draft, args, kwargs)
+        if draft.path:
+            return args, kwargs
+        return self._record_model_inputs(draft, args, kwargs)
 
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        if not self._wants(name):
-            return self._blob(name, run(args, kwargs), draft.path, None)
-        scope, started = draft.scope, len(self.names) - 1
-        stream = scope.streams[-1] if scope.streams else None
-        draws, writes = len(stream.log) if stream else 0, scope.writes
-        before = copy_as_it_is((draft.node, args, kwargs))
-        strays = outside_paths_of(draft.node)
-        if self.taps is not None:
-            probe = _own(self.taps.inputs[name], draft.path)
-            args, kwargs = _probed(args, kwargs, probe, self._taps)
-        output = run(args, kwargs)
-        pure = scope.writes == writes and (not stream or len(stream.log) == draws)
-        pure &= not any(isinstance(arg, list | dict) for arg in (*args, *kwargs.values()))
-        keys, span = stream and _keys(stream, draws), range(started, len(self.names))
-        call = Call(*before, draft.path, strays, keys, compute_dtype.value, span, pure)  # type: ignore[call-arg]
-        return self._blob(name, output, draft.path, call)
+        if not self._keeps(name):
+            return self._handle_blob(name, run(args, kwargs), draft.path, None)
 
-    def _wants(self, name: str) -> bool:
+        scope, position = draft.scope, len(self.names) - 1
+        stream = scope.streams[-1] if scope.streams else None
+        draws_before = len(stream.log) if stream else 0
+        writes_before = scope.writes
+        module, kept_args, kept_kwargs = copy_as_it_is((draft.node, args, kwargs))
+        outside_paths = outside_paths_of(draft.node)
+
+        if self.taps is not None:
+            tap = row_of_member(self.taps.inputs[name], draft.path)
+            args, kwargs = with_tapped_inputs(args, kwargs, tap, self._can_tap)
+        output = run(args, kwargs)
+
+        has_written = scope.writes != writes_before
+        has_drawn = stream is not None and len(stream.log) != draws_before
+        may_fill_an_input = any(isinstance(arg, list | dict) for arg in (*args, *kwargs.values()))
+        call = Call(
+            module,
+            kept_args,
+            kept_kwargs,
+            draft.path,
+            outside_paths,
+            keys=_keys_as_they_were(stream, draws_before) if stream else None,
+            autocast=compute_dtype.value,
+            span=range(position, len(self.names)),
+            is_pure=not (has_written or has_drawn or may_fill_an_input),
+        )
+        return self._handle_blob(name, output, draft.path, call)
+
+    def _keeps(self, name: str) -> bool:
+        """Whether the blob `name` goes into `found`."""
         if self.taps is not None and name not in self.taps.blobs:
-            return False  # The first pass did not keep it, or a lift left it behind.
-        if self.only is None or not base_of(name):
+            return False  # The run on shapes did not keep the blob, or a lift left the blob behind.
+        if self.only is None or not layer_of(name):  # The model's own output is always kept.
             return True
         return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.only)
 
-    def _inputs(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        def blob(name: str, value: Any) -> Any:
+    def _record_model_inputs(self, draft: Draft, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Make each input that holds arrays a blob, named after its parameter of `forward`."""
+        model = draft.node
+        while members := members_of(model):  # An ensemble's inputs are named as its members' are.
+            model = members.stack
+        children = dict(model.named_children())
+
+        def recorded(name: str, value: Any) -> Any:
             if is_array(value) and not isinstance(value, jax.Array):
                 value = to_jax(value, name)
-            name += "@input" * (name in children)  # a layer keeps its path for its name
+            if name in children:  # The layer keeps the plain name.
+                name += "@input"
             return self.record(draft, name, value) if split_arrays(value).arrays else value
 
-        model = draft.node
-        while members := members_of(model):  # An ensemble's inputs take its members' names.
-            model = members.stack
-        names, children = argument_names(model, len(args)), dict(model.named_children())
-        return tuple(map(blob, names, args)), {k: blob(k, v) for k, v in kwargs.items()}
+        args = tuple(map(recorded, argument_names(model, len(args)), args))
+        return args, {name: recorded(name, value) for name, value in kwargs.items()}
 
-    def _taps(self, array: Any) -> bool:
+    def _can_tap(self, array: Any) -> bool:
         return is_inexact(array) and (is_traced(array) or not self.lean)
 
-    def _blob(
+    def _handle_blob(
         self, name: str, value: Any, path: KeyPath, call: Call | None, used: bool = True
     ) -> Any:
+        """Patch, tap and keep a blob, and return the value that the model goes on with.
+
+        If the model drops that value, `used` is False, and a tap could not give a gradient.
+        """
         if name in self.patch:
-            value = _patched(name, value, self.patch[name], path)
-        if not self._wants(name):
+            value = patched(name, value, self.patch[name], path)
+        if not self._keeps(name):
             return value
-        parcel = split_arrays(value)
-        tapped = tuple(used and self._taps(array) for array in parcel.arrays)
-        if self.taps and any(tapped):
-            if len(zeros := self.taps.blobs[name]) != len(tapped):
+
+        def add_tap(array: Any, tap: Any, is_tapped: bool) -> Any:
+            return array + row_of_member(tap, path) if is_tapped else array
+
+        partition = split_arrays(value)
+        tapped = tuple(used and self._can_tap(array) for array in partition.arrays)
+        if self.taps is not None and any(tapped):
+            taps = self.taps.blobs[name]
+            if len(taps) != len(tapped):  # A draft's arrays are in the kept copy, and not here.
                 raise TypeError(
                     f"{name} holds a part of the model, which cannot take a gradient of its own. "
                     "Leave it out with only=."
                 )
-            value = parcel.map(lambda x, z, on: x + _own(z, path) if on else x, zeros, tapped)
-        began = call.span.start if call else len(self.names) - 1
-        self.found.append(Found(name, copy_as_it_is(value), jnp.zeros(()), call, began, tapped))
+            value = partition.map(add_tap, taps, tapped)
+        position = call.span.start if call else len(self.names) - 1
+        self.found.append(Found(name, copy_as_it_is(value), jnp.zeros(()), call, position, tapped))
         return value
 
 
-def _parents(name: str) -> list[str]:
-    steps = name.split(".")
-    return [".".join(steps[:length]) for length in range(len(steps))]
+def _ancestors(names: Iterable[str]) -> set[str]:
+    """The names of all layers above these: "", "a" and "a.b" for "a.b.c"."""
+    ancestors: set[str] = set()
+    for name in names:
+        steps = name.split(".")
+        ancestors.update(".".join(steps[:length]) for length in range(len(steps)))
+    return ancestors
 
 
-def _own(array: Any, path: KeyPath) -> Any:
-    """Within an ensemble, this member's row."""
-    for turn in (step for step in path if isinstance(step, MemberStep)):
-        array = take_row(array, turn.position)
-    return array
-
-
-def _keys(stream: KeyStream, draws: int) -> Keys:
-    drawn = collections.Counter(stream.log[draws:])
-    return Keys(stream.key, stream.path, {n: stream.counts[n] - k for n, k in drawn.items()})
-
-
-def _probed(
-    args: Args, kwargs: Kwargs, probe: jax.Array, wanted: Callable[[Any], bool]
-) -> tuple[Args, Kwargs]:
-    """Lists and dicts are left alone, since a layer may fill them. One array stays one array."""
-    done: dict[int, Any] = {}
-
-    def add(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(add, value))
-        if not (isinstance(value, jax.Array) and wanted(value)) or value.weak_type:
-            return value
-        if id(value) not in done:
-            wide = jnp.promote_types(value.dtype, probe.dtype)
-            done[id(value)] = (value.astype(wide) + probe.astype(wide)).astype(value.dtype)
-        return done[id(value)]
-
-    return add(args), {name: add(value) for name, value in kwargs.items()}
+def _keys_as_they_were(stream: KeyStream, draws: int) -> Keys:
+    """The stream as it was after its first `draws` draws."""
+    drawn_since = collections.Counter(stream.log[draws:])
+    counts = {layer: stream.counts[layer] - count for layer, count in drawn_since.items()}
+    return Keys(stream.key, stream.path, counts)
 
 
 def argument_names(model: Any, count: int) -> list[str]:
-    parameters = inspect.signature(forward_of(model)).parameters.values()
-    named = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][:count]
-    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
-    return [*named, *(f"{rest}[{index}]" for index in range(count - len(named)))]
+    """The names of the first `count` positional arguments of the model's `forward`.
 
-
-def _patched(name: str, value: Any, patch: Any, path: KeyPath) -> Any:
-    def fit(old: Any, new: Any) -> Any:
-        if not is_array(old):
-            return new
-        given = to_jax(new, f"patch[{name!r}]")
-        members = ensemble_sizes(path)
-        if members and given.shape == members + old.shape:
-            given = _own(given, path)
-        if given.shape not in ((), old.shape) or (is_inexact(given) and not is_inexact(old)):
-            raise ValueError(
-                f"patch[{name!r}] is {describe(given)}, where the blob is {describe(old)}. "
-                "Give an array like the blob, a number, or a function of the blob."
-            )
-        return jnp.broadcast_to(given, old.shape).astype(old.dtype)
-
-    new = patch(value) if callable(patch) else patch
-    if new is None and value is not None:
-        raise TypeError(f"patch[{name!r}] gives None. Give, or return, the blob's new value.")
-    if is_array(value):
-        return fit(value, new)
-    try:
-        structure: Any = jax.tree.structure(value)
-        structure.flatten_up_to(new)
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"patch[{name!r}] is {describe(new)}, where the blob is {describe(value)}. "
-            "Give it the blob's structure."
-        ) from None
-    # JAX has sorted the dicts, so we put each fitted leaf back at its place in the blob.
-    fitted = dict(jax.tree.leaves_with_path(jax.tree.map(fit, value, new)))
-    in_order = jax.tree.map_with_path(lambda at, _: fitted[at], with_ordered_dicts(value))
-    return with_plain_dicts(in_order)
+    For `forward(self, x, *masks)` and a count of 3, they are "x", "masks[0]" and "masks[1]".
+    """
+    named, starred = [], "input"
+    for parameter in inspect.signature(forward_of(model)).parameters.values():
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            named.append(parameter.name)
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            starred = parameter.name
+    return named[:count] + [f"{starred}[{index}]" for index in range(count - len(named))]

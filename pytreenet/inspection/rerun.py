@@ -1,5 +1,6 @@
-"""Running a recorded layer, or a range of them, again."""
+"""Running one recorded layer again, or all the layers from one to another."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,66 +19,96 @@ from pytreenet.core import (
     split_distinct_arrays,
     thaw_at,
 )
-from pytreenet.inspection.observer import Args, Kwargs, base_of
+from pytreenet.inspection.observer import Args, Kwargs, layer_of
 from pytreenet.inspection.recorder import Call, Found, Recorder, argument_names
 from pytreenet.inspection.trace import Findings, Outcome, Program
 
+# One layer
 
-def alone(found: Found, args: Args, kwargs: Kwargs) -> Any:
-    """The layer's output from the state and the keys that it had, for each member if it has any."""
+
+def rerun_layer(found: Found, args: Args, kwargs: Kwargs) -> Any:
+    """The layer's output for these inputs, from the state and the random keys that it had.
+
+    Inputs that are not given stay as recorded. A layer of an ensemble runs for every member.
+    """
     assert found.call
-    call, leading = found.call, found.axes.shape
-    args, kwargs = _replaced(call.module, (call.args, call.kwargs), args, kwargs)
-    if leading:
-        olds = [*call.args, *[None] * len(args)]
-        args = tuple(_for_members(new, old, leading) for new, old in zip(args, olds, strict=False))
-        kwargs = {k: _for_members(v, call.kwargs.get(k), leading) for k, v in kwargs.items()}
+    call, vmap_shape = found.call, found.vmap_shape
+    args, kwargs = _merge_arguments(call.module, call.args, call.kwargs, args, kwargs)
+    if vmap_shape:
+        pairs = itertools.zip_longest(args, call.args)
+        args = tuple(_with_vmap_axes(new, recorded, vmap_shape) for new, recorded in pairs)
+        kwargs = {
+            name: _with_vmap_axes(new, call.kwargs.get(name), vmap_shape)
+            for name, new in kwargs.items()
+        }
 
-    def run(parcel: Partition) -> Partition:
-        return split_arrays(_call(parcel.merge()[0]))
+    def run(partition: Partition) -> Partition:
+        one_call, _ = partition.merge()
+        return split_arrays(_run_call(one_call))
 
-    for _ in leading:
+    for _ in vmap_shape:
         run = jax.vmap(run)
+    # The marker gives `vmap` an array to map over, even if the call holds none.
     call = call._replace(args=args, kwargs=kwargs)
-    return run(split_distinct_arrays((call, found.axes))).merge()
+    return run(split_distinct_arrays((call, found.vmap_marker))).merge()
 
 
-def _replaced(
-    module: Any, old: tuple[Args, Kwargs], args: Args, kwargs: Kwargs
+def _merge_arguments(
+    module: Any, old_args: Args, old_kwargs: Kwargs, new_args: Args, new_kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
-    """The recorded arguments, with these in their places. A mask that is not given again stays."""
-    foreign = [is_array(arg) and not isinstance(arg, jax.Array) for arg in args]
-    new = [to_jax(arg, "The input") if no else arg for arg, no in zip(args, foreign, strict=True)]
-    names = argument_names(module, max(len(new), len(old[0])))
-    kept = [kwargs.get(name, arg) for name, arg in zip(names, old[0], strict=False)][len(new) :]
-    named = {k: v for k, v in old[1].items() if k not in names}
-    return (*new, *kept), named | {k: v for k, v in kwargs.items() if k not in names[len(new) :]}
+    """The recorded arguments, with the new ones in their places, whether by position or by name.
+
+    Say that `forward(x, mask)` was recorded as `(x0, mask0)`. Then the new arguments `(x1,)` give
+    `(x1, mask0)`, and the new arguments `mask=mask1` give `(x0, mask1)`.
+    """
+    args = [_as_jax_input(arg) for arg in new_args]
+    names = argument_names(module, max(len(new_args), len(old_args)))
+    kwargs = dict(new_kwargs)
+    for position in range(len(new_args), len(old_args)):
+        args.append(kwargs.pop(names[position], old_args[position]))
+    kept_kwargs = {name: value for name, value in old_kwargs.items() if name not in names}
+    return tuple(args), kept_kwargs | kwargs
 
 
-def _for_members(new: Any, old: Any, leading: tuple[int, ...]) -> Any:
-    """An input with fewer axes than the recorded one is shared."""
-    ranks = [array.ndim for array in split_arrays(old).arrays]
-    parcel = split_arrays(new)
-
-    def spread(array: Any, rank: int) -> Any:
-        return array if array.ndim == rank else jnp.broadcast_to(array, leading + array.shape)
-
-    return parcel.map(spread, [*ranks, *[-1] * len(parcel.arrays)][: len(parcel.arrays)])
+def _as_jax_input(value: Any) -> Any:
+    is_foreign_array = is_array(value) and not isinstance(value, jax.Array)
+    return to_jax(value, "The input") if is_foreign_array else value
 
 
-def _call(call: Call) -> Any:
+def _with_vmap_axes(new: Any, recorded: Any, vmap_shape: tuple[int, ...]) -> Any:
+    """A new input, in which each array has `vmap_shape` as its first axes.
+
+    An array with the recorded array's rank has those axes already. All members share any other.
+    """
+    recorded_ranks = (array.ndim for array in split_arrays(recorded).arrays)
+
+    def broadcast(array: Any) -> Any:
+        if array.ndim == next(recorded_ranks, None):
+            return array
+        return jnp.broadcast_to(array, vmap_shape + array.shape)
+
+    return split_arrays(new).map(broadcast)
+
+
+def _run_call(call: Call) -> Any:
+    """The output of a recorded call. Any state that the layer writes is dropped."""
     with Scope(Mode.STEP) as scope, compute_dtype(call.autocast):
         if call.keys:
-            scope.streams.append(KeyStream(call.keys.key, call.keys.path))
-            scope.streams[0].counts.update(call.keys.counts)
-        return thaw_at(call.module, scope, call.path, call.strays)(*call.args, **call.kwargs)
+            stream = KeyStream(call.keys.key, call.keys.path)
+            stream.counts.update(call.keys.counts)
+            scope.streams.append(stream)
+        layer = thaw_at(call.module, scope, call.path, call.outside_paths)
+        return layer(*call.args, **call.kwargs)
 
 
-class Reached(BaseException):
-    """Carries the last layer's output out, past any `except Exception` in the model."""
+# A range of layers
 
 
-def again(
+class _ReachedEnd(BaseException):
+    """Stops the model, and carries the last layer's output past any `except Exception` in it."""
+
+
+def rerun_range(
     findings: Findings,
     program: Program,
     patch: Mapping[str, Any],
@@ -85,23 +116,41 @@ def again(
     end: Found | None,
     args: Args,
 ) -> Outcome:
-    """The model's own code joins the layers, so any graph has a meaning for a range."""
-    for each in (start, end):
-        if each and each.axes.ndim:
+    """The outcome of running from the call `start`, with `args` as its first inputs, to `end`.
+
+    We know no graph of the layers: only the model's own code joins them. So the whole program runs
+    again, and an observer steps in. Take `h = a(x); return d(c(b(h)) + h)`, from "b" to "c":
+
+    1. `a` is not run. The observer returns its recorded output.
+    2. `b` runs on `args` in place of `h`.
+    3. `c` runs, and the observer raises `_ReachedEnd` with its output. So `d` never runs.
+
+    With no `end`, `d` would run too, and the skip connection would still add the recorded `h`.
+    """
+    for found in (start, end):
+        if found and found.vmap_shape:
             raise ValueError(
-                f"{each.name or 'This model'} ran under vmap, where a range cannot be cut out. "
+                f"{found.name or 'This model'} ran under vmap, where a range cannot be cut out. "
                 "Inspect one member, or use layers[name].forward()."
             )
-    if start and start.call and end and end.call and end.call.span.stop <= start.call.span.start:
-        raise ValueError(f"{end.name} is finished before {start.name} begins. Swap start and end.")
+    if start and end:
+        assert start.call and end.call
+        if end.call.span.stop <= start.call.span.start:
+            raise ValueError(
+                f"{end.name} is finished before {start.name} begins. Swap start and end."
+            )
     try:
-        return _Replayer(findings, patch, start, end, args).watch(findings.model, program)  # type: ignore[no-any-return]
-    except Reached as reached:
-        return Outcome(reached.args[0], None, {})
+        return _Replayer(findings, patch, start, end, args).watch(findings.model, program)
+    except _ReachedEnd as reached:
+        return Outcome(output=reached.args[0], loss=None, losses={})
 
 
 class _Replayer(Recorder):
-    """Hands back the recorded outputs of the layers before `start`, where that changes nothing."""
+    """The observer of `rerun_range`. It is a `Recorder` so that the patches still apply.
+
+    It skips a call that ended before `start` only if the call is pure. Any other call runs again,
+    because later layers may depend on its writes, or on how many keys it has drawn.
+    """
 
     def __init__(
         self,
@@ -111,24 +160,28 @@ class _Replayer(Recorder):
         end: Found | None,
         args: Args,
     ) -> None:
-        super().__init__(patch, [])
-        self.start, self.end = (each.name if each else None for each in (start, end))
-        self.args, begins = args, start.call.span.start if start and start.call else 0
-        self.earlier = {
-            each.name: (each.data, findings.names[each.call.span.start + 1 : each.call.span.stop])
-            for each in findings.found
-            if each.call and each.call.pure and not each.axes.ndim
-            if each.call.span.stop <= begins
-        }
+        super().__init__(patch, only=[])
+        self.start = start.name if start else None
+        self.end = end.name if end else None
+        self.args = args
+        # For each call to skip: its output, and the names of the calls within it.
+        self.skipped: dict[str, tuple[Any, list[str]]] = {}
+        start_position = start.position if start else 0
+        for found in findings.found:
+            call = found.call
+            if call and call.is_pure and not found.vmap_shape and call.span.stop <= start_position:
+                inner_names = findings.names[call.span.start + 1 : call.span.stop]
+                self.skipped[found.name] = found.data, inner_names
 
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        if name in self.earlier:
-            data, within = self.earlier[name]
-            self.call_counts.update(map(base_of, within))
-            return split_arrays(data).merge()
+        if name in self.skipped:
+            output, inner_names = self.skipped[name]
+            # We count the inner calls, so that a later call of the same layer keeps its name.
+            self.call_counts.update(map(layer_of, inner_names))
+            return split_arrays(output).merge()  # The model may change this copy's lists.
         if name == self.start:
-            args, kwargs = _replaced(draft.node, (args, kwargs), self.args, {})
+            args, kwargs = _merge_arguments(draft.node, args, kwargs, self.args, {})
         output = super().visit(name, draft, run, args, kwargs)
         if name == self.end:
-            raise Reached(output)
+            raise _ReachedEnd(output)
         return output

@@ -1,19 +1,17 @@
 """`summary`: what each layer gives and costs, from one trace on shapes.
 
-Each call runs in a `jax.named_scope` of its own, which is how the jaxpr's equations are told apart.
+Each call runs in a `jax.named_scope` of its own. So every equation in the jaxpr carries the marks
+of the calls around it, and its FLOPs count towards each of those calls.
 """
 
 import collections
-import dataclasses
-import math
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from pytreenet._base import describe, dotted, is_array, is_inexact, to_numpy
+from pytreenet._base import describe, is_array, to_numpy
 from pytreenet.core import (
     BlockIndex,
     BlockStep,
@@ -28,19 +26,17 @@ from pytreenet.core import (
     build_lazy_layers,
     copy_as_it_is,
     editing,
-    number_leaves,
-    own_arrays,
-    shown_modules,
     split_arrays,
-    walk_arrays,
     walk_ties,
 )
-from pytreenet.inspection import flops
-from pytreenet.inspection.costs import Cost, Costs, Summary
-from pytreenet.inspection.observer import Args, Kwargs, Observer, base_of, ensemble_sizes
+from pytreenet.inspection.costs import Costs, Summary
+from pytreenet.inspection.flops import FlopCounter, inner_jaxprs
+from pytreenet.inspection.observer import Args, Kwargs, Observer, ensemble_sizes
+from pytreenet.inspection.sizes import Sizes
 from pytreenet.kernels import use_backend
 
-_MARK = re.compile(r"ptn_call_(\d+)")
+# This finds the numbers of the calls in an equation's name stack, such as "ptn_call_0/ptn_call_3".
+_CALL_MARK = re.compile(r"ptn_call_(\d+)")
 
 
 def summary(model: Module, /, *inputs: Any, **kwargs: Any) -> Summary:
@@ -69,35 +65,35 @@ def summary(model: Module, /, *inputs: Any, **kwargs: Any) -> Summary:
         observer.watch(model, lambda draft: draft(*args, **kwargs, rng=0))
 
     try:
-        model = _as_shapes(model, given.merge())
+        model = _built_without_drawing(model, given.merge())
         with use_backend("jax"):  # A fused kernel would count a layer again in its neighbour.
             jaxpr = jax.make_jaxpr(run)(model, given)
     except Exception as error:
-        _advise(error, inputs, kwargs)
+        _add_advice(error, inputs, kwargs)
         raise
-    counter = flops.Counter()
-    counts = _flops_by_call(jaxpr, counter)
-    holdings = _Holdings(model)
-    rows = [
-        holdings.cost(name, row.class_name, row.depth, observer.outputs[name], counts[row.number])
+
+    counter, sizes = FlopCounter(), Sizes(model)
+    flops = _flops_by_call(jaxpr, counter)
+    costs = [
+        sizes.cost(name, row.class_name, row.depth, observer.outputs[name], flops[row.number])
         for name, row in observer.rows.items()
         if name in observer.outputs  # A call that raised has no output.
     ]
-    total, *layers = _with_uncalled(rows, holdings)
-    notes = [f"The body of {what} is counted once." for what in sorted(counter.repeats)]
+    total, *layers = sizes.with_uncalled_modules(costs)
+    notes = [f"The body of {loop} is counted once." for loop in sorted(counter.counted_once)]
     if any(walk_ties(model)):
         notes.append("The totals count tied arrays once.")
     return Summary(total, Costs(layers), notes)
 
 
 def _traceable(value: Any) -> Any:
-    foreign = is_array(value) and not isinstance(
-        value, jax.Array | jax.ShapeDtypeStruct | np.ndarray
-    )
-    return to_numpy(value, "The input") if foreign else value
+    """An input as JAX can trace it. Another library's array, such as PyTorch's, is converted."""
+    if is_array(value) and not isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
+        return to_numpy(value, "The input")
+    return value
 
 
-def _as_shapes(model: Module, inputs: Inputs) -> Any:
+def _built_without_drawing(model: Module, inputs: Inputs) -> Any:
     """The model with its lazy layers built, and a shape for each array that `init` would draw."""
     with editing(model) as model:
         build_lazy_layers(model, inputs)
@@ -108,13 +104,15 @@ def _as_shapes(model: Module, inputs: Inputs) -> Any:
     )
 
 
-def _advise(error: Exception, inputs: Args, kwargs: Kwargs) -> None:
+def _add_advice(error: Exception, inputs: Args, kwargs: Kwargs) -> None:
+    """Add a note to the error if it looks like one of the usual mistakes with `summary`."""
     if not inputs and not kwargs:
         error.add_note("summary runs the model on its inputs: use ptn.summary(model, x).")
     for given in inputs:
         if isinstance(given, tuple | list) and given and all(type(n) is int for n in given):
             shape = f"jax.ShapeDtypeStruct({tuple(given)}, jnp.float32)"
-            return error.add_note(f"If {given} is a shape, give summary {shape}.")
+            error.add_note(f"If {given} is a shape, give summary {shape}.")
+            return
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         error.add_note("summary has shapes and no values, as under jax.jit. Use ptn.inspect.")
 
@@ -193,85 +191,22 @@ class _ShapeObserver(Observer):
 
 
 def _flops_by_call(
-    jaxpr: Any, counter: flops.Counter, counted: frozenset[int] = frozenset()
+    jaxpr: Any, counter: FlopCounter, outer_calls: frozenset[int] = frozenset()
 ) -> collections.Counter[int]:
-    """The FLOPs of each call, by its number. The calls in `counted` lie around this whole jaxpr."""
-    counts = collections.Counter[int]()
+    """The FLOPs of each call in the jaxpr, by the call's number.
+
+    The calls inside a scan are marked only in the scan's body, so this goes into that body too, and
+    multiplies by the scan's length. The `outer_calls` have already counted all of this jaxpr.
+    """
+    flops_by_call = collections.Counter[int]()
     for equation in jaxpr.eqns:
-        if count := counter.of_equation(equation):
-            around = {int(n) for n in _MARK.findall(str(equation.source_info.name_stack))}
-            counts.update(dict.fromkeys(around - counted, count))
-            for body, times in counter.bodies(equation):
-                inner = _flops_by_call(body, counter, counted | around)
-                counts.update({number: times * each for number, each in inner.items()})
-    return counts
-
-
-@dataclasses.dataclass
-class _Holding:
-    kind: str
-    parent: str
-    arrays: set[int]  # the positions of all the leaves at or beneath the module
-
-
-class _Holdings:
-    """The arrays of each module, under the name that its calls have."""
-
-    def __init__(self, model: Module) -> None:
-        numbered = number_leaves(model)
-        self.arrays = jax.tree.leaves(model)
-        self.roles = {position: role for _, role, position in walk_arrays(numbered)}
-        aliases = {alias for alias, _ in walk_ties(model)}
-        self.modules: dict[str, _Holding] = {}
-        by_stored_path: dict[Any, set[int]] = {}
-        for module in shown_modules(numbered, View.SUMMARY):
-            path = module.stored_path
-            by_stored_path[path] = set()
-            own = {position for _, _, position in own_arrays(module.node)}
-            for length in range(len(path) + 1):
-                by_stored_path.get(path[:length], set()).update(own)
-            if path not in aliases:  # An alias is called by its source's name.
-                kind, parent = type(module.node).__name__, dotted(module.parent_path)
-                holding = _Holding(kind, parent, by_stored_path[path])
-                self.modules.setdefault(dotted(module.path), holding)
-
-    def cost(self, name: str, kind: str, depth: int, output: Any, count: int | None) -> Cost:
-        holding = self.modules.get(base_of(name))
-        parameters = trainable = size = 0
-        for index in holding.arrays if holding else ():
-            array, role = self.arrays[index], self.roles[index]
-            numbers = math.prod(array.shape)
-            size += numbers * array.dtype.itemsize
-            parameters += numbers * (not role.buffer)
-            trainable += numbers * (not (role.buffer or role.frozen) and is_inexact(array))
-        return Cost(name, kind, output, parameters, trainable, size, count, depth)
-
-
-def _with_uncalled(rows: list[Cost], holdings: _Holdings) -> Iterator[Cost]:
-    """A module that has arrays and is never called comes last among its caller's layers."""
-    called = {base_of(row.name) for row in rows}
-    reached: set[str] = set()  # called, or with a call beneath
-    for name in called & holdings.modules.keys():
-        while name not in reached:
-            reached.add(name)
-            name = holdings.modules[name].parent
-    idle = collections.defaultdict[str, list[str]](list)
-    for name, holding in holdings.modules.items():
-        if name not in reached and holding.parent in reached and holding.arrays:
-            caller = holding.parent
-            while caller not in called:
-                caller = holdings.modules[caller].parent
-            idle[caller].append(name)
-
-    def close(row: Cost) -> list[Cost]:
-        kinds = {name: holdings.modules[name].kind for name in idle.get(row.name, ())}
-        return [holdings.cost(n, kind, row._depth + 1, None, None) for n, kind in kinds.items()]
-
-    unclosed: list[Cost] = []
-    for row in rows:
-        while unclosed and unclosed[-1]._depth >= row._depth:
-            yield from close(unclosed.pop())
-        unclosed.append(row)
-        yield row
-    while unclosed:
-        yield from close(unclosed.pop())
+        flops = counter.of_equation(equation)
+        if not flops:
+            continue
+        calls = set(map(int, _CALL_MARK.findall(str(equation.source_info.name_stack))))
+        for number in calls - outer_calls:
+            flops_by_call[number] += flops
+        for body, repeats in inner_jaxprs(equation):
+            for number, inner_flops in _flops_by_call(body, counter, outer_calls | calls).items():
+                flops_by_call[number] += repeats * inner_flops
+    return flops_by_call

@@ -1,25 +1,31 @@
-"""Running a program under a `Recorder`: once for the shapes, and once for values and gradients."""
+"""Running a model under a `Recorder`: once for the shapes, and once for values and gradients.
+
+Users' pickles name `Outcome` and `Findings`, and store their fields by position.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from pytreenet._base import describe, is_inexact, nearest
+from pytreenet._base import describe, nearest
 from pytreenet.core import (
+    Module,
     Partition,
     match_names,
     require_initialised,
     split_arrays,
     split_distinct_arrays,
 )
-from pytreenet.inspection.observer import base_of
-from pytreenet.inspection.recorder import Found, Recorder, Taps
+from pytreenet.inspection.observer import layer_of
+from pytreenet.inspection.recorder import Found, Recorder
+from pytreenet.inspection.taps import Taps, tap_like
 
+# What `only=` takes: a name, a glob such as "layer1.*", or several of those. None means all.
 Globs = str | Iterable[str] | None
 
+# JAX raises these errors when Python code asks for the value of a traced array.
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -29,110 +35,137 @@ _NEEDS_VALUES = (
 
 
 class Outcome(NamedTuple):
+    """What a program returns."""
+
     output: Any
-    loss: Any  # what is differentiated, or None
-    losses: dict[str, Any]
+    loss: Any  # the scalar to differentiate, or None
+    losses: dict[str, Any]  # the loss's terms, or a trainer's loss and metrics
 
 
-Program = Callable[[Any], Outcome]  # given a draft of the model
+# The code to inspect. It gets a draft of the model, calls that draft, and computes any loss.
+Program = Callable[[Any], Outcome]
 
 
 class Findings(NamedTuple):
+    """All that one run of a program has shown. Without a loss, the last three are empty."""
+
     model: Any
     outcome: Outcome
-    found: list[Found]  # in the order in which the blobs were finished
-    names: list[str]  # of all calls and blobs, kept or not, in the order in which they began
-    diffs: dict[str, Any]
-    input_diffs: dict[str, jax.Array]  # for each layer, the sum of what it passed back
-    grads: dict[str, jax.Array]
+    found: list[Found]  # the kept blobs, in the order in which they were finished
+    names: list[str]  # the names of all blobs, kept or not, in the order in which they began
+    diffs: dict[str, Any]  # the gradient of each blob
+    input_diffs: dict[str, jax.Array]  # for each call, the sum of the gradients that it passed back
+    grads: dict[str, jax.Array]  # the gradient of each trainable parameter
 
 
 def gather(
-    model: Any,
+    model: Module,
     program: Program,
     patch: Mapping[str, Any],
     only: Globs,
     differentiate: bool,
     lean: bool = False,
 ) -> Findings:
+    """Run `program` on the model, and return its blobs, with `differentiate` also their gradients.
+
+    `patch` and `only` are those of `inspect`. With `lean`, a blob that no parameter has touched,
+    such as an input, gets no gradient.
+    """
     if not isinstance(patch, Mapping):
         raise TypeError(f"patch must be a dict of values by blob name, not {describe(patch)}.")
-    globs: Any = [*only] if isinstance(only, Iterable) and not isinstance(only, str) else [only]
-    if only is not None and not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"only takes a name, a glob or a list of them, not {only!r}.")
+    globs = _as_list_of_globs(only)
     require_initialised(model)
-    globs, shapes, needed = None if only is None else globs, list[Found](), None
-    if differentiate or only is not None:
-        shapes, names = _survey(model, program, patch, globs)
+
+    shapes: list[Found] = []
+    needed = None
+    if differentiate or globs is not None:
+        shapes, names = _run_on_shapes(model, program, patch, globs)
         _require_matches(names, patch, globs)
-        needed = [*(each.name for each in shapes), *patch]
-    recorder = functools.partial(Recorder, patch, globs, needed)
+        needed = [*(blob.name for blob in shapes), *patch]
+    new_recorder = functools.partial(Recorder, patch, globs, needed)
+
     if not differentiate:
-        plain = recorder()
-        outcome = plain.watch(model, program)
-        _require_matches(plain.names, patch, globs)
-        return Findings(model, outcome, plain.found, plain.names, {}, {}, {})
-    try:
-        return _with_gradients(model, program, functools.partial(recorder, lean=lean), shapes)
-    except (ValueError, NotImplementedError):
-        # Work on the data alone, such as a callback, may have no derivative; a step needs none.
-        if lean:
-            raise
-    return _with_gradients(model, program, functools.partial(recorder, lean=True), shapes)
+        recorder = new_recorder()
+        outcome = recorder.watch(model, program)
+        _require_matches(recorder.names, patch, globs)
+        return Findings(model, outcome, recorder.found, recorder.names, {}, {}, {})
+    if not lean:
+        try:
+            return _run_with_gradients(model, program, new_recorder, shapes)
+        except (ValueError, NotImplementedError):
+            # Work on the data alone, such as a callback, may have no derivative. Such a model can
+            # still train, so we try again without the gradients that training does not need.
+            pass
+    return _run_with_gradients(model, program, functools.partial(new_recorder, lean=True), shapes)
 
 
-def _with_gradients(
-    model: Any, program: Program, recording: Callable[[Taps], Recorder], shapes: list[Found]
-) -> Findings:
-    def loss_of(parameters: dict[str, jax.Array], taps: Taps) -> tuple[Any, Partition]:
-        recorder = recording(taps)
-        outcome = recorder.watch(model.with_arrays(parameters), program)
-        return outcome.loss, split_distinct_arrays((outcome, recorder.found, recorder.names))
-
-    taps = Taps(
-        {each.name: [*map(_zeros, split_arrays(each.data).arrays)] for each in shapes},
-        {each.name: _zeros(each.axes) for each in shapes if each.call},
-    )
-    differentiated = jax.grad(loss_of, (0, 1), has_aux=True)
-    (grads, taps), seen = differentiated(model.trainable_parameters(), taps)
-    outcome, found, names = seen.merge()
-    diffs = {
-        f.name: split_arrays(f.data).map(
-            lambda _, d, on: d if on else None, taps.blobs[f.name], f.tapped
-        )
-        for f in found
-        if any(f.tapped)
-    }
-    return Findings(model, outcome, found, names, diffs, taps.inputs, grads)
-
-
-def _zeros(like: Any) -> Any:
-    """Negative zeros, because adding one changes no number at all."""
-    if not is_inexact(like):
+def _as_list_of_globs(only: Globs) -> list[str] | None:
+    if only is None:
         return None
-    weak = getattr(like, "weak_type", False) and not jnp.issubdtype(like.dtype, jnp.complexfloating)
-    return jnp.full(like.shape, -0.0) if weak else jnp.full_like(like, -0.0)
+    globs = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"only takes a name, a glob or a list of them, not {only!r}.")
+    return globs
 
 
-def _survey(
-    model: Any, program: Program, patch: Mapping[str, Any], globs: list[str] | None
+def _run_on_shapes(
+    model: Module, program: Program, patch: Mapping[str, Any], globs: list[str] | None
 ) -> tuple[list[Found], list[str]]:
+    """The blobs that match `globs`, with shapes for their arrays, and the names of all blobs."""
+
     def run() -> Partition:
         recorder = Recorder(patch, globs)
         recorder.watch(model, program)
         return split_distinct_arrays((recorder.found, recorder.names))
 
     try:
-        return jax.eval_shape(run).merge()  # type: ignore[no-any-return]
-    except _NEEDS_VALUES:  # the model's Python looks at values, as it may outside jit
-        return run().merge()  # type: ignore[no-any-return]
+        found, names = jax.eval_shape(run).merge()
+    except _NEEDS_VALUES:  # The model's Python code reads values, which is allowed outside jit.
+        found, names = run().merge()
+    return found, names
+
+
+def _run_with_gradients(
+    model: Module, program: Program, new_recorder: Callable[[Taps], Recorder], shapes: list[Found]
+) -> Findings:
+    """Differentiate the loss by the parameters and by a tap for each blob. See `taps.py`."""
+
+    def loss_of(parameters: dict[str, jax.Array], taps: Taps) -> tuple[Any, Partition]:
+        recorder = new_recorder(taps)
+        outcome = recorder.watch(model.with_arrays(parameters), program)
+        return outcome.loss, split_distinct_arrays((outcome, recorder.found, recorder.names))
+
+    taps = Taps(blobs={}, inputs={})
+    for blob in shapes:
+        taps.blobs[blob.name] = [tap_like(array) for array in split_arrays(blob.data).arrays]
+        if blob.call:  # In an ensemble, each member has a scalar of its own.
+            taps.inputs[blob.name] = tap_like(blob.vmap_marker)
+
+    gradients_of = jax.grad(loss_of, argnums=(0, 1), has_aux=True)
+    (grads, tap_grads), recorded = gradients_of(model.trainable_parameters(), taps)
+    outcome, found, names = recorded.merge()
+    diffs = {
+        blob.name: _gradient_of(blob, tap_grads.blobs[blob.name])
+        for blob in found
+        if any(blob.tapped)
+    }
+    return Findings(model, outcome, found, names, diffs, tap_grads.inputs, grads)
+
+
+def _gradient_of(blob: Found, tap_grads: list[jax.Array | None]) -> Any:
+    """The gradients of a blob's taps, in the blob's structure. An array with no tap has None."""
+    return split_arrays(blob.data).map(
+        lambda _, gradient, is_tapped: gradient if is_tapped else None, tap_grads, blob.tapped
+    )
 
 
 def _require_matches(names: list[str], patch: Mapping[str, Any], globs: list[str] | None) -> None:
-    names = [name for name in names if base_of(name)]
-    for name in [name for name in patch if name not in names]:
-        raise KeyError(
-            f"patch has {name!r}, and there is no such blob.{nearest(str(name), names)} "
-            "A layer inside a hand-made transform has none."
-        )
-    match_names(names, globs or (), argument="only")
+    """Raise if a name in `patch`, or one of the globs, matches no blob."""
+    blob_names = [name for name in names if layer_of(name)]
+    for name in patch:
+        if name not in blob_names:
+            raise KeyError(
+                f"patch has {name!r}, and there is no such blob.{nearest(str(name), blob_names)} "
+                "A layer inside a hand-made transform has none."
+            )
+    match_names(blob_names, globs or (), argument="only")

@@ -1,9 +1,11 @@
-"""What a net hands out: blobs, layers, and mappings of them."""
+"""What an `Inspection` hands out: blobs, layers, and mappings of those.
+
+Users' pickles name these classes and their attributes.
+"""
 
 import dataclasses
-import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -11,8 +13,8 @@ import jax
 from pytreenet._base import describe, dotted, nearest
 from pytreenet.core import Module, View, number_leaves, shown_arrays, walk_arrays
 from pytreenet.display import Index, Table, blob_table, plot_filters, plot_maps
-from pytreenet.inspection import rerun
 from pytreenet.inspection.recorder import Found
+from pytreenet.inspection.rerun import rerun_layer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +36,7 @@ class Blob:
 
     @property
     def shape(self) -> Any:
+        """The shape of `data`, or of each array in it."""
         return jax.tree.map(jax.numpy.shape, self.data)
 
     def plot(self, index: Index = 0, *, diff: bool = False) -> "Figure":
@@ -51,7 +54,10 @@ class Blob:
 
 
 class Named(Mapping[Any, V]):
-    """An ordered mapping by name, which also takes a position."""
+    """An ordered mapping by name, which also takes a position or a slice.
+
+    `what` is the word for one item in messages, such as "blob" or "layer".
+    """
 
     def __init__(self, what: str, items: dict[str, V]) -> None:
         self._what, self._items = what, items
@@ -62,10 +68,10 @@ class Named(Mapping[Any, V]):
                 raise KeyError(f"There is no {self._what} {key!r}.{nearest(key, self._items)}")
             return self._items[key]
         if isinstance(key, slice):
-            return Named(self._what, dict([*self._items.items()][key]))  # type: ignore[return-value]
+            return Named(self._what, dict(list(self._items.items())[key]))  # type: ignore[return-value]
         if not -len(self) <= operator.index(key) < len(self):
             raise IndexError(f"Index {key} is out of range for {len(self)} {self._what}s.")
-        return [*self._items.values()][key]  # type: ignore[no-any-return]
+        return list(self._items.values())[key]  # type: ignore[no-any-return]
 
     def __contains__(self, key: object) -> bool:
         return key in self._items
@@ -77,15 +83,19 @@ class Named(Mapping[Any, V]):
         return len(self._items)
 
     def _ipython_key_completions_(self) -> list[str]:
-        return [*self]
+        return list(self)
 
     def _table(self) -> Table:
-        items: list[Any] = [*self.values()]
+        items: list[Any] = list(self.values())
         if self._what == "layer":
-            rows = [[it.name, type(it.module).__name__, describe(it.output)] for it in items]
+            rows = [
+                [layer.name, type(layer.module).__name__, describe(layer.output)] for layer in items
+            ]
             return Table(("name", "class", "output"), rows, words=3)
-        flat = [b for item in items for b in (item.values() if isinstance(item, Named) else [item])]
-        return blob_table(flat, whole=True)
+        blobs: list[Blob] = []
+        for item in items:  # In `net.params`, each item is itself a mapping of blobs.
+            blobs += item.values() if isinstance(item, Named) else [item]
+        return blob_table(blobs, whole=True)
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -94,71 +104,87 @@ class Named(Mapping[Any, V]):
         return self._table()._repr_html_()
 
 
-jax.tree_util.register_pytree_node(
-    Named,
-    lambda self: ([*self.values()], (self._what, tuple(self))),
-    lambda names, values: Named(names[0], dict(zip(names[1], values, strict=True))),
-)
+def _flatten_named(named: Named[V]) -> tuple[list[V], tuple[str, tuple[str, ...]]]:
+    return list(named.values()), (named._what, tuple(named))
+
+
+def _unflatten_named(static: tuple[str, tuple[str, ...]], values: Iterable[V]) -> Named[V]:
+    what, names = static
+    return Named(what, dict(zip(names, values, strict=True)))
+
+
+jax.tree_util.register_pytree_node(Named, _flatten_named, _unflatten_named)
 
 
 class Layer:
     """One call of a layer. `module` is the layer as it was then, and its attributes show here too.
 
-    `inputs` and `kwargs` are what it was called with, `output` what it gave, and `params` its own
-    parameters.
+    `inputs` and `kwargs` are the call's arguments, and `output` is its result. `params` has the
+    layer's own parameters.
     """
 
     def __init__(self, found: Found, params: Named[Blob]) -> None:
-        assert found.call
+        call = found.call
+        assert call
         self._found, self.name, self.output, self.params = found, found.name, found.data, params
-        self.module, self.inputs, self.kwargs = found.call[:3]
+        self.module, self.inputs, self.kwargs = call.module, call.args, call.kwargs
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Run the layer alone, with the same random draws, on its own inputs or on these.
 
         Inputs that you leave out stay as they were. Patches do not apply.
         """
-        return rerun.alone(self._found, inputs, kwargs)
+        return rerun_layer(self._found, inputs, kwargs)
 
     def plot(self, index: Index = 0, *, diff: bool = False) -> "Figure":
         """A matplotlib figure of the layer's filters, or of their gradient.
 
         `index` chooses the member of an ensemble.
         """
-        return plot_filters(self, self._found.axes.ndim, index, diff)
+        return plot_filters(self, len(self._found.vmap_shape), index, diff)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "module" not in vars(self):
+        if name.startswith("_") or "module" not in vars(self):  # Unpickling starts with no fields.
             raise AttributeError(name)
         return getattr(self.module, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *({*dir(self.module)} - {*dir(Module)})})
+        own_to_layer = set(dir(self.module)) - set(dir(Module))
+        return sorted({*super().__dir__(), *own_to_layer})
 
     def __repr__(self) -> str:
         inputs = [
             *map(describe, self.inputs),
-            *(f"{k}={describe(v)}" for k, v in self.kwargs.items()),
+            *(f"{name}={describe(value)}" for name, value in self.kwargs.items()),
         ]
         lines = [
             f"{self.name}: {self.module!r}",
             f"({', '.join(inputs)}) -> {describe(self.output)}",
         ]
-        return "\n".join([*lines, *([repr(self.params)] if self.params else [])])
+        if self.params:
+            lines.append(repr(self.params))
+        return "\n".join(lines)
 
 
-def parameters_of(model: Any, grads: Mapping[str, Any]) -> Named[Named[Blob]]:
-    """Each module's own parameters, under the names that its blobs have."""
-    arrays, numbered = jax.tree.leaves(model), number_leaves(model)
-    diffs = {index: grads.get(dotted(path)) for path, _, index in walk_arrays(numbered)}
-    found = walk_arrays(numbered, aliases=True)
-    numbers = {dotted(path): index for path, role, index in found if not role.buffer}
-    owners: dict[str, dict[str, Blob]] = {}
+def parameters_of(model: Module, grads: Mapping[str, jax.Array]) -> Named[Named[Blob]]:
+    """Each module's own parameters with their gradients, under the name of the module's blob.
+
+    `grads` has each array once, by its stored name. So we go by an array's position among the
+    model's leaves, which a tied array shares with its source. A scan's arrays are cut into blocks.
+    """
+    leaves, numbered = jax.tree.leaves(model), number_leaves(model)
+    diffs = {position: grads.get(dotted(path)) for path, _, position in walk_arrays(numbered)}
+    positions = {
+        dotted(path): position
+        for path, role, position in walk_arrays(numbered, aliases=True)
+        if not role.buffer
+    }
+    by_module: dict[str, dict[str, Blob]] = {}
     for array in shown_arrays(model, View.BLOBS):
-        if array.stored_name in numbers:
-            index = numbers[array.stored_name]
-            data, diff = jax.tree.map(array.cut_from, (arrays[index], diffs[index]))
-            blobs = owners.setdefault(dotted(array.module.path), {})
+        if array.stored_name in positions:
+            position = positions[array.stored_name]
+            data, diff = jax.tree.map(array.cut_from, (leaves[position], diffs[position]))
+            blobs = by_module.setdefault(dotted(array.module.path), {})
             blobs[dotted(array.keys)] = Blob(array.name, data, diff)
-    own = functools.partial(Named[Blob], "parameter")
-    return Named("layer with parameters", {name: own(blobs) for name, blobs in owners.items()})
+    named = {module: Named("parameter", blobs) for module, blobs in by_module.items()}
+    return Named("layer with parameters", named)
