@@ -1,8 +1,20 @@
-"""What users look at: the model tree, tables and figures. Nothing here runs a model."""
+"""What users look at: the model tree, tables and figures. Nothing here runs a model.
+
+| file | job |
+|---|---|
+| `outline`, `tree` | choose the lines of a model's tree; draw them with treescope |
+| `tables` | tables as text and as HTML |
+| `charts` | line plots of a history and of a net's gradients |
+| `images` | pictures of feature maps and of filters |
+| `figures` | what `charts` and `images` share |
+| `protocols` | what this package reads of a blob and of a layer |
+"""
 
 from typing import Any
 
-from pytreenet.display.plots import Index, plot_filters, plot_gradients, plot_history, plot_maps
+from pytreenet.core import Node
+from pytreenet.display.charts import plot_gradients, plot_history
+from pytreenet.display.images import Index, plot_filters, plot_maps
 from pytreenet.display.tables import Table, blob_table, number_text
 
 __all__ = [
@@ -19,15 +31,18 @@ __all__ = [
 ]
 
 
-def model_page(model: Any) -> str:
+def model_page(model: Node) -> str:
     """The model as a foldable tree in HTML. treescope is imported on first use."""
     from pytreenet.display import tree
 
-    return tree.page(model)
+    return tree.draw_page(model)
 
 
-def model_tree(model: Any, access: str | None) -> Any:
-    """The same tree, as a part of what treescope itself is drawing."""
+def model_tree(model: Node, access: str | None) -> Any:
+    """The same tree, as a part of a larger value that treescope itself is drawing.
+
+    `access` is the Python code that reaches the model from that value, or None if it is unknown.
+    """
     from pytreenet.display import tree
 
-    return tree.tree(model, access)
+    return tree.draw_tree(model, access)

@@ -1,0 +1,45 @@
+"""What all plots share. matplotlib is imported only when a figure is made."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from pytreenet._base import is_readable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """An empty figure of this size in inches."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib. Run: pip install matplotlib") from error
+    figure: Figure = pyplot.figure(figsize=(width, height), layout="constrained")
+    backend = pyplot.get_backend().lower()
+    if "inline" in backend or backend == "agg":
+        # These back ends open no window. pyplot would only keep the figure alive, and a notebook
+        # would show the figure twice.
+        pyplot.close(figure)
+    return figure
+
+
+def escaped(text: object) -> str:
+    """The text with its dollar signs escaped, so that matplotlib does not read it as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def plottable(array: Any, name: str, index: tuple[int, ...] = ()) -> np.ndarray:
+    """`array[index]` as NumPy floats. Complex numbers give their magnitudes."""
+    if isinstance(array, jax.ShapeDtypeStruct) or not is_readable(array):
+        raise TypeError(f"{name} has no values here. Return the net from jit, and plot it then.")
+    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{name} is a random key, which has no picture. Choose another.")
+    values = np.asarray(array)[index]
+    return np.asarray(np.abs(values) if np.iscomplexobj(values) else values, float)
+
+
+def use_integer_ticks(axis: Any) -> None:
+    axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
