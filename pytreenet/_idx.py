@@ -1,4 +1,8 @@
-"""Reading the IDX files in which MNIST and Fashion-MNIST come."""
+"""Reading the IDX files in which MNIST and Fashion-MNIST come.
+
+An IDX file starts with the bytes 0, 0, a code for its dtype, and its number of axes. Then comes the
+size of each axis as a big-endian 32-bit integer, and then the data.
+"""
 
 import gzip
 import math
@@ -8,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-Split = tuple[np.ndarray, np.ndarray]
+Split = tuple[np.ndarray, np.ndarray]  # images and their labels
+
+_UINT8_CODE = 8
 
 
 class DataError(Exception):
@@ -29,18 +35,21 @@ def read_folder(folder: Path) -> tuple[Split, Split]:
 
 
 def _read_split(folder: Path, split: str) -> Split:
-    paths = _find(folder, f"{split}-images", 3), _find(folder, f"{split}-labels", 1)
-    images, labels = read(paths[0], 3), read(paths[1], 1)
+    images_path = _find(folder, f"{split}-images", axes=3)
+    labels_path = _find(folder, f"{split}-labels", axes=1)
+    images, labels = read(images_path, axes=3), read(labels_path, axes=1)
     if len(images) != len(labels):
         raise DataError(
-            f"{paths[0]} has {len(images)} images but {paths[1].name} has {len(labels)} labels. "
-            "Use the four files of one data set."
+            f"{images_path} has {len(images)} images but {labels_path.name} has {len(labels)} "
+            "labels. Use the four files of one data set."
         )
     return images, labels
 
 
 def _find(folder: Path, stem: str, axes: int) -> Path:
-    names = [f"{stem}{mark}idx{axes}-ubyte{end}" for mark in "-." for end in ("", ".gz")]
+    """The path of a file such as "train-images-idx3-ubyte", under any of its usual spellings."""
+    dashed, dotted = f"{stem}-idx{axes}-ubyte", f"{stem}.idx{axes}-ubyte"
+    names = [dashed, f"{dashed}.gz", dotted, f"{dotted}.gz"]
     for name in names:
         if (folder / name).is_file():
             return folder / name
@@ -48,7 +57,7 @@ def _find(folder: Path, stem: str, axes: int) -> Path:
 
 
 def read(path: Path, axes: int) -> np.ndarray:
-    """An IDX file of bytes with this many axes, gzipped or not, whatever its name says."""
+    """The array of bytes in an IDX file with this many axes. Any file may be gzipped."""
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
@@ -57,14 +66,15 @@ def read(path: Path, axes: int) -> np.ndarray:
         raise DataError(f"{path} is cut short or damaged. Download it again.") from None
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    start = 4 + 4 * axes
-    if not bytes([0, 0, 8, axes]).startswith(data[:4]):
+    header_size = 4 + 4 * axes
+    magic = bytes([0, 0, _UINT8_CODE, axes])
+    if not magic.startswith(data[:4]):  # A file of under four bytes may just be cut short.
         kind = "images" if axes > 1 else "labels"
         raise DataError(f"{path} is not an IDX file of {kind}. Download it again.")
-    if len(data) < start:
+    if len(data) < header_size:
         raise DataError(f"{path} is cut short within its header. Download it again.")
-    shape = struct.unpack(f">{axes}I", data[4:start])
-    size, wanted = len(data) - start, math.prod(shape)
+    shape = struct.unpack(f">{axes}I", data[4:header_size])
+    size, wanted = len(data) - header_size, math.prod(shape)
     if size != wanted:
         raise DataError(
             f"{path} is {'cut short' if size < wanted else 'too long'}: its header promises "
@@ -72,4 +82,4 @@ def read(path: Path, axes: int) -> np.ndarray:
         )
     if not size:
         raise DataError(f"{path} holds no example. Download it again.")
-    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+    return np.frombuffer(data, np.uint8, offset=header_size).reshape(shape)

@@ -19,6 +19,8 @@ BATCH_SIZE = 64
 
 
 class ConvNet(ptn.Module):
+    """Two convolutions and two dense layers, for grey images of any size."""
+
     def __init__(self, classes: int) -> None:
         self.conv1 = nn.Conv2d(1, 32, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(32)
@@ -51,19 +53,25 @@ def read_digits() -> tuple[Split, Split]:
 
 
 def run(train: Split, test: Split, epochs: int, seed: int) -> None:
-    mean, deviation = float(train[0].mean()), float(train[0].std()) or 1.0
-    train, test = (
-        ((x[:, None].astype(np.float32) - mean) / deviation, y) for x, y in (train, test)
-    )
-    classes = int(max(train[1].max(), test[1].max())) + 1
-    model = ConvNet(classes).init(seed, train[0][:1])
+    """Train a `ConvNet`, and print its accuracy on the test images."""
+    (train_images, train_labels), (test_images, test_labels) = train, test
+    mean = float(train_images.mean())
+    deviation = float(train_images.std()) or 1.0  # Blank images would give a deviation of zero.
 
-    steps = epochs * math.ceil(len(train[0]) / BATCH_SIZE)
+    def as_input(images: np.ndarray) -> np.ndarray:
+        """The images, standardised, with an axis for their one channel."""
+        return (images[:, None].astype(np.float32) - mean) / deviation
+
+    train, test = (as_input(train_images), train_labels), (as_input(test_images), test_labels)
+    classes = int(max(train_labels.max(), test_labels.max())) + 1
+    model = ConvNet(classes).init(seed, as_input(train_images[:1]))
+
+    steps = epochs * math.ceil(len(train_images) / BATCH_SIZE)
     rate = optax.warmup_cosine_decay_schedule(1e-4, 3e-3, steps // 5, steps)
     trainer = ptn.Trainer(
         model, optax.adamw(rate, weight_decay=0.05), loss=F.cross_entropy, rng=seed
     )
-    print(f"training on {len(train[0])} images for {epochs} epochs", flush=True)
+    print(f"training on {len(train_images)} images for {epochs} epochs", flush=True)
     trainer, history = trainer.fit(train, epochs=epochs, batch_size=BATCH_SIZE)
     if history.interrupted:
         print(f"interrupted after {trainer.steps} of {steps} steps")
@@ -89,7 +97,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except DataError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    run(train, test, options.epochs or (8 if options.data else 30), options.seed)
+    default_epochs = 8 if options.data else 30
+    run(train, test, options.epochs or default_epochs, options.seed)
     return 0
 
 

@@ -1,4 +1,8 @@
-"""Checkpoints as Orbax folders, to which each process writes its own shards."""
+"""Checkpoints as Orbax folders, to which each process writes its own shards.
+
+A folder holds one numbered step with two items. "manifest" is JSON, as in a safetensors file.
+"arrays" has each array under its position in the manifest, because Orbax would parse a dotted name.
+"""
 
 import asyncio
 import contextlib
@@ -32,7 +36,10 @@ def _orbax() -> Any:
 
 
 def _manager(path: Path, handlers: Any = None, **options: Any) -> Any:
-    """Each save is a numbered step, and the one before goes only when the new one is whole."""
+    """Orbax's manager for the folder, as a context that closes it.
+
+    Each save is a new numbered step. Orbax deletes the old step only when the new one is complete.
+    """
     orbax = _orbax()
     settings = orbax.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
     manager = orbax.CheckpointManager(path.resolve(), options=settings, item_handlers=handlers)
@@ -77,27 +84,32 @@ def _reading_handlers() -> dict[str, Any]:
 
 
 def holds_checkpoint(path: Path) -> bool:
+    """Whether `path` is a folder with a finished step in it."""
     return path.is_dir() and any(each.name.isdigit() for each in path.iterdir())
 
 
 def _checksum(array: Any) -> int:
-    """The sum of word `i` times `2 i + 1`, modulo 2**32. Orbax does not notice a changed bit.
+    """The sum over the array's words of `word[i] * (2 * i + 1)`, modulo 2**32.
 
-    Unlike a CRC, devices can add it up from their shards, however the array is split.
+    We need a checksum because Orbax does not notice a changed bit. Unlike a CRC, this sum can be
+    added up from shards, however the array is split among devices.
     """
     word = np.dtype(f"uint{8 * min(array.dtype.itemsize, 4)}")
     if getattr(array, "is_fully_addressable", True):
         words = np.ascontiguousarray(array).reshape(-1).view(word)
-        return int((words * (2 * np.arange(words.size, dtype=np.uint32) + 1)).sum(dtype=np.uint32))
-    return int(_sum_of_shards(array, array.sharding.mesh, word))
+        position = np.arange(words.size, dtype=np.uint32)
+        return int((words * (2 * position + 1)).sum(dtype=np.uint32))
+    return int(_checksum_of_shards(array, array.sharding.mesh, word))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _sum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
+def _checksum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
+    """`_checksum` on the devices, for an array that is split among processes."""
+
     def total(array: jax.Array) -> jax.Array:
         words = jnp.atleast_1d(array).view(word).astype(jnp.uint32)
         position = jnp.zeros((), jnp.uint32)
-        for axis, size in enumerate(words.shape):
+        for axis, size in enumerate(words.shape):  # This gives the flat index with no reshape.
             position = position * size + jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
         return (words * (2 * position + 1)).sum(dtype=jnp.uint32)
 
@@ -105,34 +117,55 @@ def _sum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
 
 
 def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-    if path.is_file():
-        raise NotADirectoryError(f"{path} is a file, and {SUFFIX} names a folder. Move it away.")
-    for step in path.glob("[0-9]*") if path.is_dir() else ():
-        if step.name.isdigit() and not (step / "manifest").is_dir():
-            raise FileExistsError(
-                f"{path} holds checkpoints that ptn.save did not write, which it would delete. "
-                "Name another folder."
-            )
-    args, entries, stored = _orbax().args, {}, {}
-    for index, (name, array) in enumerate(arrays.items()):
-        entry: dict[str, Any] = {"shape": list(array.shape)}
-        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-            entry["key"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
-        entry |= {"dtype": array.dtype.name, "stored": list(array.shape), "sum": _checksum(array)}
-        entries[name] = entry
-        if array.size:  # Orbax refuses an empty array. By number, because it parses names.
-            # Among processes it also refuses a local array, and some replicated scalars.
-            whole = jax.process_count() > 1 and is_readable(array)
-            stored[str(index)] = np.asarray(array) if whole else array
+    """Save the arrays and the manifest as the folder's next step. Every process must call this."""
+    _require_our_folder(path)
+    args = _orbax().args
+    entries, by_number = {}, {}
+    for number, (name, value) in enumerate(arrays.items()):
+        array, entries[name] = _encode(value)
+        if not array.size:  # Orbax refuses an empty array.
+            continue
+        if jax.process_count() > 1 and is_readable(array):
+            # With several processes, Orbax refuses a local JAX array and some replicated scalars.
+            array = np.asarray(array)
+        by_number[str(number)] = array
     items = {"manifest": args.JsonSave(to_metadata({**manifest, "arrays": entries}))}
-    items |= {"arrays": args.PyTreeSave(stored)} if stored else {}
+    if by_number:
+        items["arrays"] = args.PyTreeSave(by_number)
     with _manager(path, max_to_keep=1) as manager:
         latest = manager.latest_step()
         manager.save(0 if latest is None else latest + 1, args=args.Composite(**items), force=True)
 
 
+def _require_our_folder(path: Path) -> None:
+    """Raise if a save to `path` would destroy something that `save` did not write."""
+    if path.is_file():
+        raise NotADirectoryError(f"{path} is a file, and {SUFFIX} names a folder. Move it away.")
+    if not path.is_dir():
+        return
+    for step in path.glob("[0-9]*"):
+        if step.name.isdigit() and not (step / "manifest").is_dir():
+            raise FileExistsError(
+                f"{path} holds checkpoints that ptn.save did not write, which it would delete. "
+                "Name another folder."
+            )
+
+
+def _encode(array: Any) -> tuple[Any, dict[str, Any]]:
+    """An array as Orbax can store it, and its entry in the manifest.
+
+    A random key is stored as its integers, so its "stored" shape differs from its "shape".
+    """
+    entry: dict[str, Any] = {"shape": list(array.shape)}
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        entry["key"] = str(jax.random.key_impl(array))
+        array = jax.random.key_data(array)
+    entry |= {"dtype": array.dtype.name, "stored": list(array.shape), "sum": _checksum(array)}
+    return array, entry
+
+
 class Folder:
-    """An open Orbax checkpoint, read as a `reading.Checkpoint` is."""
+    """An open Orbax checkpoint. It has the attributes and methods of a `reading.Checkpoint`."""
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         if not holds_checkpoint(path):
@@ -140,14 +173,15 @@ class Folder:
         self.path = path
         self._manager = stack.enter_context(_manager(path, _reading_handlers(), create=False))
         args = _orbax().args
-        with self._blaming():
+        with self._reporting_damage():
             metadata = self._restore(manifest=args.JsonRestore())["manifest"]
-        if (manifest := from_metadata(metadata, path)) is None:
+        manifest = from_metadata(metadata, path)
+        if manifest is None:
             raise CheckpointError(f"{path} was not written by ptn.save. Open it with Orbax itself.")
         self.manifest: dict[str, Any] = manifest
         self._entries = manifest["arrays"]
         self._numbers = {name: str(index) for index, name in enumerate(self._entries)}
-        self._ready: dict[str, Any] = {}
+        self._prefetched: dict[str, Any] = {}
         self.shapes = {
             name: tuple(entry["shape"])
             for name, entry in self._entries.items()
@@ -159,14 +193,17 @@ class Folder:
         return self._manager.restore(step, args=_orbax().args.Composite(**items))
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Orbax and TensorStore raise many kinds
+        except Exception as error:  # Orbax and TensorStore raise many kinds of error.
             raise damaged(self.path, f"Orbax cannot read it ({error})") from error
 
     def prefetch(self, placements: Mapping[str, Any]) -> None:
-        """Read these arrays together. Where one has a sharding, a process reads only its shards."""
+        """Read these arrays together, and keep them for `read`.
+
+        If an array's placement is a sharding, each process reads only its own shards.
+        """
         orbax = _orbax()
         sharded, whole = {}, {}
         for name, placement in placements.items():
@@ -187,15 +224,17 @@ class Folder:
         request = _orbax().args.PyTreeRestore(
             dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True
         )
-        with self._blaming():
+        with self._reporting_damage():
             arrays = self._restore(arrays=request)["arrays"]
-        self._ready |= {name: arrays[self._numbers[name]] for name in restore_args}
+        self._prefetched |= {name: arrays[self._numbers[name]] for name in restore_args}
 
     def read(self, name: str) -> Any:
+        """One array, which is checked against its checksum."""
         entry = self._entries[name]
-        if name not in self._ready:
+        if name not in self._prefetched:
             self.prefetch({name: None})
-        if (array := self._ready.pop(name, None)) is None:
+        array = self._prefetched.pop(name, None)
+        if array is None:  # An empty array is not stored.
             array = np.zeros(entry["stored"], jnp.dtype(entry["dtype"]))
         if _checksum(array) != entry["sum"]:
             raise damaged(self.path, f"{name!r} does not match its checksum")

@@ -14,11 +14,13 @@ import numpy as np
 
 VERSION = 1
 
-# Arrays with this prefix belong to the file, not to the model.
+# An array whose name has this prefix belongs to the file and not to the model. A run's losses do.
 EXTRA = "pytreenet/"
 
+# These are our keys in the metadata of a safetensors file.
 _VERSION, _MANIFEST, _CHECKSUM = "pytreenet.version", "pytreenet.manifest", "pytreenet.checksum"
 
+# These are the 8-bit floats that safetensors can store, by the names that it gives them.
 FLOAT8 = {"F8_E4M3": jnp.dtype("float8_e4m3fn"), "F8_E5M2": jnp.dtype("float8_e5m2")}
 
 PathLike = str | os.PathLike[str]
@@ -29,6 +31,7 @@ class CheckpointError(ValueError):
 
 
 def as_path(path: PathLike) -> Path:
+    """A user's path argument as a `Path`, with "~" expanded. A URL is refused."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or Path, not {type(path).__name__}.")
     if "://" in os.fspath(path):
@@ -37,16 +40,21 @@ def as_path(path: PathLike) -> Path:
 
 
 def damaged(path: Path, cause: str) -> CheckpointError:
+    """The error to raise for a damaged file."""
     return CheckpointError(f"{path} is damaged: {cause}. Restore it from a copy.")
 
 
 def encode(value: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    """A leaf as safetensors can hold it, and its entry in the manifest."""
+    """An array in a form that safetensors can store, and the array's entry in the manifest.
+
+    A random key is stored as its integers, and a complex128 as a last axis of two floats. The entry
+    says so, and has the checksum.
+    """
     entry: dict[str, Any] = {}
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         entry = {"key": str(jax.random.key_impl(value)), "shape": list(value.shape)}
         value = jax.random.key_data(value)
-    # safetensors reads the memory as it lies, so a transposed or strided view would be scrambled.
+    # safetensors ignores strides, so it would scramble a transposed or sliced view.
     array = np.asarray(value, order="C")
     if array.dtype == np.complex128:
         entry = {"complex": True, "shape": list(array.shape)}
@@ -55,18 +63,24 @@ def encode(value: Any) -> tuple[np.ndarray, dict[str, Any]]:
 
 
 def decode(array: np.ndarray, entry: Mapping[str, Any]) -> Any:
+    """The reverse of `encode`."""
     if "key" in entry:
         return jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key"])
-    return array.view(np.complex128)[..., 0] if "complex" in entry else array
+    if "complex" in entry:
+        return array.view(np.complex128)[..., 0]
+    return array
 
 
 def crc(array: np.ndarray) -> int:
+    """The CRC-32 of an array's dtype, shape and bytes."""
     header = f"{array.dtype.name}{list(array.shape)}".encode()
     return zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(header))
 
 
 def to_metadata(manifest: Mapping[str, Any]) -> dict[str, str]:
-    text, version = json.dumps(manifest, separators=(",", ":"), default=_plain), str(VERSION)
+    """The strings to store for a manifest: its JSON, the version, and a checksum of both."""
+    version = str(VERSION)
+    text = json.dumps(manifest, separators=(",", ":"), default=_as_json)
     # transformers refuses a file whose "format" is not one that it knows.
     return {"format": "pt", _VERSION: version, _MANIFEST: text, _CHECKSUM: _digest(version, text)}
 
@@ -86,8 +100,8 @@ def from_metadata(metadata: Mapping[str, str], path: Path) -> dict[str, Any] | N
     return dict(json.loads(text))
 
 
-def _plain(value: Any) -> Any:
-    """An array that a callback has put in the history."""
+def _as_json(value: Any) -> Any:
+    """A stand-in for what JSON cannot hold, such as an array that a callback put in the history."""
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -76,7 +76,7 @@ def restore(
     checkpoint: Opened,
     like: M,
     strict: bool = True,
-    only: Any = None,
+    only: str | Iterable[str] | None = None,
     rename: naming.Rename = None,
     cast: bool = False,
 ) -> M:
@@ -85,8 +85,9 @@ def restore(
     only = only if isinstance(only, str | None) else list(only)
     manifest = checkpoint.manifest
     takes_model_of_run = bool(manifest.get("trainer")) and not isinstance(like, Resumable)
-    is_complete = strict and only is None
+    loads_everything = strict and only is None
     with _as_checkpoint_errors(f"{checkpoint.path}: "), editing(like) as model:
+        # 1. Find the model's name for each of the file's arrays.
         layers = renaming_layers(model)
         names = naming.translate(checkpoint.shapes, rename, "model" if takes_model_of_run else "")
         names = _after_layer_rules(names, layers)
@@ -94,29 +95,37 @@ def restore(
             chosen = _chosen_names(model, only, names.values())
             names = {old: new for old, new in names.items() if new in chosen}
 
+        # 2. Give the model the structure that the saved one had. A lazy layer may then have new
+        # children, with renaming rules of their own.
         keeps_all_names = not (only or rename or takes_model_of_run)
         _match_structure(model, checkpoint, names, keeps_all_names)
-        just_built = {at: each for at, each in renaming_layers(model).items() if at not in layers}
-        source = _source_of(checkpoint).renamed(_after_layer_rules(names, just_built).get)
+        new_layers = {
+            name: layer for name, layer in renaming_layers(model).items() if name not in layers
+        }
+        names = _after_layer_rules(names, new_layers)
+        source = _source_of(checkpoint).renamed(names.get)
         if only is None:
             require_built(model)
-        if is_complete and manifest.get("class") == type(like).__name__:
+        if loads_everything and manifest.get("class") == type(like).__name__:
             _stack_to_match(model, source)
 
-        # A run's file also has the arrays that are not persistent, and its model takes those too.
-        wanted = {*saved_arrays(model), *(source.names if takes_model_of_run else ())}
+        # 3. Check all names and shapes, before any array is read.
+        wanted = set(saved_arrays(model))
+        if takes_model_of_run:  # A trainer's file also has the arrays that are not persistent.
+            wanted.update(source.names)
         targets = Targets(model, source.names, wanted)
         if only is not None:
             chosen = _chosen_names(model, only, source.names)
             targets.shown = {name: entry for name, entry in targets.shown.items() if name in chosen}
         check_fit(targets, source, strict, naming.prefix_hint(targets.shown, source.names))
 
+        # 4. Read the arrays into the model. `_as_leaf` chooses each array's dtype.
         as_leaf = functools.partial(_as_leaf, cast=cast, is_ours=bool(manifest))
         load_arrays(
             targets, source, keeps_dtype=lambda *_: True, keeps_device=False, transform=as_leaf
         )
         targets.draw_the_rest(only_optional=only is not None)
-        if is_complete:
+        if loads_everything:
             _require_values(targets.all_entries)
     return model
 
@@ -130,8 +139,9 @@ def load_published(
 ) -> M:
     """`like`, as its config describes it, with the weights that another library has published.
 
-    The weights must fit exactly, and they take the model's dtypes. `is_transposed` is asked about
-    the names that `rename` gives. An error begins with the words `failure`.
+    The weights must fit exactly, and they take the model's dtypes. `is_transposed(name)` says
+    whether the file has an array's axes reversed, where `name` is the one that `rename` gives.
+    `failure` has the words that an error's message begins with.
     """
 
     def refuse_quantised(name: str, array: Any, entry: Entry) -> Any:
@@ -158,7 +168,7 @@ def _source_of(checkpoint: Opened) -> Source:
 
 @contextlib.contextmanager
 def _as_checkpoint_errors(prefix: str) -> Iterator[None]:
-    """The core's errors know no file, so we put `prefix` before them."""
+    """Turn a `ValueError` into a `CheckpointError`. `prefix` names the file, as the core cannot."""
     try:
         yield
     except CheckpointError:
@@ -173,8 +183,11 @@ def _after_layer_rules(names: dict[str, str], layers: Mapping[str, Any]) -> dict
     return {old: new for new, old in old_names.items()}
 
 
-def _chosen_names(model: Module, only: Any, in_file: Iterable[str]) -> set[str]:
-    """The names that `only` matches. The name of a scanned array stands for its blocks' too."""
+def _chosen_names(model: Module, only: str | Iterable[str], in_file: Iterable[str]) -> set[str]:
+    """The names that `only` matches, among the file's and the model's.
+
+    A scan's stored name, such as "body.block.weight", also chooses "body.0.weight" and the others.
+    """
     unrolled = unrolled_arrays(model)
     known = [*in_file, *(array.name for array in unrolled), *array_entries(model)]
     chosen = match_names(known, only, within=True, argument="only")
@@ -184,21 +197,29 @@ def _chosen_names(model: Module, only: Any, in_file: Iterable[str]) -> set[str]:
 def _match_structure(
     model: Module, checkpoint: Opened, names: dict[str, str], keeps_all_names: bool
 ) -> None:
-    """Build the lazy layers, make the buffers and restore the ties that the saved model had."""
-    built, ties = checkpoint.manifest.get("built", {}), checkpoint.manifest.get("ties", ())
+    """Build the lazy layers, make the buffers and restore the ties that the saved model had.
+
+    `names` has the model's name for each of the file's arrays that will be loaded.
+    """
+    built = checkpoint.manifest.get("built", {})  # the example input of each lazy layer, by path
+    ties = checkpoint.manifest.get("ties", ())
     shapes = {new: checkpoint.shapes[old] for old, new in names.items()}
     paths = naming.paths_of(names)
     if keeps_all_names:  # Then we also know the paths of modules that hold no array.
         paths |= {path: path for path in itertools.chain(built, *ties)}
-    build_from_examples(model, {paths[at]: shown for at, shown in built.items() if at in paths})
+    examples = {paths[path]: example for path, example in built.items() if path in paths}
+    build_from_examples(model, examples)
     _make_room_in_empty_buffers(model, shapes)
     for alias, source in ties:
         if alias in paths and source in paths:
             _tie_again(model, paths[alias], paths[source], shapes)
 
 
-def _tie_again(model: Module, alias: str, source: str, in_file: Mapping[str, Any]) -> None:
-    """Restore a tie, if the file has all of both ends and `like` treats the two alike."""
+def _tie_again(model: Module, alias: str, source: str, in_file: Container[str]) -> None:
+    """Restore a tie, if the file has every array of both ends, and the ends have equal roles.
+
+    The roles differ if, for example, the user has frozen one end of `like`.
+    """
     try:
         alias_roles, source_roles = _roles_at(model, alias), _roles_at(model, source)
     except AttributeError:
@@ -221,16 +242,22 @@ def _roles_at(model: Module, name: str) -> list[tuple[str, Role]]:
 
 
 def _make_room_in_empty_buffers(model: Module, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """A buffer may start as None, and may have been filled by the time of the save."""
+    """Give each buffer that is None the shape that it has in the file, if the file has it."""
     for path, node in list(walk_nodes(model)):
         for key, slot, value in fields_of(node):
-            if value is None and slot.role.buffer and (name := dotted((*path, key))) in shapes:
+            if value is not None or not slot.role.buffer:
+                continue
+            name = dotted((*path, key))
+            if name in shapes:
                 room = Undrawn(shapes[name], jnp.dtype("float32"), jax.nn.initializers.zeros)
                 assign(draft_of(node), key, room)
 
 
 def _stack_to_match(model: Module, source: Source) -> None:
-    """Let one undrawn model stand for a stack, if all the file's arrays share leading axes."""
+    """Make an uninitialised model a stack, if all of the file's arrays have the same extra axes.
+
+    So `load(path, Net())` opens a saved stack of five nets, whose arrays have a first axis of 5.
+    """
     targets = Targets(model, source.names)
     entries = targets.all_entries.values()
     if not any(isinstance(each.value, Undrawn) and each.slot.role.persistent for each in entries):
@@ -247,6 +274,7 @@ def _stack_to_match(model: Module, source: Source) -> None:
 
 
 def _require_values(entries: Mapping[str, Entry]) -> None:
+    """Raise if `like` held only shapes, as from `jax.eval_shape`, and one is still unfilled."""
     for name, entry in entries.items():
         if isinstance(entry.value, jax.ShapeDtypeStruct):
             raise ValueError(
@@ -255,12 +283,16 @@ def _require_values(entries: Mapping[str, Entry]) -> None:
 
 
 def _as_leaf(name: str, array: Any, entry: Entry, *, cast: bool, is_ours: bool) -> Any:
-    """A file's array, on the model's device. `is_ours` says that `save` wrote the file."""
+    """A file's array, checked and put on the device of the `entry` that it goes to.
+
+    The array keeps its dtype, unless `cast`, or unless `save` had converted it. `is_ours` says that
+    `save` wrote the file. In another program's file, integers in a weight's place are quantised.
+    """
     wanted, role = entry.value.dtype, entry.slot.role
     is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
     wants_key = jnp.issubdtype(wanted, jax.dtypes.prng_key)
-    lost_its_floats = is_inexact(entry.value) and not is_inexact(array)
-    is_quantised = lost_its_floats and not is_ours and not role.buffer
+    is_int_for_float = is_inexact(entry.value) and not is_inexact(array)
+    is_quantised = is_int_for_float and not is_ours and not role.buffer
     if is_key != wants_key or (is_quantised and not cast):
         raise ValueError(
             f"{name} is {describe(array)}, where the model has {wanted}. "

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,59 +26,77 @@ _CONVERT = (
     "Convert one that you trust: safetensors.torch.save_file({k: v.clone().contiguous() for k, v "
     "in torch.load(path, weights_only=True).items()}, 'model.safetensors')."
 )
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+
+class _Location(NamedTuple):
+    """Where one array is stored."""
+
+    path: Path
+    file: Any  # the open safetensors file
+    entry: dict[str, Any] | None  # its entry in the manifest, if the file has a manifest
 
 
 class Checkpoint:
-    """An open checkpoint. Shapes come from the headers; `read` fetches and checks one array."""
+    """An open safetensors file, or all the shards that an index lists.
+
+    Opening reads only the headers, which give `shapes`. `stack` closes the files.
+    """
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        self.path = _resolve(path)
+        self.path = _find_file(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.manifest: dict[str, Any] = {}  # empty if another program wrote the file
-        self._sources: dict[str, tuple[Path, Any, dict[str, Any] | None]] = {}
-        if not _is_index(self.path):
-            self.manifest = self._add(self.path, None, stack)
+        self.manifest: dict[str, Any] = {}  # This stays empty if another program wrote the file.
+        self._locations: dict[str, _Location] = {}
+        if _is_shard_index(self.path):
+            for shard, names in _existing_shards(self.path).items():
+                self._open_file(shard, names, stack)
         else:
-            for shard, names in _shards(self.path).items():
-                self._add(shard, names, stack)
+            self.manifest = self._open_file(self.path, None, stack)
 
-    def _add(
+    def _open_file(
         self, path: Path, names: list[str] | None, stack: contextlib.ExitStack
     ) -> dict[str, Any]:
+        """Note where the arrays `names` are, or all of the file's. Return the file's manifest."""
         from safetensors import SafetensorError, safe_open
 
-        with path.open("rb") as probe:  # also gives the usual errors, with the path in them
+        with path.open("rb") as probe:  # This raises Python's usual errors, which name the path.
             start = probe.read(64)
         try:
-            # Not mapped: the mapped pages would count as a second copy of the weights.
+            # We do not map the file, because its pages would count as a second copy of the weights.
             file = stack.enter_context(safe_open(path, "numpy", backend="pread"))
         except (SafetensorError, OSError) as error:
             raise _diagnose(path, start, error) from None
-        manifest, present = from_metadata(file.metadata() or {}, path), set(file.keys())
+        manifest = from_metadata(file.metadata() or {}, path)
+        present = set(file.keys())
         if manifest is not None and present != set(manifest["arrays"]):
             raise damaged(path, "its arrays are not the ones that its manifest lists")
-        for name in names or (file.offset_keys() if manifest is None else manifest["arrays"]):
+        if not names:
+            names = list(file.offset_keys() if manifest is None else manifest["arrays"])
+        for name in names:
             if name not in present:
                 raise CheckpointError(
                     f"{self.path} puts {name!r} in {path.name}, which lacks it. "
                     "Download the folder again."
                 )
             entry = None if manifest is None else manifest["arrays"][name]
-            self._sources[name] = path, file, entry
-            if not name.startswith(EXTRA):
-                self.shapes[name] = tuple(
-                    (entry or {}).get("shape", file.get_slice(name).get_shape())
-                )
+            self._locations[name] = _Location(path, file, entry)
+            if name.startswith(EXTRA):
+                continue
+            if entry is not None and "shape" in entry:  # `encode` has changed the array's shape.
+                self.shapes[name] = tuple(entry["shape"])
+            else:
+                self.shapes[name] = tuple(file.get_slice(name).get_shape())
         return manifest or {}
 
     def prefetch(self, placements: Mapping[str, Any]) -> None:
-        """Told which arrays will be read, and where to. A file has no use for that."""
+        """Do nothing. Only an Orbax folder gains from knowing which arrays will be read."""
 
     def read(self, name: str) -> Any:
+        """One array, which is checked against its checksum if the file has a manifest."""
         from safetensors import SafetensorError
 
-        path, file, entry = self._sources[name]
+        path, file, entry = self._locations[name]
         dtype = file.get_slice(name).get_dtype()
         try:
             array = _read_float8(path, name) if dtype in FLOAT8 else file.get_tensor(name)
@@ -98,43 +116,51 @@ Opened = Checkpoint | folders.Folder
 
 @contextlib.contextmanager
 def opened(path: PathLike) -> Iterator[Opened]:
+    """Yield the checkpoint at `path`, of whichever kind it is, and close it afterwards."""
     path = as_path(path)
     with contextlib.ExitStack() as stack:
-        yield (folders.Folder if folders.is_orbax_path(path) else Checkpoint)(path, stack)
+        if folders.is_orbax_path(path):
+            yield folders.Folder(path, stack)
+        else:
+            yield Checkpoint(path, stack)
 
 
 def _read_float8(path: Path, name: str) -> np.ndarray:
-    """safetensors has vetted the header, but cannot hand these types to NumPy."""
+    """An array of 8-bit floats. safetensors has checked the header, but cannot read this type."""
     with path.open("rb") as file:
-        record = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = record["data_offsets"]
+        header_size = int.from_bytes(file.read(8), "little")
+        record = json.loads(file.read(header_size))[name]
+        start, end = record["data_offsets"]  # These count from the end of the header.
         raw = np.fromfile(file, np.uint8, end - start, offset=start)
     return raw.view(FLOAT8[record["dtype"]]).reshape(record["shape"])
 
 
-def _resolve(path: Path) -> Path:
+def _find_file(path: Path) -> Path:
+    """`path` if it is a file. If it is a folder, its one safetensors file or shard index."""
     if not path.exists():
         siblings = [each.name for each in path.parent.glob("*.safetensors")]
         raise FileNotFoundError(f"{path} does not exist.{nearest(path.name, siblings)}")
     if not path.is_dir():
         return path
-    usual = [path / "model.safetensors", path / "model.safetensors.index.json"]
-    for found in (
-        [file for file in usual if file.exists()][:1],
-        sorted(path.glob("*.safetensors.index.json")),
-        sorted(path.glob("*.safetensors")),
-    ):
+    for usual_name in ("model.safetensors", "model.safetensors.index.json"):
+        if (path / usual_name).exists():
+            return path / usual_name
+    for pattern in ("*.safetensors.index.json", "*.safetensors"):
+        found = sorted(path.glob(pattern))
         if len(found) == 1:
             return found[0]
         if found:
             raise CheckpointError(f"{path} has several checkpoints. Name one, such as {found[0]}.")
-    if any(file.suffix in _PICKLES for file in path.iterdir()):
+    if any(file.suffix in _PICKLE_SUFFIXES for file in path.iterdir()):
         raise CheckpointError(f"{path} has only pickles, which could run code. {_CONVERT}")
     raise FileNotFoundError(f"{path} has no model.safetensors. Name the file itself.")
 
 
-def _is_index(path: Path) -> bool:
-    """A safetensors file starts with a 64-bit length, so with zero bytes, whatever its name."""
+def _is_shard_index(path: Path) -> bool:
+    """Whether the file is JSON text, and not a safetensors file with a name that ends in ".json".
+
+    A safetensors file starts with a 64-bit length, so it has zeros among its first eight bytes.
+    """
     with path.open("rb") as file:
         return path.suffix == ".json" and b"\0" not in file.read(8)
 
@@ -151,7 +177,7 @@ def read_shard_index(index: Path) -> dict[PurePosixPath, list[str]]:
         ) from None
     shards: dict[PurePosixPath, list[str]] = {}
     for name, file in pairs:
-        # By name alone: the Hub's cache fills its folders with links to files elsewhere.
+        # We judge the name and do not follow links, because the Hub's cache links to other folders.
         if file.is_absolute() or ".." in file.parts or ":" in str(file):
             raise CheckpointError(
                 f"{index} puts {name!r} in {file}, outside its own folder, which is "
@@ -161,7 +187,8 @@ def read_shard_index(index: Path) -> dict[PurePosixPath, list[str]]:
     return shards
 
 
-def _shards(index: Path) -> dict[Path, list[str]]:
+def _existing_shards(index: Path) -> dict[Path, list[str]]:
+    """The names of the arrays in each shard, by full path. This raises if a shard is missing."""
     shards = {index.parent / file: names for file, names in read_shard_index(index).items()}
     for shard in shards:
         if not shard.is_file():
@@ -170,11 +197,12 @@ def _shards(index: Path) -> dict[Path, list[str]]:
 
 
 def _diagnose(path: Path, start: bytes, error: Exception) -> CheckpointError:
+    """The error for a file that safetensors has refused, judging by its first bytes, `start`."""
     if start.startswith(b"version https://git-lfs"):
         return CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
     if start.startswith(b"\x1f\x8b\x08"):
         return CheckpointError(f"{path} is gzipped. Unpack it with gunzip.")
-    if len(start) > 8 and start[8:9] != b"{":
+    if len(start) > 8 and start[8:9] != b"{":  # A JSON header should follow the 8-byte length.
         if start.startswith((b"PK\x03\x04", b"\x80")):
             return CheckpointError(
                 f"{path} is a pickle or zip file, as torch.save writes, and opening a pickle "
@@ -182,6 +210,7 @@ def _diagnose(path: Path, start: bytes, error: Exception) -> CheckpointError:
             )
         return CheckpointError(f"{path} is not a safetensors file. Pass one that ptn.save wrote.")
     size = path.stat().st_size
-    if size < 8 + int.from_bytes(start[:8], "little") or "not fully covered" in str(error):
+    header_end = 8 + int.from_bytes(start[:8], "little")
+    if size < header_end or "not fully covered" in str(error):
         return damaged(path, f"it is cut short, or its {size} bytes are not what its header says")
     return damaged(path, f"its header cannot be read ({error})")
