@@ -102,11 +102,7 @@ def _remark(text: str) -> list[str]:
 
 
 def _with_si_prefix(number: int, unit: str) -> str:
-    """The number to three figures, in powers of 1000.
-
-    >>> _with_si_prefix(46_796_608, "B")
-    '46.8 MB'
-    """
+    """The number to three figures, in powers of 1000: "46.8 MB" for 46,796,608 and "B"."""
     rounded = float(f"{number:.3g}")
     digits = len(f"{rounded:.0f}")
     power = min((digits - 1) // 3, len(_SI_PREFIXES) - 1)

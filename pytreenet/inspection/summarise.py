@@ -139,10 +139,9 @@ class _ShapeObserver(Observer):
         super().__init__()
         self.rows: dict[str, _Row] = {}
         self.outputs: dict[str, Any] = {}
-        self.calls_in_progress: list[str] = []
         self.ensemble_sizes: tuple[int, ...] = ()  # those around the call in progress
-        # The layers that a block's last trace called, by the scan's call and the block's name.
-        self.called_by_block: dict[tuple[str, str], list[str]] = {}
+        # If the call in progress is a scan's, this has the layers that its block last called.
+        self.called_by_block: dict[str, list[str]] = {}
 
     def call(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
         # A layer that is tied to one outside the ensemble has a path that shows no ensemble.
@@ -156,7 +155,7 @@ class _ShapeObserver(Observer):
             self.ensemble_sizes = outer_sizes
 
     def _call_block(self, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        block = self.calls_in_progress[-1], self.layer_name(draft.path)
+        block = self.layer_name(draft.path)
         self.call_counts.subtract(self.called_by_block.get(block, ()))
         counts_before = self.call_counts.copy()
         try:
@@ -167,12 +166,12 @@ class _ShapeObserver(Observer):
     def visit(self, name: str, draft: Draft, run: Run, args: Args, kwargs: Kwargs) -> Any:
         if name not in self.rows:
             self.rows[name] = _Row(len(self.rows), type(draft.node).__name__, self.depth - 1)
-        self.calls_in_progress.append(name)
+        outer_blocks, self.called_by_block = self.called_by_block, {}
         try:
             with jax.named_scope(f"ptn_call_{self.rows[name].number}"):
                 output = run(args, kwargs)
         finally:
-            self.calls_in_progress.pop()
+            self.called_by_block = outer_blocks
         if name not in self.outputs:
             self.outputs[name] = split_arrays(copy_as_it_is(output)).map(self._shape_of)
         return output

@@ -245,3 +245,12 @@ def test_a_tied_layer_in_an_ensemble_has_the_members_axis():
     model = two_stacks(nn.Ensemble).tie("1.members.0", "0.members.0")
     summary = ptn.summary(model, shape(3, 4))
     assert summary.layers[-1].output.shape == summary.output.shape == (2, 2, 3, 4)
+
+
+def test_nested_scans_have_one_set_of_rows_however_often_they_are_traced():
+    inner = nn.Scan(nn.Linear(4, 4), 2)
+    summary = ptn.summary(nn.Scan(inner, 3).autocast(jnp.bfloat16), shape(3, 4))
+    assert {name: cost.flops for name, cost in summary.layers.items()} == {
+        "*": 6 * 96,
+        "*.*": 6 * 96,
+    }
