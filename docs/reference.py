@@ -13,6 +13,7 @@ from pytreenet.inspection.views import Blob, Layer
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {"ptn": ptn, "nn": ptn.nn, "F": ptn.nn.functional, "models": ptn.models}
 MODULES |= {"kernels": ptn.kernels, "extend": ptn.extend}
+CONSTRUCTED = ptn.Module, ptn.extend.Lift, ptn.extend.StackLift  # Their signatures are public.
 RESULTS = Blob, Layer, Summary, Cost  # handed out, and never constructed by a user
 
 INTRODUCTION = """# API reference
@@ -57,6 +58,10 @@ def _members(section: str, name: str, cls: type) -> Iterator[Item]:
         raw, label = inspect.getattr_static(cls, key), f"{name}.{key}"
         if key in ("build", "extra_repr") and cls is not ptn.Module:
             continue
+        if key.endswith("_on_load") and cls is not ptn.extend.LoadingRules:
+            continue
+        if cls is ptn.extend.Undrawn and key not in ("ndim", "size"):
+            continue  # The others only raise.
         if inspect.isfunction(raw) or isinstance(raw, classmethod):
             function = getattr(raw, "__func__", raw)
             yield Item(section, label, label + _signature(function, True), _text(function), True)
@@ -78,7 +83,7 @@ def items() -> Iterator[Item]:
             if first.setdefault(id(thing), name) != name:
                 yield Item(section, name, f"{name} = {first[id(thing)]}", "")
                 continue
-            made = not inspect.isclass(thing) or issubclass(thing, ptn.Module)
+            made = not inspect.isclass(thing) or issubclass(thing, CONSTRUCTED)
             yield Item(section, name, name + (_signature(thing) if made else ""), _text(thing))
             if inspect.isclass(thing):
                 yield from _members(section, name, thing)

@@ -11,7 +11,6 @@ from pytreenet._base import (
     check_device,
     check_flag,
     check_floating_dtype,
-    check_indices,
     check_int,
     check_key,
     check_number,
@@ -20,6 +19,7 @@ from pytreenet._base import (
     loss_mean,
     loss_sum,
     note_binary_logits,
+    require_indices,
 )
 from pytreenet.core import (
     Buffer,
@@ -66,7 +66,6 @@ __all__ = [
     "check_device",
     "check_flag",
     "check_floating_dtype",
-    "check_indices",
     "check_int",
     "check_key",
     "check_number",
@@ -81,6 +80,7 @@ __all__ = [
     "loss_sum",
     "note_binary_logits",
     "rematerialize",
+    "require_indices",
     "require_initialised",
     "require_stateful",
     "split_arrays",

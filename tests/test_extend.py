@@ -98,6 +98,36 @@ def test_blocks_that_never_ran_keep_their_state(chain):
     assert after.links[1].num_batches_tracked.tolist() == [0, 1, 0]
 
 
+class Backwards(extend.Stacked, child="links", numbered=True):
+    def forward(self, x, finish=lambda lift, changes: lift.finish(changes)):
+        lift = extend.StackLift(self)
+        rows = jax.tree.map(lambda array: array[::-1], (jnp.arange(self.n), lift.arrays))
+        x, changes = jax.lax.scan(
+            lambda x, each: lift.run(each[1], lambda f: f(x), each[0]), x, rows
+        )
+        finish(lift, changes)
+        return x
+
+
+def test_each_block_gets_its_own_writes_in_whatever_order_the_blocks_ran():
+    model = Backwards(nn.BatchNorm1d(4, momentum=1.0), 3).init(0)
+    after, _ = jax.jit(lambda model: model.step(X + 5))(model)
+    assert_close(after.links.running_mean, jnp.stack([jnp.zeros(4), jnp.zeros(4), X.mean(0) + 5]))
+    with pytest.raises(ValueError, match="not given those changes"):
+        model.step(X, finish=lambda lift, changes: lift.finish())
+    with pytest.raises(RuntimeError, match="finished already"):
+        model.step(X, finish=lambda lift, changes: [lift.finish(changes) for _ in range(2)])
+
+
+@pytest.mark.parametrize("kind", [nn.Scan, Chain, Backwards, nn.Ensemble])
+def test_a_stack_runs_with_jit_disabled(kind):
+    layers = [nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.0 if kind is Backwards else 0.5)]
+    model = kind(nn.Sequential(*layers), 2).init(0)
+    expected = model.step(X, rng=0)
+    with jax.disable_jit():
+        assert_close(model.step(X, rng=0), expected)
+
+
 def test_trainer_trains_each_model_of_a_marked_stack_alone():
     class Committee(extend.Stacked, child="voters"):
         @extend.independent_members(in_axes=lambda self: None)
@@ -221,9 +251,71 @@ def test_a_lift_that_would_lose_a_write_is_refused():
         Runs(norm, over_rows(2)).step(X.reshape(2, 3, 4))
 
 
+def test_a_lift_refuses_to_undo_a_write_or_to_drop_one():
+    def writes_outside_too(layer, x):
+        lift = extend.Lift(layer)
+        y, changes = lift.run(lift.arrays, lambda inner: inner(layer(x)))
+        lift.finish(changes)
+        return y
+
+    def never_carries(layer, x):
+        lift = extend.Lift(layer, repeats=1)
+        y, _ = lift.run(lift.arrays, lambda inner: inner(x), 0)
+        lift.finish(arrays=lift.arrays)
+        return y
+
+    norm = nn.BatchNorm1d(4).init(0)
+    with pytest.raises(RuntimeError, match="both inside a lift and outside it"):
+        Runs(norm, writes_outside_too).step(X)
+    with pytest.raises(ValueError, match=r"lift\.updated"):
+        Runs(norm, never_carries).step(X)
+
+
+def test_runs_past_repeats_and_shards_never_share_a_mask():
+    def past_repeats(layer, x):
+        lift = extend.Lift(layer, repeats=1)
+        one = lambda row, index: lift.run(lift.arrays, lambda f: f(row), index)[0]  # noqa: E731
+        y = jax.vmap(one)(x, jnp.arange(len(x)))
+        lift.finish()
+        return y
+
+    def in_shards(layer, x):
+        lift, mesh = extend.Lift(layer), jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+        one = lambda rows: lift.run(lift.arrays, lambda f: f(rows))[0]  # noqa: E731
+        return jax.shard_map(one, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))(x)
+
+    ones = jnp.ones((4, 64))
+    assert len({tuple(row) for row in Runs(nn.Dropout(), past_repeats)(ones, rng=0).tolist()}) == 4
+    with pytest.raises(ValueError, match="every shard would get the same keys"):
+        Runs(nn.Dropout(), in_shards)(ones, rng=0)
+
+
+def test_init_builds_lazy_layers_inside_a_lift_and_after_one():
+    def carried(layer, x):
+        lift = extend.Lift(layer, repeats=1)
+        y, changes = lift.run(lift.arrays, lambda inner: inner(x), 0)
+        lift.finish(arrays=lift.updated(lift.arrays, changes))
+        return y
+
+    inside, before = Runs(nn.Dense(3), once(jax.jit)), Runs(nn.BatchNorm1d(3), carried)
+    model = nn.Sequential(inside, before, nn.Dense(2)).init(0, X)
+    assert (model[0].layer.weight.shape, model[2].weight.shape) == ((3, 4), (2, 3))
+
+
 def test_a_lift_outside_a_call_is_refused():
     with pytest.raises(RuntimeError, match="inside forward"):
         extend.Lift(nn.ReLU())
+
+
+def test_a_slice_of_a_users_layer_list_keeps_its_other_fields():
+    class Scaled(extend.LayerList):
+        scale: float = 1.0
+
+        def forward(self, x):
+            return self.scale * sum(layer(x) for layer in self)
+
+    model = Scaled({"first": nn.ReLU(), "second": jnp.square}, scale=10.0)
+    assert (model(3.0), model[:](3.0), model[1:](3.0)) == (120, 120, 90)
 
 
 # Rules for loading
@@ -254,6 +346,15 @@ def test_a_layers_rules_hold_for_dicts_and_for_files(hold, tmp_path):
     for loaded in (like.load_state_dict(old.state_dict()), ptn.load(tmp_path / "old", like)):
         assert [layer.weight.tolist() for layer in loaded["body"]] == [[1, 2], [3, 4]]
         assert loaded["body"][1].uses == 0
+
+
+def test_optional_arrays_that_loading_draws_differ_from_layer_to_layer():
+    class Noisy(Gain):
+        def __init__(self):
+            self.uses = ptn.Parameter(shape=(2,), init=jax.random.normal)
+
+    first, second = nn.ModuleList([Noisy(), Noisy()]).load_state_dict({})
+    assert not np.array_equal(first.uses, second.uses)
 
 
 def test_the_rules_of_a_layer_that_loading_builds_hold_too(tmp_path):

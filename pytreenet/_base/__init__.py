@@ -46,12 +46,12 @@ from pytreenet._base.meshes import (
 from pytreenet._base.notes import (
     IndexRange,
     Notes,
-    check_indices,
     collect_notes,
     current_notes,
     loss_mean,
     loss_sum,
     note_binary_logits,
+    require_indices,
 )
 from pytreenet._base.precision import (
     autocast_dtype,
@@ -73,7 +73,6 @@ __all__ = [
     "check_device",
     "check_flag",
     "check_floating_dtype",
-    "check_indices",
     "check_int",
     "check_key",
     "check_number",
@@ -98,6 +97,7 @@ __all__ = [
     "mapped_alike",
     "nearest",
     "note_binary_logits",
+    "require_indices",
     "same_values",
     "sharded_like",
     "take_row",

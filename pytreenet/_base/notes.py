@@ -78,14 +78,14 @@ def current_notes() -> Notes:
     return _notes.get() or Notes(None)
 
 
-def check_indices(values: Any, what: str, size: int, ignored: int | None = None) -> None:
+def require_indices(values: Any, what: str, size: int, ignored: int | None = None) -> None:
     """Raise if a class label or an id is not in `range(size)`. JAX would clamp or wrap it silently.
 
     `what` names one value in the message, as in "label". A value equal to `ignored` is allowed.
     Traced values cannot be checked here. `Trainer` checks them if they are an array of its batch,
     and in any other traced code your layer should give NaN for a bad index.
 
-    >>> extend.check_indices(jnp.array([0, 7]), "id", size=5)  # doctest: +ELLIPSIS
+    >>> extend.require_indices(jnp.array([0, 7]), "id", size=5)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     ValueError: The id 7 is out of range: there are 5, ...
     """

@@ -86,12 +86,18 @@ class ModuleList(Module):
     def _items(self) -> list[tuple[Hashable, Entry]]:
         return [(key, draft_of(self).entries[key]) for key in self._keys()]
 
-    def _slice(self, cls: type["ModuleList"], index: slice) -> Any:
+    def _slice(self, cls: type["ModuleList"], index: slice, with_other_fields: bool = False) -> Any:
         keys, settings = self._keys()[index], settings_of(self)._replace(hooks=(), unbuilt=None)
+        other_keys = []
+        if with_other_fields:
+            items = set(self._keys())
+            other_keys = [key for key in keys_of(self) if key not in items]
 
         def view(source: Any) -> Any:
             draft = draft_of(source)
             part = blank(cls, draft.scope, draft.path, settings)
+            for key in other_keys:
+                draft_of(part).entries[key] = cast(Entry, draft.entry(key))
             for position, key in enumerate(keys):
                 name = str(position) if cls is ModuleList else key
                 draft_of(part).entries[name] = cast(Entry, draft.entry(key))
@@ -197,7 +203,9 @@ class LayerList(ModuleList):
 
     def __getitem__(self, index: int | str | slice) -> Any:
         if isinstance(index, slice):
-            return self._slice(_family_of(self), index)
+            family = _family_of(self)
+            has_own_fields = family.__init__ is not LayerList.__init__
+            return self._slice(family, index, with_other_fields=has_own_fields)
         if not isinstance(index, str):
             return super().__getitem__(index)
         if index not in self._keys():

@@ -268,7 +268,8 @@ def thaw_lazily(node: N, scope: Scope, path: KeyPath = ()) -> N:
     """
     node = snapshot(node)
     layout = node._state[1]
-    # Freezing finds the twins anew, which it can do only among fields that are open.
+    # Twins are undrawn copies that `init` must make equal. Freezing finds them by comparing
+    # fields, so all fields must be open.
     if layout.twins or _holds_live_values(node):
         return thaw(node, scope, path, detached=True)
     copy = blank(type(node), scope, path, layout.settings)
@@ -303,8 +304,9 @@ def _restore_ties(node: Node, layout: Layout) -> None:
         holder, giver = _holder_of(node, alias), _holder_of(node, source)
         if holder and giver:  # A tree of options, such as vmap's in_axes, may stop short of them.
             link(holder.opened, alias[-1], giver.opened, source[-1])
-            if len(alias) > 1 and isinstance(holder.opened[alias[-1]].value, Node):
-                holder.open_all()  # Its source has None for this child, so cannot answer for it.
+            if len(alias) > 1:
+                # The frozen holder stores None at the alias, so its memo would miss this field.
+                holder.open_all()
 
 
 def _holder_of(node: Node, path: KeyPath) -> Draft | None:
@@ -340,7 +342,7 @@ def snapshot(node: N) -> N:
 
 
 class _Use(NamedTuple):
-    """Where a shared thing sits beneath a module, and how many aliases lie on the way there."""
+    """One path to a tied or undrawn value. The path across the fewest aliases is the source."""
 
     aliases: int
     path: KeyPath

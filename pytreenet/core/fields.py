@@ -12,7 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pytreenet._base import check_device, check_floating_dtype, describe, to_jax, with_auto_axes
+from pytreenet._base import (
+    as_dtype,
+    check_device,
+    check_floating_dtype,
+    describe,
+    to_jax,
+    with_auto_axes,
+)
 from pytreenet.core.static import Static
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
@@ -207,10 +214,16 @@ def declare_buffer(
     init: Initializer,
     device: Any = None,
     dtype: Any = None,
-    **options: Any,
+    *,
+    persistent: bool = True,
+    cast: bool = True,
+    export: DTypeLike | None = None,
 ) -> jax.Array:
-    """`declare_parameter`, for a `Buffer`. `options` are `Buffer`'s other arguments."""
-    return _on_device(Buffer(shape=shape, init=init, dtype=dtype, **options), device)
+    """`declare_parameter`, for a `Buffer` of any dtype. `Buffer` explains the keywords."""
+    if dtype is not None and type(dtype).__module__ == "torch":
+        dtype = as_dtype(dtype)
+    buffer = Buffer(None, persistent, shape=shape, init=init, dtype=dtype, cast=cast, export=export)
+    return _on_device(buffer, device)
 
 
 def complete_parameter(

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Kind, Node
 from pytreenet.core.partition import Partition, split_arrays, split_distinct_arrays
 from pytreenet.core.reading import fields_of, read
-from pytreenet.core.rng import BlockIndex, BlockStep, MemberStep
+from pytreenet.core.rng import BlockIndex, BlockStep, KeyStream, MemberStep
 from pytreenet.core.stacks import require_stack_size
 from pytreenet.core.traversal import require_initialised, walk_nodes
 
@@ -59,9 +59,22 @@ class Changes:
 
     written: Partition | None  # the layer after the run, with `_Unchanged` for most arrays
     found: Partition | None  # what the observer kept
-    probe: jax.Array | None  # a scalar, whose shape tells `finish` how many runs were stacked
+    # A scalar: the run's traced index, or 0. After the transform, it tells `finish` how many runs
+    # were stacked, and in which order. It is None if the run wrote, kept and drew nothing.
+    probe: jax.Array | None
     # The indices that the run stood for. An int is one index, known while tracing.
     indices: range | int | None = dataclasses.field(metadata={"static": True})
+
+
+class _Site(NamedTuple):
+    """Where one run of a lift takes place, and who watches it."""
+
+    path: KeyPath
+    outside: OutsidePaths
+    observer: Observer | None
+    indices: range | int | None = None
+    index: Any = 0  # the traced index, if `indices` is a range
+    folds_index: bool = False  # whether the index also goes into the keys as a number
 
 
 class _BaseLift:
@@ -70,9 +83,10 @@ class _BaseLift:
     def __init__(self, module: Node) -> None:
         draft = draft_of(module)
         self._module, self._scope, self._trace = module, draft.scope, get_opaque_trace_state()
-        self._outside = outside_paths_of(module)
+        self._name, self._outside = draft.name(), outside_paths_of(module)
         self._observer: Observer | None = None
-        self._has_written = self._has_drawn = self._is_finished = False
+        self._writers: list[range | int | None] = []  # the `indices` of each run that wrote
+        self._has_drawn = self._is_finished = False
         frozen = snapshot(module)
         if is_building():
             frozen = jax.tree.map(_stand_in, frozen, is_leaf=lambda x: isinstance(x, Undrawn))
@@ -80,40 +94,36 @@ class _BaseLift:
             require_initialised(frozen, draft.path)
         self._structure: Any
         self.arrays, self._structure = jax.tree.flatten(frozen)
+        draft.scope.checks.append(self._require_finished)
 
-        name = draft.name()
+    def _require_finished(self) -> None:
+        if (self._writers or self._has_drawn) and not self._is_finished:
+            raise RuntimeError(
+                f"{self._name} wrote arrays or drew keys inside a lift that was never finished, so "
+                "a write may be lost or a draw repeated. After the transform, call "
+                "lift.finish(changes)."
+            )
 
-        def require_finished() -> None:
-            if (self._has_written or self._has_drawn) and not self._is_finished:
-                raise RuntimeError(
-                    f"{name} wrote arrays or drew keys inside a lift that was never finished, so a "
-                    "write may be lost or a draw repeated. After the transform, call "
-                    "lift.finish(changes)."
-                )
-
-        draft.scope.checks.append(require_finished)
+    def _require_open(self) -> None:
+        if self._is_finished:
+            raise RuntimeError(
+                f"The lift of {self._name} is finished already. Finish it once, after all of its "
+                "runs, and make a new lift for any further run. JAX may trace the rule of a "
+                "custom_vjp much later, so keep lift.run out of such a rule."
+            )
 
     def _run(
-        self,
-        arrays: Sequence[Any],
-        function: Callable[[Any], T],
-        path: KeyPath,
-        outside: OutsidePaths,
-        observer: Observer | None,
-        indices: range | int | None,
+        self, arrays: Sequence[Any], function: Callable[[Any], T], site: _Site
     ) -> tuple[T, Changes]:
         streams = self._scope.streams
         draws = [len(stream.log) for stream in streams]
-        found = observer.found if observer else []
+        found = site.observer.found if site.observer else []
         found_before = len(found)
         try:
             with Scope(self._scope.mode) as scope:
-                # A copy of a stream shares its counts, so that draws inside count outside too.
-                scope.observer, scope.streams = observer, list(map(copy.copy, streams))
-                for stream in scope.streams:
-                    if stream.trace == self._trace:  # If not, a hand-made transform lies between.
-                        stream.trace = scope.trace
-                module = thaw_at(self._structure.unflatten(arrays), scope, path, outside)
+                scope.observer = site.observer
+                scope.streams = [self._stream_inside(stream, scope, site) for stream in streams]
+                module = thaw_at(self._structure.unflatten(arrays), scope, site.path, site.outside)
                 result = function(module)
         except Exception:  # The caller may try again, and should then get the same keys.
             for stream, count in zip(streams, draws, strict=True):
@@ -123,20 +133,33 @@ class _BaseLift:
 
         written = None
         if scope.writes and not is_building():
-            self._has_written = True
+            self._writers.append(site.indices)
             given = {id(array): _Unchanged(position) for position, array in enumerate(arrays)}
             written = split_arrays(jax.tree.map(lambda leaf: given.get(id(leaf), leaf), module))
         new_found = found[found_before:]
         del found[found_before:]
         has_drawn = draws != [len(stream.log) for stream in streams]
         self._has_drawn |= has_drawn
-        probe = jnp.zeros(()) if written or new_found or has_drawn else None
+        probe = jnp.asarray(site.index, jnp.int32) if written or new_found or has_drawn else None
         kept = split_distinct_arrays(new_found) if new_found else None
-        return result, Changes(written, kept, probe, indices)
+        return result, Changes(written, kept, probe, site.indices)
 
-    def _begin_finishing(self, changes: tuple[Changes, ...], fix: str) -> None:
-        """Check that each run was stacked as often as it was said to be, and hand on the blobs."""
+    def _stream_inside(self, stream: KeyStream, scope: Scope, site: _Site) -> KeyStream:
+        """A copy of the stream that shares its counts, so that draws inside count outside too."""
+        inside = copy.copy(stream)
+        # If the traces differ, the lift was made inside a transform that no lift manages, and
+        # `next_key` must go on refusing to draw.
+        if stream.trace == self._trace:
+            inside.trace = scope.trace
+            if site.folds_index:
+                inside.key = jax.random.fold_in(stream.key, site.index)
+        return inside
+
+    def _receive(self, changes: Sequence[Any], in_order: bool, fix: str) -> list[Changes]:
+        """Check how the runs were stacked, sort them by their index, and hand on their blobs."""
+        self._require_open()
         self._is_finished = True
+        received = []
         for each in changes:
             if not isinstance(each, Changes):
                 raise TypeError(
@@ -145,11 +168,31 @@ class _BaseLift:
             expected = (len(each.indices),) if isinstance(each.indices, range) else ()
             if each.probe is not None and each.probe.shape != expected:
                 raise ValueError(
-                    f"The changes of {draft_of(self._module).name()} came out of the transform "
-                    f"with the leading axes {each.probe.shape}, not {expected}. {fix}"
+                    f"The changes of {self._name} came out of the transform with the leading axes "
+                    f"{each.probe.shape}, not {expected}. {fix}"
                 )
+            if each.probe is not None and expected and not in_order:
+                each = _sorted_by_index(each)
             if each.found is not None and self._observer is not None:
                 self._observer.found += each.found.merge()
+            received.append(each)
+        return received
+
+    def _take_in(self, written: Any) -> None:
+        """Give the outer layer the values of `written`, in which `_Unchanged` may stand."""
+        now, structure = jax.tree.flatten(snapshot(self._module))
+        if structure != self._structure or any(map(operator.is_not, now, self.arrays)):
+            raise RuntimeError(
+                f"{self._name} was written both inside a lift and outside it while the lift was "
+                "open, so one write would be lost. Call finish before the other write."
+            )
+        _absorb(self._module, _filled_in(written, self.arrays))
+
+
+def _sorted_by_index(changes: Changes) -> Changes:
+    assert changes.probe is not None
+    order = jnp.argsort(gathered(changes.probe))
+    return jax.tree.map(lambda array: gathered(array, 1)[order], changes)  # type: ignore[no-any-return]
 
 
 class Lift(_BaseLift):
@@ -176,7 +219,10 @@ class Lift(_BaseLift):
         super().__init__(module)
         self._repeats = None if repeats is None else check_int(repeats, "repeats")
         self._observer = observer_of(draft_of(module))
-        self._carried: set[int] = set()  # the positions of the arrays that `updated` has replaced
+        self._path = draft_of(module).path
+        self._manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+        # The positions of the arrays that `updated` has replaced, or None if it has seen no write.
+        self._carried: set[int] | None = None
 
     def run(
         self, arrays: Sequence[Any], function: Callable[[Any], T], index: Any = None
@@ -186,15 +232,23 @@ class Lift(_BaseLift):
         This gives the function's result and a pytree of changes. With `repeats`, `index` is the
         number of this run, from 0, so that each run draws keys of its own.
         """
+        self._require_open()
         if (index is None) != (self._repeats is None):
             raise TypeError("Give both Lift(module, repeats=n) and run(..., index), or neither.")
-        path = draft_of(self._module).path
-        if self._repeats is None:
-            return self._run(arrays, function, path, self._outside, self._observer, None)
-        step = MemberStep("", range(self._repeats), jnp.asarray(index))
-        path = (*path[:-1], step, *path[-1:])
-        outside = {position: (step, *each) for position, each in self._outside.items()}
-        return self._run(arrays, function, path, outside, self._observer, step.span)
+        if self._repeats is not None:
+            step = MemberStep("", range(self._repeats), jnp.asarray(index))
+            path = (*self._path[:-1], step, *self._path[-1:])
+            outside = {position: (step, *each) for position, each in self._outside.items()}
+            # The path alone would give an index past `repeats` the keys of the last run.
+            site = _Site(path, outside, self._observer, step.span, index, folds_index=True)
+            return self._run(arrays, function, site)
+        outcome = self._run(arrays, function, _Site(self._path, self._outside, self._observer))
+        if self._has_drawn and jax.sharding.get_abstract_mesh().manual_axes != self._manual_axes:
+            raise ValueError(
+                f"{self._name} draws inside shard_map, where every shard would get the same keys. "
+                "Give the lift repeats=, and run the shard's lax.axis_index as its index."
+            )
+        return outcome
 
     def updated(self, arrays: Sequence[Any], changes: Any) -> list[Any]:
         """Inside the transform, `arrays` after a run's writes, for a loop to carry on."""
@@ -203,37 +257,41 @@ class Lift(_BaseLift):
         leaves, structure = jax.tree.flatten(changes.written.merge())
         if structure != self._structure:
             raise ValueError(
-                f"{draft_of(self._module).name()} gained or lost an array in this run, so a loop "
-                "cannot carry its arrays. Create all of its buffers in __init__."
+                f"{self._name} gained or lost an array in this run, so a loop cannot carry its "
+                "arrays. Create all of its buffers in __init__."
             )
-        self._carried |= {i for i, leaf in enumerate(leaves) if _is_new(leaf, i)}
+        new = {position for position, leaf in enumerate(leaves) if _is_new(leaf, position)}
+        self._carried = new | (self._carried or set())
         return _filled_in(leaves, arrays)  # type: ignore[no-any-return]
 
-    def finish(self, changes: Any = None, *, arrays: Sequence[Any] | None = None) -> None:
-        """After the transform, hand the changes back, as the transform returned them.
+    def finish(self, *changes: Any, arrays: Sequence[Any] | None = None) -> None:
+        """After the transform, hand back the changes, as it returned them.
 
         If a loop has carried the layer's arrays with `updated`, pass the last ones as `arrays`.
         """
         fix = "Pass Lift(module, repeats=n), and give run the index of each of the n runs."
-        self._begin_finishing(() if changes is None else (changes,), fix)
-        if changes is None and self._has_drawn and self._repeats is None:
+        received = self._receive(changes, False, fix)
+        if not received and self._has_drawn and self._repeats is None:
             raise ValueError(
-                f"{draft_of(self._module).name()} drew keys, and without its changes finish cannot "
-                f"tell whether a loop has repeated that draw. {fix}"
+                f"{self._name} drew keys, and without its changes finish cannot tell whether a "
+                f"loop has repeated that draw. {fix}"
             )
-        if arrays is not None:
+        if not self._writers:
+            return
+        written = [each.written for each in received if each.written is not None]
+        if arrays is not None and self._carried is not None:
             leaves = [
                 arrays[position] if position in self._carried else old
                 for position, old in enumerate(self.arrays)
             ]
-            _absorb(self._module, self._structure.unflatten(leaves))
-        elif changes is not None and changes.written is not None and self._repeats is None:
-            _absorb(self._module, _filled_in(changes.written.merge(), self.arrays))
-        elif self._has_written:
+            self._take_in(self._structure.unflatten(leaves))
+        elif arrays is None and self._writers == [None] and len(written) == 1:
+            self._take_in(written[0].merge())
+        else:
             raise ValueError(
-                f"{draft_of(self._module).name()} wrote its arrays, but finish was not given one "
-                "new value for each. Carry lift.updated(arrays, changes) through the transform, "
-                "and call lift.finish(changes, arrays=...)."
+                f"{self._name} wrote its arrays, but finish was not given one new value for each. "
+                "In a loop, carry lift.updated(arrays, changes) and call "
+                "lift.finish(changes, arrays=...). Under vmap, use eval() or nn.Ensemble."
             )
 
 
@@ -259,8 +317,9 @@ class StackLift(_BaseLift):
 
     @property
     def needs_unrolling(self) -> bool:
-        """Whether `inspect` wants each block's blobs. If so, run the blocks in a Python loop."""
-        return self._stacked.numbered and self._observer is not None and self._observer.unrolls
+        """Whether to run a numbered stack in a Python loop, for `inspect` or `jax.disable_jit`."""
+        is_inspected = self._observer is not None and self._observer.unrolls
+        return self._stacked.numbered and (is_inspected or _is_jit_disabled())
 
     def run(
         self,
@@ -272,28 +331,29 @@ class StackLift(_BaseLift):
     ) -> tuple[T, Any]:
         """Call `function(model)` on the model at `index`, whose rows of `lift.arrays` are `arrays`.
 
-        This gives the function's result and a pytree of changes. `index` is traced, or for a
-        numbered stack it may be a Python int. If the transform covers only some models, such as
-        `range(1, n)`, pass that as `among`.
+        This gives the function's result and a pytree of changes. `index` is the model's number in
+        the whole stack. It is traced, or for a numbered stack it may be a Python int. If the
+        transform covers only some models, such as `range(1, n)`, pass that as `among`.
         """
-        field, observer = self._stacked.field, self._observer
+        self._require_open()
         span = range(self._n) if among is None else among
         if span.step != 1 or not 0 <= span.start < span.stop <= self._n:
             raise ValueError(f"among must be a range within range({self._n}), not {among}.")
-        step: Any
-        indices: range | int = span
-        if not is_traced(index):
-            indices = self._checked_index(index)
-            step = BlockIndex(indices)
-        elif self._stacked.numbered:
-            step = BlockStep(field, span, index - span.start if span.start else index)
-            observer = None if self.needs_unrolling else observer
-        else:
-            step = MemberStep(field, span, index - span.start if span.start else index)
-        return self._run(arrays, function, (*self._path, step), self._outside, observer, indices)
+        # With jit disabled, `lax.scan` gives each run a concrete array.
+        is_mapped = is_traced(index) or (isinstance(index, jax.Array) and _is_jit_disabled())
+        if not is_mapped:
+            number = self._checked_index(index)
+            site = _Site((*self._path, BlockIndex(number)), self._outside, self._observer, number)
+            return self._run(arrays, function, site)
+        kind = BlockStep if self._stacked.numbered else MemberStep
+        step = kind(self._stacked.field, span, index - span.start if span.start else index)
+        # An observer that wants each block apart cannot follow a loop that was not unrolled.
+        observer = None if self.needs_unrolling else self._observer
+        site = _Site((*self._path, step), self._outside, observer, span, index)
+        return self._run(arrays, function, site)
 
     def _checked_index(self, index: Any) -> int:
-        if not self._stacked.numbered and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if not self._stacked.numbered:
             raise TypeError(
                 "The models of an unnumbered stack run together, so run needs a traced index. "
                 "Map over jnp.arange(n), or declare the class with numbered=True."
@@ -302,11 +362,20 @@ class StackLift(_BaseLift):
             raise IndexError(f"Index {index} is out of range for {self._n} models.")
         return operator.index(index)
 
-    def finish(self, *changes: Any) -> None:
-        """After the transform, hand back the changes of all runs, as it returned them."""
+    def finish(self, *changes: Any, in_order: bool = False) -> None:
+        """After the transform, hand back the changes of all runs, as it returned them.
+
+        `in_order=True` promises that the mapped indices rose, which saves sorting what was written.
+        """
         fix = "Return them from the function that you map, so that they gain one axis."
-        self._begin_finishing(changes, fix)
-        pieces = self._pieces([each for each in changes if each.written is not None])
+        received = self._receive(changes, in_order, fix)
+        writing = [each for each in received if each.written is not None]
+        for indices in set(self._writers) - {each.indices for each in writing}:
+            raise ValueError(
+                f"{self._name} wrote the arrays of model {indices}, but finish was not given those "
+                "changes. Pass the changes of every run."
+            )
+        pieces = self._pieces(writing)
         if not pieces:
             return
 
@@ -323,7 +392,7 @@ class StackLift(_BaseLift):
             ]
             return jnp.concatenate(arrays)
 
-        _absorb(self._module, _filled_in(jax.tree.map(join, *pieces.values()), self.arrays))
+        self._take_in(jax.tree.map(join, *pieces.values()))
 
     def _pieces(self, changes: list[Changes]) -> dict[range, Any]:
         """The stack after these runs, in pieces that cover its rows in order."""
@@ -340,8 +409,8 @@ class StackLift(_BaseLift):
         for rows, piece in sorted(written, key=lambda pair: pair[0].start):
             if rows.start < covered:
                 raise ValueError(
-                    f"Two runs wrote the arrays of model {rows.start} of "
-                    f"{draft_of(self._module).name()}. Use a new StackLift for each pass."
+                    f"Two runs wrote the arrays of model {rows.start} of {self._name}. "
+                    "Use a new StackLift for each pass."
                 )
             if rows.start > covered:
                 pieces[range(covered, rows.start)] = untouched
@@ -361,8 +430,15 @@ def _require_running(module: Any, lift: str) -> None:
         )
 
 
+def _is_jit_disabled() -> bool:
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
 def _stand_in(value: Any) -> Any:
-    return jnp.zeros(value.shape, value.dtype) if isinstance(value, Undrawn) else value
+    """While `init` builds, zeros for an undrawn array. One with unknown sizes waits for `build`."""
+    if isinstance(value, Undrawn) and None not in value.shape:
+        return jnp.zeros(value.shape, value.dtype)
+    return value
 
 
 def _is_new(leaf: Any, position: int) -> bool:
@@ -425,7 +501,7 @@ def run_checkpointed(node: Node, function: Callable[[Any], Any], policy: Any) ->
     lift, path = Lift(node), draft_of(node).path
 
     def inside(arrays: list[Any]) -> tuple[Partition, Changes]:
-        result, changes = lift._run(arrays, function, path, lift._outside, None, None)
+        result, changes = lift._run(arrays, function, _Site(path, lift._outside, None))
         return split_arrays(result), changes
 
     depth = _checkpoint_depth.get() + 1

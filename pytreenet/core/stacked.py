@@ -138,7 +138,7 @@ def _repeat_the_model(holder: Stacked) -> None:
 
 
 def _note_ranks(holder: Stacked) -> None:
-    """Keep one array's rank, from which `traversal` finds this stack's axis in a larger stack."""
+    """Record one array's ndim. If the layer is stacked again, that shows where its axis went."""
     if _declaration(holder).numbered:
         first = list(array_ranks(_stack_of(holder)).items())[:1]
         assign(draft_of(holder), "_ranks", dict(first) or None)

@@ -32,6 +32,7 @@ from pytreenet._base import (
 from pytreenet.core.drafts import Entry, draft_of
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node
+from pytreenet.core.rng import derive_key
 from pytreenet.core.traversal import (
     ShownArray,
     View,
@@ -124,7 +125,10 @@ class LoadingRules:
         return name
 
     def optional_on_load(self) -> Iterable[str]:
-        """The names of this layer's arrays that a file may lack. They then keep their values."""
+        """The names of this layer's arrays that a file may lack.
+
+        Such an array keeps its value. If `init` has not drawn it, it is drawn with a fixed key.
+        """
         return ()
 
 
@@ -229,7 +233,7 @@ def old_names_by_new(names: Iterable[str], rename: Callable[[str], str | None]) 
         new = rename(old)
         if new is not None and old_names.setdefault(new, old) != old:
             raise ValueError(
-                f"rename maps both {old_names[new]} and {old} to {new}, so they are the same "
+                f"rename maps both {old_names[new]} and {old} to {new}, as if they are the same "
                 "parameter. Drop one."
             )
     return old_names
@@ -307,12 +311,14 @@ class Targets:
         return _stack_blocks(by_indices)
 
     def draw_the_rest(self, only_optional: bool = False) -> None:
-        """Draw the arrays that a state need not hold, so that a full load needs no `init`."""
+        """Draw the optional and the unsaved arrays that are undrawn, so that no `init` is due."""
         optional = _optional_names(self.root)
         for name, entry in self.all_entries.items():
             is_wanted = name in optional or not (only_optional or name in self.stored)
             if is_wanted and isinstance(entry.value, Undrawn) and None not in entry.value.shape:
-                entry.value = entry.value._draw(jax.random.key(0), name)
+                key = jax.random.key(0)
+                key = derive_key(key, name) if name in optional else key
+                entry.value = entry.value._draw(key, name)
 
 
 def _never_drawn(*args: Any) -> NoReturn:

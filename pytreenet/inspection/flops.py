@@ -107,7 +107,10 @@ def _multiply_adds_of_lax_convolution(equation: Any) -> int:
 
 
 def _multiply_adds_of_our_convolution(equation: Any) -> int:
-    """The same count for each member. `kernels/primitives.py` gives the layout of the operands."""
+    """The same count for each member.
+
+    `kernels/convolution/primitives.py` gives the layout of the operands.
+    """
     first, second, result = _shapes(equation)
     geometry = equation.params["geometry"]
     rank = geometry.rank + 2  # Any axes before the last `rank` are those of an ensemble's members.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet._base import is_traced
-from pytreenet.extend import check_indices
+from pytreenet.extend import require_indices
 
 # Prompts are padded to a multiple of this, so that nearby lengths share one compiled loop.
 _LENGTH_MULTIPLE = 16
@@ -84,7 +84,7 @@ def pad_prompts(
     xp: Any = jnp if is_traced(ids) or is_traced(real) else np
     ids = xp.where(real, ids, 0)
     if xp is np:
-        check_indices(ids, "id", vocab_size)
+        require_indices(ids, "id", vocab_size)
     longest = ids.shape[-1] if is_traced(real) else int(real.sum(-1).max())
     # A stable sort of the mask moves the padding to the left and keeps the tokens in order.
     order = xp.argsort(real, axis=-1, stable=True)[..., -longest:]

@@ -13,10 +13,10 @@ from pytreenet.extend import (
     as_array,
     check_choice,
     check_floating_dtype,
-    check_indices,
     check_int,
     check_number,
     declare_parameter,
+    require_indices,
 )
 from pytreenet.kernels import activate
 from pytreenet.nn._arguments import check_axis, resolve_axis, warns_about_inplace
@@ -184,7 +184,7 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
             raise ValueError("Traced or empty labels do not show their range. Pass num_classes.")
         with jax.ensure_compile_time_eval():
             num_classes = max(int(labels.max()), 0) + 1
-    check_indices(labels, "label", check_int(num_classes, "num_classes"))
+    require_indices(labels, "label", check_int(num_classes, "num_classes"))
     rows = jax.nn.one_hot(labels.astype(int), num_classes, dtype=jnp.float32)
     return jnp.where(rows.any(-1, keepdims=True), rows, jnp.nan)
 

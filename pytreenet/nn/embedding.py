@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pytreenet._base import describe, is_array, is_inexact
-from pytreenet.extend import Module, as_array, check_indices, check_int, declare_parameter
+from pytreenet.extend import Module, as_array, check_int, declare_parameter, require_indices
 from pytreenet.nn._distributions import normal
 from pytreenet.nn._inputs import require_rank
 from pytreenet.nn._parameters import Initializer, choose_initializer
@@ -24,7 +24,7 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> jax.Ar
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"Ids must be integers, not {describe(ids)}. Use ids.astype(int).")
     padding = _check_padding_idx(padding_idx, len(table))
-    check_indices(input if is_array(input) else ids, "id", len(table))
+    require_indices(input if is_array(input) else ids, "id", len(table))
     ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
     rows = table.at[ids].get(
         mode="fill",

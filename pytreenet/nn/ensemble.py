@@ -77,7 +77,7 @@ class Ensemble(Stacked, child="members"):
 
         mapped_arguments = mapped_alike(lift.arrays, inputs, jnp.arange(self.n))
         outputs, changes = jax.vmap(run_member)(*mapped_arguments)
-        lift.finish(changes)
+        lift.finish(changes, in_order=True)
         return outputs.merge()
 
     def extra_repr(self) -> str:

@@ -14,11 +14,11 @@ from pytreenet.extend import (
     Module,
     as_array,
     check_choice,
-    check_indices,
     check_number,
     loss_mean,
     loss_sum,
     note_binary_logits,
+    require_indices,
 )
 from pytreenet.nn._inputs import broadcasts_to, require_rank
 
@@ -198,7 +198,7 @@ def _check_labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: 
         )
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"Labels must be integers, not {describe(labels)}. Use target.astype(int).")
-    check_indices(target if is_array(target) else labels, "label", shape[axis], ignore_index)
+    require_indices(target if is_array(target) else labels, "label", shape[axis], ignore_index)
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
 
 

@@ -51,7 +51,7 @@ class Scan(Stacked, child="block", numbered=True):
                 # The first block may change the type. Under autocast, for example, it turns float32
                 # into bfloat16. That block then runs before the loop.
                 output = loop.scanned(loop.unrolled(input, 1), start=1)
-        loop.lift.finish(*loop.changes)
+        loop.lift.finish(*loop.changes, in_order=True)
         return output
 
     def extra_repr(self) -> str:

@@ -56,6 +56,25 @@ def test_a_sequential_runs_a_layer_that_is_an_alias_of_one_outside_it():
         np.testing.assert_allclose(output, model.shared(jnp.tanh(X)))
 
 
+def test_a_stack_whose_only_array_is_an_alias_is_refused():
+    class Scale(ptn.Module):
+        factor: jax.Array
+
+        def forward(self, x):
+            return self.factor * x
+
+    class ForgetsVmap(ptn.Module):
+        gain: jax.Array
+        pairs: ptn.Module
+
+        def forward(self, x):
+            return self.pairs[1](x)
+
+    pair = nn.ModuleList([Scale(X[0]), Scale(X[0])]).tie("1.factor", "0.factor")
+    with pytest.raises(ValueError, match="stack of 3"):
+        ForgetsVmap(1.0, ptn.stack([pair] * 3))(X)
+
+
 def test_a_layer_that_a_step_adds_is_seen_by_the_next_call():
     class Grows(ptn.Module):
         def __init__(self):

@@ -77,17 +77,11 @@ def test_shards_are_fetched_through_their_index(hub, publish, model, stored):
     assert ptn.tree_equal(GPT2.from_pretrained("owner/model"), model)
 
 
-@pytest.mark.parametrize(
-    ("shard", "reason"),
-    [
-        ("../other.safetensors", "outside its own folder"),
-        ("pytorch_model.bin", "not a safetensors file beside it"),
-    ],
-)
-def test_an_index_cannot_have_other_files_fetched(hub, publish, shard, reason):
+@pytest.mark.parametrize("shard", ["../other.safetensors", "pytorch_model.bin"])
+def test_an_index_cannot_have_other_files_fetched(hub, publish, shard):
     index = publish(CONFIG) / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"wte.weight": shard}}))
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(ValueError, match="not a safetensors file beside it"):
         GPT2.from_pretrained("owner/model")
     assert shard not in dict(hub)
 
