@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SUITE := $(BIN)/python -m pytest -q -n auto --dist worksteal $(addprefix --ignore tests/,parity pretrained notebooks)
 
-.PHONY: demo test parity pretrained notebooks installs lint typing reference bench
+.PHONY: demo test test-long parity pretrained notebooks installs lint typing reference bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m pytreenet.demo $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(addprefix --ignore tests/,parity pretrained notebooks) $(ARGS)
+	$(SUITE) -m "not long" $(ARGS)
+
+test-long: $(VENV)/.has-test
+	$(SUITE) -m long $(ARGS)
 
 parity: $(VENV)/.has-test $(VENV)/.has-torch
 	$(BIN)/python -m pytest -q -n auto tests/parity $(ARGS)

@@ -3,6 +3,7 @@
 Most tests compile a program that runs for microseconds, so the rest is about compiling quickly.
 """
 
+import collections
 import gc
 import os
 
@@ -22,6 +23,21 @@ def pytest_configure(config):
     if jax.__version__.startswith("0.10.") and not as_for_users:
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sampled`, `make test` runs every seventh case, from the first.
+
+    The other cases are marked `long`. Seven is prime, so the sample varies every parameter.
+    """
+    cases_so_far = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            test = item.nodeid.partition("[")[0]
+            if cases_so_far[test] % 7:
+                item.add_marker("long")
+            cases_so_far[test] += 1
 
 
 def pytest_collection_finish():

@@ -31,6 +31,7 @@ def accuracy(capsys):
     return float(re.search(r"^test accuracy: (\d\.\d{3})$", capsys.readouterr().out, re.M)[1])
 
 
+@pytest.mark.long
 def test_the_digits_reach_98_percent(capsys):
     assert demo.main([]) == 0 and accuracy(capsys) >= 0.98
 

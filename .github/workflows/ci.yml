@@ -17,8 +17,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", targets: lint typing test }
-          - { python: "3.13", targets: test }
+          - { python: "3.11", targets: lint typing test test-long }
+          - { python: "3.13", targets: test test-long }
           - { python: "3.11", targets: parity pretrained notebooks }
           - { python: "3.11", targets: installs }
     env:

@@ -12,6 +12,8 @@ import pytreenet as ptn
 from examples.ddpg import Agent, Pendulum, Replay, Settings, Transition, evaluate, train
 from examples.ddpg import __main__ as command
 
+pytestmark = pytest.mark.long
+
 # No other array has an axis of 397, so the buffer can be found in a compiled program.
 SMALL = Settings(hidden=(6,), gamma=0.9, tau=0.25, batch_size=5, capacity=397, warmup=350)
 EXAMPLE = Transition(jnp.zeros(3), jnp.zeros(1), jnp.zeros(()), jnp.zeros(3))

@@ -16,6 +16,8 @@ from examples.faster_rcnn.losses import SmoothL1Loss, SoftmaxLoss
 from examples.faster_rcnn.rois import RoiPool, RoiTargets
 from examples.faster_rcnn.rpn import AnchorTargets, Proposals
 
+pytestmark = pytest.mark.long
+
 NINE = [
     [-84, -40, 99, 55],
     [-176, -88, 191, 103],

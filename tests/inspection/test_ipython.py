@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 SESSION = '''
 import json, sys
 from IPython.core.completer import provisionalcompleter

@@ -83,6 +83,7 @@ def trainer_of(model, **options):
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize("several", [False, True])
+@pytest.mark.sampled
 def test_a_trainer_shows_exactly_what_its_next_step_computes(accumulate, several):
     model = nn.Sequential(nn.Linear(2, 6), nn.Dropout(0.5), nn.BatchNorm1d(6), nn.Linear(6, 3))
     model = nn.Ensemble(model, 2) if several else model

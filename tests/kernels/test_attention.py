@@ -14,6 +14,8 @@ from pytreenet.kernels import attention_cudnn
 from pytreenet.nn import functional as F
 from pytreenet.nn.functional import scaled_dot_product_attention as attention
 
+pytestmark = pytest.mark.sampled
+
 LONG = 523  # so many queries and keys are cut into blocks by JAX too, with a shorter last one
 
 

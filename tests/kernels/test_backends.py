@@ -19,6 +19,8 @@ from jax.experimental import checkify
 from pytreenet import kernels, nn
 from pytreenet.kernels.llvm import frame, target
 
+pytestmark = pytest.mark.sampled
+
 X = np.random.default_rng(0).standard_normal((8, 3, 12, 10), "f")
 
 

@@ -61,6 +61,7 @@ def test_winograd_runs_along_a_single_axis_only_on_request(backend, shape, taps)
     [{}, {"dilation": 2}, {"stride": 2}, {"groups": 4}, {"groups": 128}],
     ids=["plain", "dilated", "strided", "grouped", "depthwise"],
 )
+@pytest.mark.sampled
 def test_a_causal_convolutions_past_is_exactly_independent_of_its_future(backend, options):
     layer, now = nn.Conv1d(128, 128, 5, **options).init(0), 101
     reach, past = 4 * options.get("dilation", 1), -(-now // options.get("stride", 1))

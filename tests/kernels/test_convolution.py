@@ -12,6 +12,8 @@ from jax import lax
 from pytreenet import kernels
 from pytreenet.kernels.convolution.algorithms import split
 
+pytestmark = pytest.mark.sampled
+
 ALGORITHMS = ("xla", "patches", "taps", "winograd", "folded")
 
 

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 import pytreenet as ptn
 from pytreenet import kernels, nn
 
-pytestmark = pytest.mark.usefixtures("compiled")
+pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("compiled")]
 
 # Each layer's input is large enough to be given to a kernel.
 X = np.random.default_rng(0).standard_normal((4, 3, 28, 24), "f")

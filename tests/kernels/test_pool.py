@@ -11,6 +11,8 @@ from pytreenet import kernels
 from pytreenet.kernels import pool_slices
 from pytreenet.kernels.geometry import Geometry
 
+pytestmark = pytest.mark.sampled
+
 # size, window, stride, padding, dilation
 CASES = [
     ((8, 6), (2, 2), (2, 2), ((0, 0), (0, 0)), (1, 1)),

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from pytreenet import kernels
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("backend")]
 
 ALGORITHMS = ("xla", "patches", "taps", "winograd")
 EDGES = ((1, 1), (0, 1))

@@ -9,6 +9,8 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 
+pytestmark = pytest.mark.sampled
+
 CALL = "custom_call @pytreenet_elementwise"
 COMPILED = {
     "adam": optax.adam(0.1),

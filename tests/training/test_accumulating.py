@@ -21,6 +21,7 @@ def trainer(model, parts):
 
 @pytest.mark.parametrize("parts", [2, 4, 11, 20])
 @pytest.mark.parametrize("several", [False, True])
+@pytest.mark.sampled
 def test_the_update_is_the_whole_batchs_with_uneven_parts_and_ignored_labels(parts, several):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
     model = (nn.Ensemble(model, 2) if several else model).init(0)

@@ -14,6 +14,8 @@ import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
 
+pytestmark = pytest.mark.long
+
 X = np.random.default_rng(0).standard_normal((24, 6), np.float32)
 Y = np.arange(24) % 3
 

@@ -53,6 +53,7 @@ def unbroken():
     return fresh().fit((XS, YS), **OPTIONS)
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_to_the_same_bits(path, unbroken):
     assert subprocess.run([sys.executable, __file__, path]).returncode == -signal.SIGKILL
     assert ptn.load(path, fresh()).steps == 8

@@ -13,6 +13,8 @@ from pytreenet.kernels.attention import attend
 from pytreenet.kernels.attention_jax import Options
 from pytreenet.nn import functional as F
 
+pytestmark = pytest.mark.sampled
+
 
 class Case(NamedTuple):
     heads: tuple[int, ...]  # the batch, and then the query heads

@@ -15,6 +15,8 @@ from pytreenet import kernels, nn
 from pytreenet.kernels.channelwise import add_bias
 from pytreenet.nn import functional as F
 
+pytestmark = pytest.mark.sampled
+
 EPS = 1e-3
 
 

@@ -12,6 +12,8 @@ from jax import lax
 
 from pytreenet import kernels
 
+pytestmark = pytest.mark.sampled
+
 
 def reference(x, w, *, stride, padding, dilation, groups):
     return lax.conv_general_dilated(x, w, stride, padding, None, dilation, None, groups)

@@ -11,6 +11,8 @@ from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.products import Ending, Matrix
 from pytreenet.nn import functional as F
 
+pytestmark = pytest.mark.sampled
+
 
 def normal(*shapes):
     rng = np.random.default_rng(0)

@@ -11,6 +11,8 @@ from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import depthwise
 from pytreenet.kernels.llvm.target import AVX2, AVX512
 
+pytestmark = pytest.mark.sampled
+
 
 def windows(size, kernel, groups, stride=1, padding=0, dilation=1):
     def each(value):

@@ -11,6 +11,8 @@ from pytreenet import nn
 from pytreenet.kernels import normalize
 from pytreenet.nn import functional as F
 
+pytestmark = pytest.mark.sampled
+
 EPS = 1e-5
 ACTIVATIONS = {"none": lambda y: y, "relu": F.relu, "silu": F.silu}
 

@@ -8,6 +8,8 @@ from jax.nn import sigmoid
 
 from pytreenet.kernels.recurrent import Inputs, _Recurrence, recur
 
+pytestmark = pytest.mark.sampled
+
 GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
 

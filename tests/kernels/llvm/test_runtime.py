@@ -34,7 +34,10 @@ from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import host, obstacle
 from pytreenet.nn import functional as F
 
-pytestmark = pytest.mark.skipif(bool(obstacle()), reason=f"No compiled kernels: {obstacle()}.")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(bool(obstacle()), reason=f"No compiled kernels: {obstacle()}."),
+]
 
 # The images are large enough that the kernels ask for several threads.
 X = np.random.default_rng(0).standard_normal((16, 3, 32, 28), "f")
