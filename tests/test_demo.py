@@ -36,6 +36,7 @@ def test_the_digits_reach_98_percent(capsys):
     assert demo.main([]) == 0 and accuracy(capsys) >= 0.98
 
 
+@pytest.mark.long
 def test_idx_files_train_gzipped_or_not(folder, capsys):
     assert demo.main(["--data", str(folder), "--epochs", "15"]) == 0 and accuracy(capsys) == 1
 

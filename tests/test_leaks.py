@@ -54,6 +54,7 @@ def test_a_kept_model_is_counted():
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.sampled
 def test_a_discarded_result_is_freed(use, tmp_path):
     USES[use](tmp_path / "model.safetensors")
     before = marked()

@@ -153,6 +153,7 @@ ptn.save(sys.argv[1], model)
 
 
 @pytest.mark.parametrize("handler", ["SIG_DFL", "SIG_IGN"], ids=["killed", "disk full"])
+@pytest.mark.long
 def test_a_write_that_dies_midway_leaves_the_previous_file_whole(path, model, handler):
     done = subprocess.run(
         [sys.executable, "-c", WRITER, path, handler], capture_output=True, text=True

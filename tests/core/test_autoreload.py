@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SOURCE = """
 import jax, pytreenet as ptn
 
@@ -32,6 +34,7 @@ cell("for m in (old, edited.Net(1.0, 'mine')): print(jax.jit(lambda m: m())(m), 
 """
 
 
+@pytest.mark.long
 def test_autoreload_updates_old_and_new_instances(tmp_path, monkeypatch):
     (tmp_path / "edited.py").write_text(SOURCE.replace("FACTOR", "2"))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

@@ -166,6 +166,7 @@ def test_copies_have_the_same_structure_and_values(clone):
     assert ptn.tree_equal(clone(built), built)
 
 
+@pytest.mark.long
 def test_cloudpickle_carries_a_local_class_to_another_process():
     class Local(ptn.Module):
         scale: jax.Array

@@ -115,6 +115,7 @@ def test_float64_is_left_to_jax():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.long
 def test_autocast_is_as_near_to_float32_as_on_the_jax_back_end(dtype):
     """A rounding can change a pool's winner, so the two need not agree with each other."""
     exact, actual = (jax.jit(step)(model, X) for model in (network(), network().autocast(dtype)))

@@ -117,6 +117,7 @@ def test_from_pretrained_refuses_an_option_that_it_does_not_implement(publish, c
         GPT2.from_pretrained(publish(CONFIG | change))
 
 
+@pytest.mark.long
 def test_it_starts_as_the_paper_says_and_learns_to_count():
     model = GPT2(13, n_positions=10, n_embd=32, n_layer=2, n_head=2).init(0)
     first, second = model.h

@@ -81,6 +81,7 @@ def test_a_published_folder_gives_the_logits_of_numpy_in_a_batch_and_alone(publi
     np.testing.assert_allclose(call(model, IMAGES[3]), expected[3], atol=2e-5)
 
 
+@pytest.mark.long
 def test_it_trains_from_scratch_with_dropout():
     rates = {"hidden_dropout_prob": 0.05, "attention_probs_dropout_prob": 0.05}
     model = ViT(**SIZES, **rates, num_classes=5).init(0)

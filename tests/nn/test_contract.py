@@ -132,6 +132,7 @@ def test_every_exported_layer_has_a_case():
 
 
 @every_layer
+@pytest.mark.sampled
 def test_jit_grad_scan_and_vmap_agree_and_copies_share_one_trace(name):
     (layer, inputs), traces = prepared(name), []
 

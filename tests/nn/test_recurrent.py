@@ -95,6 +95,7 @@ def total(outputs):
     ],
     ids=repr,
 )
+@pytest.mark.sampled
 def test_outputs_and_both_modes_of_derivative_match_a_numpy_loop(layer, lengths):
     layer, rng = filled(layer), np.random.default_rng(3)
     arrays = arrays_of(layer)

@@ -25,6 +25,7 @@ def clipped(learning_rate):
     return optax.chain(optax.clip_by_global_norm(0.3), optax.sgd(learning_rate, momentum=0.9))
 
 
+@pytest.mark.long
 def test_each_of_eight_members_trains_as_it_would_alone_in_a_sweep_with_clipping():
     ensemble, rates = nn.Ensemble(member(), 8).init(0, X), np.geomspace(0.01, 0.5, 8)
     tx, options = optax.inject_hyperparams(clipped)(0.1), {"batch_size": 8, "metrics": "accuracy"}

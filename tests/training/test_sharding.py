@@ -13,7 +13,7 @@ import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
 
-pytestmark = pytest.mark.sampled
+pytestmark = pytest.mark.long
 
 X = np.random.default_rng(0).standard_normal((22, 2, 6, 5), np.float32)
 Y = np.arange(22) % 3
@@ -84,7 +84,6 @@ def test_training_on_a_mesh_equals_one_device_and_the_arrays_stay_in_shards(
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.long
 def test_members_spread_over_devices_with_the_mesh_set(kind):
     with jax.set_mesh(mesh := grid(kind)):
         trainer, results = run(True, mesh=mesh, sharding={"*": P("model")})
