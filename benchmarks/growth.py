@@ -46,13 +46,27 @@ def operations(layers: int, folder: str) -> dict[str, Callable[[], object]]:
     }
 
 
+def repeated(operation: Callable[[], object], times: int) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(times):
+            jax.block_until_ready(operation())
+
+    return run
+
+
 def size(rounds: int) -> None:
+    """The small model runs ten times for each run of the large one, and we take the mean.
+
+    Python collects its whole heap once in so many allocations. A single small run would usually
+    miss that cost, which a large run always pays.
+    """
+    repeats = {layers: max(SIZES) // layers for layers in SIZES}
     print_header("ms", *(f"{layers:,} layers" for layers in SIZES), "ratio")
     with tempfile.TemporaryDirectory() as folder:
         both = {layers: operations(layers, folder) for layers in SIZES}
         for name in both[SIZES[0]]:
-            calls = {n: lambda f=each[name]: jax.block_until_ready(f()) for n, each in both.items()}
-            few, many = interleaved(calls, rounds, 0).values()
+            calls = {n: repeated(each[name], repeats[n]) for n, each in both.items()}
+            few, many = (time / repeats[n] for n, time in interleaved(calls, rounds, 0).items())
             print_row(name, milliseconds(few), milliseconds(many), f"{many / few:.1f}")
 
 
