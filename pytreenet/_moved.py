@@ -31,9 +31,10 @@ _NAMES = {
     "nn.depth.Remat": "nn.remat.Remat",
 }
 
-# The names that have left a module that still exists. cloudpickle stores a notebook's class with
-# its attributes, and a field's default is a `ClassDefault`.
+# The names that have left a module that still exists.
 _LEFT_BEHIND = {
+    "core.containers._Tree": "core.containers.PackedModule",
+    # cloudpickle stores a notebook's class with its fields' defaults, which have this class.
     "core.reading.ClassDefault": "core.classes.ClassDefault",
 }
 

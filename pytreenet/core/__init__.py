@@ -121,7 +121,6 @@ __all__ = [
     "Ordered",
     "OutsidePaths",
     "Packed",
-    "PackedModule",
     "Parameter",
     "Partition",
     "Resumable",

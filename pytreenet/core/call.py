@@ -176,7 +176,7 @@ def stateful(method: Any = None, /, *, jit: bool = False) -> Any:
             warn_if_discarded(body.name, "model" if value is None else "model, value")
         return module if value is None else (module, value)
 
-    # IPython's autoreload replaces a function's attributes but not its closure, so this is one.
+    # The body is an attribute, because IPython's autoreload does not replace a closure.
     run._stateful = _Body(method, jit)  # type: ignore[attr-defined]
     return run
 

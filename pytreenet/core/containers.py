@@ -324,5 +324,3 @@ class PackedModule(Packed, Module):
 
 collections.abc.Sequence.register(ModuleList)
 collections.abc.Mapping.register(ModuleDict)
-
-_Tree = PackedModule  # Pickles of earlier releases have this name.

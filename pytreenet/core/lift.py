@@ -155,7 +155,7 @@ class _BaseLift:
                 inside.key = jax.random.fold_in(stream.key, site.index)
         return inside
 
-    def _receive(self, changes: Sequence[Any], in_order: bool, fix: str) -> list[Changes]:
+    def _receive(self, changes: Sequence[Any], fix: str, in_order: bool) -> list[Changes]:
         """Check how the runs were stacked, sort them by their index, and hand on their blobs."""
         self._require_open()
         self._is_finished = True
@@ -270,7 +270,7 @@ class Lift(_BaseLift):
         If a loop has carried the layer's arrays with `updated`, pass the last ones as `arrays`.
         """
         fix = "Pass Lift(module, repeats=n), and give run the index of each of the n runs."
-        received = self._receive(changes, False, fix)
+        received = self._receive(changes, fix, in_order=False)
         if not received and self._has_drawn and self._repeats is None:
             raise ValueError(
                 f"{self._name} drew keys, and without its changes finish cannot tell whether a "
@@ -279,13 +279,14 @@ class Lift(_BaseLift):
         if not self._writers:
             return
         written = [each.written for each in received if each.written is not None]
+        wrote_once = self._repeats is None and len(self._writers) == 1
         if arrays is not None and self._carried is not None:
             leaves = [
                 arrays[position] if position in self._carried else old
                 for position, old in enumerate(self.arrays)
             ]
             self._take_in(self._structure.unflatten(leaves))
-        elif arrays is None and self._writers == [None] and len(written) == 1:
+        elif arrays is None and wrote_once and len(written) == 1:
             self._take_in(written[0].merge())
         else:
             raise ValueError(
@@ -365,15 +366,17 @@ class StackLift(_BaseLift):
     def finish(self, *changes: Any, in_order: bool = False) -> None:
         """After the transform, hand back the changes of all runs, as it returned them.
 
-        `in_order=True` promises that the mapped indices rose, which saves sorting what was written.
+        If you mapped over the indices in increasing order, `in_order=True` saves a sort.
         """
         fix = "Return them from the function that you map, so that they gain one axis."
-        received = self._receive(changes, in_order, fix)
+        received = self._receive(changes, fix, in_order)
         writing = [each for each in received if each.written is not None]
-        for indices in set(self._writers) - {each.indices for each in writing}:
+        handed_back = {each.indices for each in writing}
+        missing = [indices for indices in self._writers if indices not in handed_back]
+        if missing:
             raise ValueError(
-                f"{self._name} wrote the arrays of model {indices}, but finish was not given those "
-                "changes. Pass the changes of every run."
+                f"{self._name} wrote its arrays at the index {missing[0]}, but finish was not "
+                "given those changes. Pass the changes of every run."
             )
         pieces = self._pieces(writing)
         if not pieces:
