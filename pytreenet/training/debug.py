@@ -17,7 +17,7 @@ from pytreenet.core import (
     with_plain_dicts,
 )
 from pytreenet.inspection import Globs, Inspection, Outcome, as_net, gather, origin
-from pytreenet.training import compiled, members
+from pytreenet.training import gradients, members
 from pytreenet.training.data import Batch
 from pytreenet.training.history import NonFiniteError
 from pytreenet.training.loss import Criterion, Report
@@ -42,10 +42,10 @@ def inspect_step(
         def inspect_one(
             model: Module, batch: Batch, rng: jax.Array, patch: Mapping[str, Any]
         ) -> Inspection:
-            key = compiled.step_key(rng, trainer.steps)
-            return _inspect(compiled.criterion_of(trainer), model, batch, key, patch, only, lean)
+            key = gradients.step_key(rng, trainer.steps)
+            return _inspect(gradients.criterion_of(trainer), model, batch, key, patch, only, lean)
 
-        compiled.require_one_trainer(trainer)
+        gradients.require_one_trainer(trainer)
         return members.for_each_with_patch(inspect_one, trainer.model, batch, trainer.rng, patch)
 
     if plan is None:
@@ -75,7 +75,7 @@ def _inspect(
             _detach_buffers(draft)
         report = reports[0]
         if len(reports) > 1:
-            report = compiled.mean_report(jax.tree.map(lambda *parts: jnp.stack(parts), *reports))
+            report = gradients.mean_report(jax.tree.map(lambda *parts: jnp.stack(parts), *reports))
         return Outcome(None, report.values["loss"], report.values)
 
     findings = gather(model, program, patch, only, differentiate=True, lean=lean)
@@ -90,8 +90,8 @@ def _microbatches_and_keys(
     if count == 1:
         return [(batch, key)]
     pairs, start = [], 0
-    for index, length in enumerate(compiled.microbatch_lengths(batch, count)):
-        pairs.append((compiled.take_rows(batch, start, length), jax.random.fold_in(key, index)))
+    for index, length in enumerate(gradients.microbatch_lengths(batch, count)):
+        pairs.append((gradients.take_rows(batch, start, length), jax.random.fold_in(key, index)))
         start += length
     return pairs
 

@@ -13,8 +13,9 @@ import numpy as np
 from pytreenet._base import describe
 from pytreenet.training import members, resume
 from pytreenet.training.data import Source
+from pytreenet.training.evaluation import evaluate
 from pytreenet.training.history import History
-from pytreenet.training.loop import Listener, Run, evaluate
+from pytreenet.training.loop import Listener, Run
 from pytreenet.training.loss import Report
 
 _SECONDS_BETWEEN_SAVES = 60

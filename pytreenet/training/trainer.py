@@ -14,11 +14,10 @@ from pytreenet._base import check_int, check_key, is_array, is_traced, warn_if_d
 from pytreenet.checkpoint import PathLike, as_path
 from pytreenet.core import Buffer, Module, Resumable, Static
 from pytreenet.inspection import Globs, Inspection
-from pytreenet.training import debug, loop, members, resume
+from pytreenet.training import debug, evaluation, fitting, members, resume
 from pytreenet.training.compiled import Compiled
 from pytreenet.training.data import Arrays, Source, as_batch, as_source, holds_arrays
 from pytreenet.training.history import History
-from pytreenet.training.listeners import ProgressBar, Saving, UserCallback, Validation
 from pytreenet.training.metrics import Metrics, MetricsArgument, as_metrics
 from pytreenet.training.optimizer import Optimizer
 from pytreenet.training.sharding import Rules, ShardingPlan, current_rules
@@ -155,25 +154,19 @@ class Trainer(Resumable):
             checkpoint_every = check_int(checkpoint_every, "checkpoint_every")
             if checkpoint is None:
                 raise TypeError("checkpoint_every needs a file. Pass checkpoint=path too.")
-        source = self._source(data, batch_size, "data", epochs)
-        named_metrics = self._metrics(metrics)
-        path = None if checkpoint is None else as_path(checkpoint)
-
-        listeners: list[loop.Listener] = []
-        if path is not None:
-            listeners.append(Saving(path, checkpoint_every))
-        if validation is not None:
-            listeners.append(Validation(validation))
-        if ProgressBar.is_wanted(progress):
-            listeners.append(ProgressBar())
-        if callback is not None:
-            listeners.append(UserCallback(callback))
-
+        arguments = fitting.FitArguments(
+            source=self._source(data, batch_size, "data", epochs),
+            epochs=epochs,
+            validation=validation,
+            metrics=self._metrics(metrics),
+            callback=callback,
+            shuffle=shuffle,
+            progress=progress,
+            checkpoint=None if checkpoint is None else as_path(checkpoint),
+            checkpoint_every=checkpoint_every,
+        )
         trainer: Trainer = copy.copy(self)  # If `self` is a draft, the copy is frozen.
-        loop.prepare_data(trainer, self._compiled, source, validation, named_metrics)
-        trainer, position = resume.start(trainer, source, validation, shuffle, path, epochs)
-        job = loop.Job(source, epochs, named_metrics, listeners)
-        trainer, history = loop.Run(job, trainer, position, Trainer._compiled_functions).train()
+        trainer, history = fitting.fit(trainer, Trainer._compiled_functions, arguments)
         warn_if_discarded("fit", "trainer, history", "trainer")
         return cast(Self, trainer), history
 
@@ -189,7 +182,7 @@ class Trainer(Resumable):
         _refuse_misplaced("evaluate", misplaced)
         self._require_concrete("evaluate")
         source = self._source(data, batch_size, "data")
-        return loop.evaluate(self, self._compiled, source, self._metrics(metrics))
+        return evaluation.evaluate(self, self._compiled, source, self._metrics(metrics))
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's outputs for an array, a tuple of inputs or a loader, in evaluation mode."""
@@ -199,7 +192,7 @@ class Trainer(Resumable):
                 "A list of arrays could be examples, batches or inputs. "
                 "Pass np.stack(examples), iter(batches) or tuple(inputs)."
             )
-        return loop.predict(self, self._compiled, self._source(data, batch_size, "data"))
+        return evaluation.predict(self, self._compiled, self._source(data, batch_size, "data"))
 
     def with_hyperparams(self, **values: Any) -> Self:
         """See `Optimizer.with_hyperparams`."""

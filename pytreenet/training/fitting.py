@@ -1,0 +1,57 @@
+"""One call of `Trainer.fit`, from its checked arguments to its result."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytreenet.training import loop, resume
+from pytreenet.training.compiled import CompiledOf
+from pytreenet.training.data import Source
+from pytreenet.training.evaluation import prepare_data
+from pytreenet.training.history import History
+from pytreenet.training.listeners import ProgressBar, Saving, UserCallback, Validation
+from pytreenet.training.metrics import Metrics
+
+if TYPE_CHECKING:
+    from pytreenet.training.trainer import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class FitArguments:
+    """The arguments of `Trainer.fit`, checked and in the forms that the loop uses."""
+
+    source: Source
+    epochs: int
+    validation: Source | None
+    metrics: Metrics
+    callback: Callable[[Any, History], Any] | None
+    shuffle: bool
+    progress: bool | None
+    checkpoint: Path | None
+    checkpoint_every: int | None
+
+
+def fit(
+    trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArguments
+) -> tuple["Trainer", History]:
+    source, validation, metrics = arguments.source, arguments.validation, arguments.metrics
+    prepare_data(trainer, compiled_of(trainer), source, validation, metrics)
+    trainer, position = resume.start(
+        trainer, source, validation, arguments.shuffle, arguments.checkpoint, arguments.epochs
+    )
+    job = loop.Job(source, arguments.epochs, metrics, _listeners(arguments))
+    return loop.Run(job, trainer, position, compiled_of).train()
+
+
+def _listeners(arguments: FitArguments) -> list[loop.Listener]:
+    listeners: list[loop.Listener] = []
+    if arguments.checkpoint is not None:
+        listeners.append(Saving(arguments.checkpoint, arguments.checkpoint_every))
+    if arguments.validation is not None:
+        listeners.append(Validation(arguments.validation))
+    if ProgressBar.is_wanted(arguments.progress):
+        listeners.append(ProgressBar())
+    if arguments.callback is not None:
+        listeners.append(UserCallback(arguments.callback))
+    return listeners
