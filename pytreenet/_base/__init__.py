@@ -14,12 +14,15 @@ from pytreenet._base.arguments import (
 )
 from pytreenet._base.arrays import (
     as_array,
+    checked_numpy,
     describe,
     detach,
+    dtype_in_jax,
     is_array,
     is_inexact,
     is_readable,
     is_traced,
+    pieces_of,
     same_values,
     to_jax,
     to_numpy,
@@ -44,13 +47,19 @@ from pytreenet._base.meshes import (
     with_auto_axes,
 )
 from pytreenet._base.notes import (
+    MEAN_SCOPE,
+    SUM_SCOPE,
     IndexRange,
     Notes,
+    Sequences,
     collect_notes,
     current_notes,
     loss_mean,
     loss_sum,
+    nan_where,
     note_binary_logits,
+    note_class_scores,
+    note_sequences,
     require_indices,
 )
 from pytreenet._base.precision import (
@@ -61,10 +70,13 @@ from pytreenet._base.precision import (
 )
 
 __all__ = [
+    "MEAN_SCOPE",
+    "SUM_SCOPE",
     "DiscardedResultWarning",
     "IndexRange",
     "KeyPath",
     "Notes",
+    "Sequences",
     "as_array",
     "as_dtype",
     "autocast_dtype",
@@ -78,6 +90,7 @@ __all__ = [
     "check_number",
     "check_per_axis",
     "check_sizes",
+    "checked_numpy",
     "collect_notes",
     "compute_dtype",
     "current_notes",
@@ -86,6 +99,7 @@ __all__ = [
     "device_put",
     "divisible",
     "dotted",
+    "dtype_in_jax",
     "gathered",
     "is_array",
     "is_discarded",
@@ -95,8 +109,12 @@ __all__ = [
     "loss_mean",
     "loss_sum",
     "mapped_alike",
+    "nan_where",
     "nearest",
     "note_binary_logits",
+    "note_class_scores",
+    "note_sequences",
+    "pieces_of",
     "require_indices",
     "same_values",
     "sharded_like",

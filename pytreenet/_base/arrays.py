@@ -1,5 +1,7 @@
 """Recognising arrays, and bringing other libraries' arrays in without changing their values."""
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _LONG = {"g": np.float64, "G": np.complex128}  # JAX has no long double
+_ELEMENTS_PER_PIECE = 2**18
 
 
 def is_array(value: object) -> bool:
@@ -57,27 +60,52 @@ def same_values(first: Any, second: Any) -> bool:
     return bool(np.all((first == second) | both_nan))
 
 
+def pieces_of(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The array's elements as flat pieces of a bounded size, for a check that reads all of them.
+
+    The array may be a memmap or a strided view that is far larger than the memory.
+    """
+    if array.size <= _ELEMENTS_PER_PIECE:
+        yield array.ravel()
+    else:
+        flags: Any = ["external_loop", "buffered"]
+        yield from np.nditer(array, flags, buffersize=_ELEMENTS_PER_PIECE)
+
+
 def to_numpy(value: Any, name: str) -> np.ndarray:
     """`value` on the host, in the dtype JAX will give it. May share memory with `value`."""
+    array = checked_numpy(value, name)
+    return np.asarray(array, dtype_in_jax(array))
+
+
+def checked_numpy(value: Any, name: str) -> np.ndarray:
+    """`value` on the host in its own dtype, once we know that its values fit `dtype_in_jax`."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # PyTorch cannot convert this to NumPy.
-            return np.asarray(value.float()).astype(jnp.bfloat16)
+        if str(value.dtype) == "torch.bfloat16":  # PyTorch converts this only as its bits.
+            bits = np.asarray(value.view(sys.modules["torch"].int16))
+            return bits.view(np.dtype(jnp.bfloat16))
     array = _numbers(value, name)
-    dtype = array.dtype.newbyteorder("=")
-    dtype = jax.dtypes.canonicalize_dtype(_LONG.get(dtype.char, dtype))
-    if dtype == array.dtype:
+    dtype = dtype_in_jax(array)
+    if dtype.itemsize == array.dtype.itemsize:
         return array
-    with np.errstate(over="ignore"):
-        narrow = array.astype(dtype)
-    is_integer = array.dtype.kind in "iu"
-    lost = (narrow != array) if is_integer else (np.isinf(narrow) & ~np.isinf(array))
-    if lost.any():
-        raise ValueError(
-            f"{name} holds {array[lost].flat[0]}, which does not fit in {dtype}. "
-            'Use jax.config.update("jax_enable_x64", True).'
-        )
-    return narrow
+    for piece in pieces_of(array):
+        with np.errstate(over="ignore"):
+            narrow = piece.astype(dtype)
+        is_integer = array.dtype.kind in "iu"
+        lost = (narrow != piece) if is_integer else (np.isinf(narrow) & ~np.isinf(piece))
+        if lost.any():
+            raise ValueError(
+                f"{name} holds {piece[lost][0]}, which does not fit in {dtype}. "
+                'Use jax.config.update("jax_enable_x64", True).'
+            )
+    return array
+
+
+def dtype_in_jax(array: np.ndarray) -> np.dtype[Any]:
+    """JAX has only the machine's own byte order, and narrows 64-bit types unless x64 is on."""
+    dtype = array.dtype.newbyteorder("=")
+    return np.dtype(jax.dtypes.canonicalize_dtype(_LONG.get(dtype.char, dtype)))
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Notes that layers and losses leave for the `Trainer` that traces them.
 
 Compiled code cannot raise, so a layer notes which inputs must be checked, and the trainer checks
-them on the host. A loss notes how it was reduced, so that the trainer can combine several batches.
+them on the host. A loss marks how it was reduced, so that the trainer can combine several batches.
 """
 
 import contextlib
@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
-from pytreenet._base.arrays import is_traced
+from pytreenet._base.arrays import is_traced, pieces_of
+
+# These name scopes mark the last operation of a loss in a jaxpr, also inside the user's own `jit`.
+MEAN_SCOPE, SUM_SCOPE = "pytreenet_loss_mean", "pytreenet_loss_sum"
 
 
 class IndexRange(NamedTuple):
@@ -26,37 +28,36 @@ class IndexRange(NamedTuple):
     ignored: int | None = None
 
     def enforce(self, values: Any) -> None:
-        values = np.asarray(values)
-        bad = (values < 0) | (values >= self.size)
-        if self.ignored is not None:
-            bad &= values.astype(np.int64) != self.ignored
-        if bad.any():
-            raise ValueError(
-                f"The {self.what} {values[bad].flat[0]} is out of range: there are {self.size}, "
-                f"so each must be from 0 to {self.size - 1}. Renumber them, or widen the layer."
-            )
+        for piece in pieces_of(np.asarray(values)):
+            bad = (piece < 0) | (piece >= self.size)
+            if self.ignored is not None:
+                bad &= piece.astype(np.int64) != self.ignored
+            if bad.any():
+                raise ValueError(
+                    f"The {self.what} {piece[bad][0]} is out of range: there are {self.size}, so "
+                    f"each must be from 0 to {self.size - 1}. Renumber them, or widen the layer."
+                )
 
 
-class Mean(NamedTuple):
-    """`result` is a sum over `count` labels, divided by `weight`."""
+class Sequences(NamedTuple):
+    """The input of a layer that reads along time."""
 
-    result: Any
-    weight: Any
-    count: Any
+    layer: str
+    steps: int
+    batch: int
+    has_state: bool  # whether the caller gave the state to start from
 
 
 @dataclasses.dataclass
 class Notes:
     """What the layers and losses of one traced call have to tell its caller."""
 
-    trace: Any  # the JAX trace of the caller, or None if no caller collects these notes
+    is_collected: bool
     checks: list[tuple[Any, IndexRange]] = dataclasses.field(default_factory=list)
-    means: list[Mean] = dataclasses.field(default_factory=list)
-    sums: list[Any] = dataclasses.field(default_factory=list)
+    sequences: list[Sequences] = dataclasses.field(default_factory=list)
+    class_scores: list[Any] = dataclasses.field(default_factory=list)  # with classes on axis 1
     binary_logits: bool = False  # whether a loss has read the output as binary logits
-
-    def mean_of(self, value: Any) -> Mean | None:
-        return next((mean for mean in self.means if mean.result is value), None)
+    has_written: bool = False  # whether the model has changed one of its arrays
 
 
 _notes = contextvars.ContextVar[Notes | None]("notes", default=None)
@@ -65,7 +66,7 @@ _notes = contextvars.ContextVar[Notes | None]("notes", default=None)
 @contextlib.contextmanager
 def collect_notes() -> Iterator[Notes]:
     """Collect the notes of everything that runs inside this block."""
-    notes = Notes(get_opaque_trace_state())
+    notes = Notes(is_collected=True)
     token = _notes.set(notes)
     try:
         yield notes
@@ -75,7 +76,7 @@ def collect_notes() -> Iterator[Notes]:
 
 def current_notes() -> Notes:
     """The notes that a caller is collecting. With no such caller, notes that nobody will read."""
-    return _notes.get() or Notes(None)
+    return _notes.get() or Notes(is_collected=False)
 
 
 def require_indices(values: Any, what: str, size: int, ignored: int | None = None) -> None:
@@ -96,28 +97,47 @@ def require_indices(values: Any, what: str, size: int, ignored: int | None = Non
         valid.enforce(values)
 
 
-def loss_mean(total: jax.Array, weight: jax.Array, kept: jax.Array) -> jax.Array:
-    """`total / weight`, for a loss or metric that averages over only some of a batch's labels.
+def loss_mean(total: jax.Array, weight: jax.Array) -> jax.Array:
+    """`total / weight`, where each is a scalar that adds up over the examples.
 
-    `kept` is a boolean array that marks those labels. If a loss returns this result, `Trainer`
-    counts the batch by `weight` and not by its size, so the mean over batches is exact.
+    `Trainer` adds each of the two over all batches and divides once, so the result is the same
+    however the data is cut. `F.masked_mean` is this for a sum over one array.
 
     >>> losses, kept = jnp.array([1.0, 3.0, 8.0]), jnp.array([True, True, False])
-    >>> float(extend.loss_mean(jnp.where(kept, losses, 0).sum(), kept.sum(), kept))
+    >>> float(extend.loss_mean(jnp.where(kept, losses, 0).sum(), kept.sum()))
     2.0
     """
-    result = total / weight
-    notes = current_notes()
-    if notes.trace == get_opaque_trace_state():  # A value of an inner transform would leak.
-        notes.means.append(Mean(result, weight, kept.sum(dtype=np.int32)))
-    return result
+    with jax.named_scope(MEAN_SCOPE):
+        return jnp.divide(total, weight)
 
 
 def loss_sum(losses: jax.Array) -> jax.Array:
-    """The sum of `losses`. `Trainer` then knows not to average the result over microbatches."""
-    total = jnp.sum(losses)
-    current_notes().sums.append(total)
-    return total
+    """The sum of the examples' `losses`, which `Trainer` adds over batches and does not average."""
+    with jax.named_scope(SUM_SCOPE):
+        return jnp.sum(losses)
+
+
+def note_sequences(layer: str, steps: int, batch: int, has_state: bool = False) -> None:
+    """Say that a layer reads `batch` sequences of that many `steps`.
+
+    `Trainer` then warns if the axis along which it cuts the data is this layer's time axis.
+    `has_state` tells that the layer goes on from a state that its caller gave it.
+    """
+    current_notes().sequences.append(Sequences(layer, steps, batch, has_state))
+
+
+def note_class_scores(scores: Any) -> None:
+    """Say that a loss reads the classes of `scores` on axis 1, so that "accuracy" can too."""
+    current_notes().class_scores.append(scores)
+
+
+def nan_where(condition: jax.Array, values: jax.Array) -> jax.Array:
+    """`values`, with NaN in the value and the gradient wherever `condition` holds.
+
+    `where(condition, nan, values)` would make an array of NaN even if the condition never held,
+    and `jax.debug_nans` would stop at that. This makes each NaN as the root of -1.
+    """
+    return values * jnp.sqrt(jnp.where(condition, -1, 1).astype(values.dtype))
 
 
 def note_binary_logits() -> None:

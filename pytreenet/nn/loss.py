@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pytreenet._base import describe, is_array, is_inexact, widened
+from pytreenet._base import describe, is_array, is_inexact, nan_where, note_class_scores, widened
 from pytreenet.extend import (
     Buffer,
     Module,
@@ -127,8 +127,29 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
     return _reduce(clipped * (error - clipped / 2), reduction)
 
 
+def masked_mean(values: Any, mask: Any) -> jax.Array:
+    """`sum(mask * values) / sum(mask)`: the mean of the values where `mask` is true.
+
+    `Trainer` gives the same result for it at any batch size and with `accumulate`. `mask` may also
+    hold weights. It has as many axes as `values`, each of the same length or of length one. A value
+    that is masked out may be NaN. If all are masked out, the mean is NaN.
+
+    >>> float(F.masked_mean(jnp.array([1.0, 3.0, 8.0]), jnp.array([True, True, False])))
+    2.0
+    """
+    values, mask = widened(as_array(values, "values")), as_array(mask, "mask")
+    if mask.ndim != values.ndim or not broadcasts_to(mask.shape, values.shape):
+        raise ValueError(
+            f"Expected a mask of the values' shape, {values.shape}, got {mask.shape}. For an axis "
+            "that the mask lacks, add one of length one, as in mask[..., None]."
+        )
+    weights = jnp.broadcast_to(widened(mask), values.shape)
+    return loss_mean(jnp.sum(jnp.where(weights != 0, values, 0) * weights), jnp.sum(weights))
+
+
 def _class_scores(input: Any) -> tuple[jax.Array, int]:
     """Return the scores in at least float32, and the class axis: 1, or 0 for a single example."""
+    note_class_scores(input)
     scores = widened(as_array(input))
     if scores.ndim == 0:
         raise ValueError("Expected an input of shape (batch, classes, ...), got a scalar.")
@@ -172,11 +193,11 @@ def _loss_for_labels(
         uniform = jnp.where(kept, -jnp.mean(log_probs, axis), 0)
         losses = (1 - smoothing) * losses + smoothing * uniform
     # A label out of range selects every class, so this NaN also reaches the gradient.
-    losses *= jnp.where(kept & out_of_range, jnp.nan, 1.0)
+    losses = nan_where(kept & out_of_range, losses)
     if reduction != "mean":
         return _reduce(losses, reduction)
     label_weights = kept if weight is None else _weight_by_class(selected, weight, axis)
-    return loss_mean(losses.sum(), jnp.sum(label_weights, dtype=losses.dtype), kept)
+    return loss_mean(losses.sum(), jnp.sum(label_weights, dtype=losses.dtype))
 
 
 def _check_labels(target: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> jax.Array:

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
+from pytreenet.training.checks import Checks
 from pytreenet.training.data import Batch
-from pytreenet.training.inference import evaluate_batch, predict_batch
-from pytreenet.training.loss import IndexChecks, Report
+from pytreenet.training.eval_mode import warn_if_in_eval_mode
+from pytreenet.training.inference import Writes, evaluate_batch, predict_batch
+from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.sharding import ShardingPlan, run_on_mesh
 from pytreenet.training.update import update_trainer
@@ -37,6 +39,13 @@ class Compiled:
                 plan, functools.partial(update_trainer, plan, metrics), trainer, batch
             )
 
+        def update_in_fit(trainer: "Trainer", batch: Batch, metrics: Metrics) -> Any:
+            def run(trainer: "Trainer", batch: Batch) -> Any:
+                warn_if_in_eval_mode(trainer, batch)
+                return update_trainer(plan, metrics, trainer, batch)
+
+            return run_on_mesh(plan, run, trainer, batch)
+
         def evaluate(trainer: "Trainer", batch: Batch, index: int, metrics: Metrics) -> Any:
             return run_on_mesh(
                 plan, functools.partial(evaluate_batch, metrics), trainer, batch, index
@@ -47,7 +56,7 @@ class Compiled:
 
         self.plan = plan
         self._update = jax.jit(update, static_argnums=2)
-        self._update_in_place = jax.jit(update, static_argnums=2, donate_argnums=0)
+        self._update_in_place = jax.jit(update_in_fit, static_argnums=2, donate_argnums=0)
         self._evaluate = jax.jit(evaluate, static_argnums=3)
         self._predict = jax.jit(predict)
 
@@ -64,24 +73,32 @@ class Compiled:
         )
         return result
 
-    def evaluate(self, trainer: "Trainer", batch: Batch, index: int, metrics: Metrics) -> Report:
+    def evaluate(
+        self, trainer: "Trainer", batch: Batch, index: int, metrics: Metrics
+    ) -> tuple[Report, Writes]:
         """The report on the batch number `index` of a data set."""
-        report: Report = self._evaluate(trainer, self._sharded(batch), index, metrics)
-        return report
-
-    def predict(self, trainer: "Trainer", batch: Batch, index: int) -> tuple[Any, IndexChecks]:
-        result: tuple[Any, IndexChecks] = self._predict(trainer, self._sharded(batch), index)
+        result: tuple[Report, Writes] = self._evaluate(
+            trainer, self._sharded(batch), index, metrics
+        )
         return result
 
-    def trace_update(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> IndexChecks:
+    def predict(self, trainer: "Trainer", batch: Batch, index: int) -> tuple[Any, Checks, Writes]:
+        result: tuple[Any, Checks, Writes] = self._predict(trainer, self._sharded(batch), index)
+        return result
+
+    def trace_update(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Checks:
         """Trace `update_in_place` and run nothing. The first real call reuses the trace."""
         report: Report = self._update_in_place.eval_shape(trainer, self._sharded(batch), metrics)[1]
-        return report.index_checks
+        return report.checks
 
-    def trace_evaluate(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> IndexChecks:
+    def trace_evaluate(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Checks:
         """Trace `evaluate` and run nothing. The first real call reuses the trace."""
-        report: Report = self._evaluate.eval_shape(trainer, self._sharded(batch), 0, metrics)
-        return report.index_checks
+        report: Report = self._evaluate.eval_shape(trainer, self._sharded(batch), 0, metrics)[0]
+        return report.checks
+
+    def trace_predict(self, trainer: "Trainer", batch: Batch) -> Any:
+        """The shapes of `predict`'s output, for a batch that may itself be only shapes."""
+        return self._predict.eval_shape(trainer, batch, 0)[0]
 
     def _sharded(self, batch: Batch) -> Batch:
         return batch if self.plan is None else self.plan.shard_batch(batch)

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet._base import check_int, describe, is_array, to_numpy
+from pytreenet._base import check_int, checked_numpy, describe, dtype_in_jax, is_array
 from pytreenet.core import Ordered, with_ordered_dicts
+from pytreenet.training.batch_axis import Batch, BatchAxis
 
-Batch = tuple[Any, ...]
+__all__ = ["Arrays", "Batch", "Loader", "Source", "as_batch", "as_source", "holds_arrays"]
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -24,30 +25,48 @@ _FIX_FOR_BATCHES = (
 
 
 class Arrays:
-    """Whole arrays, cut into batches along their first axis."""
+    """Whole arrays, cut into batches along the axis of their examples.
 
-    def __init__(self, data: Any, batch_size: int | None, name: str) -> None:
+    The arrays may be memmaps or strided views. So `columns` are never copied, and keep their dtypes
+    until a batch is taken from them.
+    """
+
+    def __init__(self, data: Any, batch_size: int | None, name: str, batch_axis: BatchAxis) -> None:
         columns = _convert(data, name, from_loader=False)
         _require_same_row_order(data, name)
         self.columns: Batch = columns if isinstance(columns, tuple) else (columns,)
-        self.size = _common_length(columns, name)
+        _require_rows(columns, name, _FIX_FOR_ARRAYS)
+        self.size = _common_length(columns, batch_axis.lengths(self.columns), name)
         self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         self.starts = range(0, self.size, self.batch_size)
+        self._axes = batch_axis.of_leaves(self.columns)
+        self._arrays, self._structure = jax.tree.flatten(tuple(self.columns))
+        self._dtypes = [dtype_in_jax(array) for array in self._arrays]
 
     def length(self) -> int | None:
         """The number of batches."""
         return len(self.starts)
 
-    def take(self, rows: Any) -> Batch:
-        return tuple(jax.tree.map(lambda column: column[rows], self.columns))
+    def take(self, rows: slice | np.ndarray) -> Batch:
+        """A copy of some examples, in the dtypes that JAX will give them."""
+        leaves = []
+        for array, axis, dtype in zip(self._arrays, self._axes, self._dtypes, strict=True):
+            taken = array[(slice(None),) * (axis or 0) + (rows,)]
+            leaves.append(taken.astype(dtype, order="C", copy=isinstance(rows, slice)))
+        batch: Batch = jax.tree.unflatten(self._structure, leaves)
+        return batch
 
     def join_last_two_batches(self) -> None:
         self.starts = self.starts[:-1]
 
     def batches(self, shuffler: np.random.Generator | None = None) -> Iterator[Batch]:
-        order = np.arange(self.size) if shuffler is None else shuffler.permutation(self.size)
-        for start, stop in zip(self.starts, [*self.starts[1:], self.size], strict=True):
-            yield self.take(order[start:stop])
+        order = None
+        if shuffler is not None:
+            # This is the order of `shuffler.permutation`, in as few bytes as will hold it.
+            order = np.arange(self.size, dtype=np.min_scalar_type(self.size))
+            shuffler.shuffle(order)
+        for start, stop in itertools.pairwise(itertools.chain(self.starts, [self.size])):
+            yield self.take(slice(start, stop) if order is None else order[start:stop])
 
 
 class Loader:
@@ -79,14 +98,16 @@ def _loaded_batch(given: Any, name: str) -> Batch:
     batch = _convert(given, name, from_loader=True)
     _require_same_row_order(given, name)
     # The arrays must have rows, but their lengths may differ, as those of a graph's arrays do.
-    _checked_lengths(batch, name, _FIX_FOR_BATCHES)
+    _require_rows(batch, name, _FIX_FOR_BATCHES)
     return tuple(batch) if isinstance(batch, tuple) else (batch,)
 
 
 Source = Arrays | Loader
 
 
-def as_source(data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
+def as_source(
+    data: Any, batch_size: int | None, name: str, batch_axis: BatchAxis, passes: int = 1
+) -> Source:
     """A tuple, a dict or an array is whole arrays. Any other iterable gives batches.
 
     `name` is the argument's name, for messages. `passes` is how often the data will be iterated.
@@ -94,7 +115,7 @@ def as_source(data: Any, batch_size: int | None, name: str, passes: int = 1) -> 
     if batch_size is not None:
         batch_size = check_int(batch_size, "batch_size")
     if holds_arrays(data):
-        return Arrays(data, batch_size, name)
+        return Arrays(data, batch_size, name, batch_axis)
     if not isinstance(data, Iterable) or isinstance(data, str | bytes):
         raise TypeError(
             f"{name} must be a tuple of arrays or an iterable of batches, not {describe(data)}. "
@@ -124,7 +145,7 @@ def as_batch(given: Batch) -> Batch:
             return item
         is_sparse = hasattr(item, "toarray")
         if is_array(item) or is_sparse or is_list_of_rows(item):
-            return to_numpy(item, "The batch")
+            return _own_copy(item, "The batch")
         return item
 
     _require_same_row_order(given, "batch")
@@ -144,14 +165,6 @@ def _is_row(item: Any) -> bool:
         return len(item) > 0 and _is_row(item[0])
     items = item if isinstance(item, tuple) and item else (item,)
     return all(isinstance(each, int | float | complex | np.generic) for each in items)
-
-
-def size_of(batch: Batch) -> int:
-    """The length of the batch's first array. A batch with no array counts as one example."""
-    for leaf in jax.tree.leaves(batch):
-        if np.ndim(leaf):
-            return len(leaf)
-    return 1
 
 
 def _convert(data: Any, name: str, from_loader: bool) -> Any:
@@ -174,9 +187,13 @@ def _convert(data: Any, name: str, from_loader: bool) -> Any:
     if not is_list and not jax.tree_util.all_leaves([data]):
         pytree = with_ordered_dicts(data)
         return jax.tree.map(lambda leaf: _convert(leaf, name, from_loader), pytree)
-    array = to_numpy(data, name)
-    # We copy a loader's array, because the loader may refill it while a queued step still reads it.
-    return np.array(array) if from_loader else array
+    return _own_copy(data, name) if from_loader else checked_numpy(data, name)
+
+
+def _own_copy(array: Any, name: str) -> np.ndarray:
+    """A step reads its batch after we have returned, and by then the user may have refilled it."""
+    checked = checked_numpy(array, name)
+    return checked.astype(dtype_in_jax(checked), order="C")
 
 
 def _require_same_row_order(data: Any, name: str) -> None:
@@ -200,24 +217,28 @@ def _pandas_indexes(data: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, data.index
 
 
-def _checked_lengths(tree: Any, name: str, fix: str) -> dict[str, int]:
-    """The length of each array, by its name for messages. A scalar or no data is an error."""
-    lengths = {}
-    for path, array in jax.tree.leaves_with_path(tree):
-        label = name + jax.tree_util.keystr(path)
+def _labelled(tree: Any, name: str) -> dict[str, Any]:
+    """Each array, by its name for messages."""
+    return {name + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _require_rows(tree: Any, name: str, fix: str) -> None:
+    arrays = _labelled(tree, name)
+    for label, array in arrays.items():
         if array.ndim == 0:
             raise ValueError(f"{label} is a scalar. {fix}")
-        lengths[label] = len(array)
-    if not any(lengths.values()):
+    if not any(map(len, arrays.values())):
         raise ValueError(f"{name} is empty. Pass at least one example.")
-    return lengths
 
 
-def _common_length(tree: Any, name: str) -> int:
-    lengths = _checked_lengths(tree, name, _FIX_FOR_ARRAYS)
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
+def _common_length(tree: Any, lengths: list[int], name: str) -> int:
+    if len(set(lengths)) > 1:
+        pairs = zip(_labelled(tree, name), lengths, strict=True)
+        listed = ", ".join(f"{label} has {length}" for label, length in pairs)
         raise ValueError(
-            f"The arrays differ in length: {listed}. Give each array one row for each example."
+            f"The arrays differ in length: {listed}. Give each array one row for each example, "
+            "or if they are on another axis, pass Trainer(batch_axis=)."
         )
-    return next(iter(lengths.values()))
+    if lengths[0] == 0:
+        raise ValueError(f"{name} is empty. Pass at least one example.")
+    return lengths[0]

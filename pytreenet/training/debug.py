@@ -1,5 +1,6 @@
 """Looking inside the next training step: for `Trainer.inspect`, and to explain a NaN."""
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import detach
+from pytreenet._base import collect_notes, detach
 from pytreenet.core import (
+    Lift,
     Module,
     array_entries,
     draft_of,
@@ -18,11 +20,14 @@ from pytreenet.core import (
 )
 from pytreenet.inspection import Globs, Inspection, Outcome, as_net, gather, origin
 from pytreenet.training import gradients, members
+from pytreenet.training.accumulation import microbatches_and_keys, whole_report
+from pytreenet.training.checks import Checks
 from pytreenet.training.data import Batch
 from pytreenet.training.history import NonFiniteError
 from pytreenet.training.loss import Criterion, Report
-from pytreenet.training.metrics import on_host
 from pytreenet.training.sharding import ShardingPlan, run_on_mesh
+from pytreenet.training.tally import Tally, has_mean_of_nothing, on_host
+from pytreenet.training.tracing import Values, with_tallies
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -65,35 +70,41 @@ def _inspect(
     lean: bool,
 ) -> Inspection:
     """The microbatches run in a Python loop, so that each one is a further call of each layer."""
-    microbatches = _microbatches_and_keys(batch, key, criterion.microbatches)
+    microbatches = [(batch, key)]
+    if criterion.microbatches > 1:
+        microbatches = microbatches_and_keys(criterion, batch, key)
 
     def program(draft: Module) -> Outcome:
-        reports = []
-        for microbatch, microbatch_key in microbatches:
-            with using_rng(draft_of(draft), microbatch_key):
-                reports.append(criterion.measure(draft, microbatch, ()))
-            _detach_buffers(draft)
-        report = reports[0]
-        if len(reports) > 1:
-            report = gradients.mean_report(jax.tree.map(lambda *parts: jnp.stack(parts), *reports))
-        return Outcome(None, report.values["loss"], report.values)
+        with collect_notes():
+            if criterion.microbatches == 1:
+                with using_rng(draft_of(draft), key):
+                    values = criterion.measure(draft, batch)
+            else:
+                parts = [_tallies(criterion, model, draft, *each) for each in microbatches]
+                values = whole_report(parts, Checks()).values
+        return Outcome(None, values["loss"], values)
 
     findings = gather(model, program, patch, only, differentiate=True, lean=lean)
     outputs = [found.data for found in findings.found if found.is_root]
-    outcome = findings.outcome._replace(output=_output_of_batch(outputs, len(microbatches)))
+    outcome = findings.outcome._replace(output=_output_of_batch(criterion, outputs, microbatches))
     return as_net(findings._replace(outcome=outcome), program, patch, None)
 
 
-def _microbatches_and_keys(
-    batch: Batch, key: jax.Array, count: int
-) -> list[tuple[Batch, jax.Array]]:
-    if count == 1:
-        return [(batch, key)]
-    pairs, start = [], 0
-    for index, length in enumerate(gradients.microbatch_lengths(batch, count)):
-        pairs.append((gradients.take_rows(batch, start, length), jax.random.fold_in(key, index)))
-        start += length
-    return pairs
+def _tallies(
+    criterion: Criterion, model: Module, draft: Module, microbatch: Batch, key: jax.Array
+) -> dict[str, Tally]:
+    """One microbatch's tallies. Finding them takes a trace, which the draft enters by a lift."""
+    with using_rng(draft_of(draft), key):
+        lift = Lift(draft)
+
+        def measure(batch: Batch) -> tuple[Values, Any]:
+            return lift.run(lift.arrays, lambda inner: criterion.measure(inner, batch))
+
+        unwatched = functools.partial(criterion.measure_model, model, key=key)
+        _, tallies, changes = with_tallies(measure, microbatch, criterion.batch_axis, unwatched)
+        lift.finish(changes)
+    _detach_buffers(draft)
+    return tallies
 
 
 def _detach_buffers(draft: Module) -> None:
@@ -103,15 +114,22 @@ def _detach_buffers(draft: Module) -> None:
             entry.value = detach(entry.value)
 
 
-def _output_of_batch(outputs: list[Any], microbatches: int) -> Any:
+def _output_of_batch(
+    criterion: Criterion, outputs: list[Any], microbatches: list[tuple[Batch, jax.Array]]
+) -> Any:
     """The model's outputs joined, if each microbatch gave one. Otherwise the first, if any."""
     if not outputs:
         return None
-    if microbatches == 1 or len(outputs) != microbatches:
+    if len(microbatches) == 1 or len(outputs) != len(microbatches):
         return outputs[0]
+    axis = criterion.batch_axis.first
+    lengths = [(criterion.batch_axis.count(microbatch),) for microbatch, _ in microbatches]
 
     def join(*parts: jax.Array) -> jax.Array:
-        return jnp.concatenate(parts) if parts[0].ndim else jnp.stack(parts)
+        if not parts[0].ndim:
+            return jnp.stack(parts)
+        has_examples_there = [part.shape[axis : axis + 1] for part in parts] == lengths
+        return jnp.concatenate(parts, axis if has_examples_there else 0)
 
     first, *others = map(split_arrays, outputs)
     return first.map(join, *(other.arrays for other in others))
@@ -149,7 +167,7 @@ def _symptom(report: Report, bad_update: Any) -> str:
 def _advice(step: int, batch: Batch, report: Report) -> str:
     if not all(bool(jnp.isfinite(leaf).all()) for leaf in jax.tree.leaves(batch)):
         return "Its batch is not finite: clean the data."
-    if not np.all(report.weights["loss"]):
+    if has_mean_of_nothing(report.tallies["loss"]):
         return "Every label of its batch is ignored: drop such examples."
     if step == 1:
         return "This is the first step, so the learning rate is not the cause. Check that layer."

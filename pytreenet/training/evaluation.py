@@ -1,21 +1,33 @@
 """The loops that evaluate and predict on a data set, and the checks of one before training."""
 
+import collections
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import describe, is_inexact, warn_user
+from pytreenet._base import describe, is_inexact, pieces_of, warn_user
 from pytreenet.core import Module, forward_of, with_plain_dicts
 from pytreenet.training import members
+from pytreenet.training.batch_axis import BatchAxis
+from pytreenet.training.checks import TimeFirstWatch
 from pytreenet.training.compiled import Compiled
 from pytreenet.training.data import Arrays, Batch, Loader, Source
-from pytreenet.training.metrics import Metrics, RunningMeans
+from pytreenet.training.inference import carried_on
+from pytreenet.training.loss import Report
+from pytreenet.training.metrics import Metrics
+from pytreenet.training.tally import RunningTallies
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
+
+T = TypeVar("T")
+
+# This many batches may wait on the device. More would only hold their memory.
+_MOST_QUEUED = 8
 
 
 def prepare_data(
@@ -31,7 +43,9 @@ def prepare_data(
     """
     if isinstance(source, Arrays):
         first_batch = source.take(slice(source.batch_size))
-        compiled.trace_update(trainer, first_batch, metrics).enforce(source.columns)
+        checks = compiled.trace_update(trainer, first_batch, metrics)
+        checks.enforce(source.columns)
+        checks.warn_if_time_first()
         left_over = source.size % source.batch_size
         has_lone_example = 0 < left_over < 2 * trainer.accumulate  # It may be in a microbatch.
         if has_lone_example and source.size > left_over:
@@ -47,46 +61,90 @@ def prepare_data(
 def evaluate(
     trainer: "Trainer", compiled: Compiled, source: Source, metrics: Metrics
 ) -> dict[str, Any]:
-    reports = []
-    for index, batch in enumerate(source.batches()):
-        report = compiled.evaluate(trainer, batch, index, metrics)
-        report.index_checks.enforce(batch)
-        reports.append(report)
-    means = RunningMeans()
-    for report in jax.device_get(reports):
-        means.add(report.values, report.weights)
-    result = means.result()
+    def reports(trainer: "Trainer") -> Iterator[Report]:
+        watch = TimeFirstWatch()
+        for index, batch in enumerate(source.batches()):
+            report, writes = compiled.evaluate(trainer, batch, index, metrics)
+            report.checks.enforce(batch)
+            if isinstance(source, Loader):
+                watch.add(report.checks)
+            elif index == 1:
+                report.checks.warn_if_time_first()
+            trainer = carried_on(trainer, writes)
+            yield report
+
+    tallies = RunningTallies()
+    for report in _on_host(reports(trainer)):
+        tallies.add(report.tallies)
+    result = tallies.result()
     if np.isnan(result["loss"]).any() and isinstance(source, Arrays) and _has_nan(source.columns):
         warn_user("The loss is NaN, and the data holds NaN. Clean the data.")
     return result
 
 
+def _on_host(results: Iterable[T]) -> Iterator[T]:
+    """Each result as NumPy arrays. We fetch it a few batches late, to keep the device busy."""
+    queued: collections.deque[T] = collections.deque()
+    for result in results:
+        queued.append(result)
+        if len(queued) > _MOST_QUEUED:
+            yield jax.device_get(queued.popleft())
+    yield from jax.device_get(list(queued))
+
+
 def _has_nan(columns: Batch) -> bool:
-    return any(is_inexact(array) and np.isnan(array).any() for array in jax.tree.leaves(columns))
+    floats = filter(is_inexact, jax.tree.leaves(columns))
+    return any(np.isnan(piece).any() for array in floats for piece in pieces_of(array))
 
 
 def predict(trainer: "Trainer", compiled: Compiled, source: Source) -> Any:
-    model = trainer.model
-    axis = members.example_axis_of_outputs(model)
-    outputs = []
-    for index, batch in enumerate(source.batches()):
-        if isinstance(source, Loader):
-            batch = _without_target(members.called_module(model), batch)
-        output, index_checks = compiled.predict(trainer, batch, index)
-        index_checks.enforce(batch)
-        _require_row_per_example(output, axis, members.examples_in(model, batch))
-        outputs.append(output)
+    axes: list[int] = []
+
+    def outputs(trainer: "Trainer") -> Iterator[Any]:
+        for index, batch in enumerate(source.batches()):
+            if isinstance(source, Loader):
+                batch = _without_target(members.called_module(trainer.model), batch)
+            output, checks, writes = compiled.predict(trainer, batch, index)
+            checks.enforce(batch)
+            if index == 0:
+                axes.extend(_example_axes(trainer, compiled, batch, output))
+            elif index == 1:
+                checks.warn_if_time_first()
+            _require_row_per_example(output, axes, _examples_in(trainer, batch))
+            trainer = carried_on(trainer, writes)
+            yield output
+
     # We join on the host, because XLA would compile a concatenation for each number of batches.
-    joined = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, axis)), *outputs)
-    return with_plain_dicts(joined)
+    parts = list(_on_host(outputs(trainer)))
+    next_axis = iter(axes).__next__
+    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays, next_axis()), *parts)
+    parts.clear()
+    return with_plain_dicts(jax.tree.map(jnp.asarray, joined))
 
 
-def _require_row_per_example(output: Any, axis: int, examples: int) -> None:
-    for leaf in jax.tree.leaves(output):
+def _examples_in(trainer: "Trainer", batch: Batch) -> int:
+    return members.examples_in(trainer.model, batch, BatchAxis(trainer.batch_axis))
+
+
+def _example_axes(trainer: "Trainer", compiled: Compiled, batch: Batch, output: Any) -> list[int]:
+    """For each array of an output, the axis of its examples: the batch axis, or else the first."""
+    batch_axis, examples = BatchAxis(trainer.batch_axis), _examples_in(trainer, batch)
+    first = members.example_axis_of_outputs(trainer.model)
+    named = first + batch_axis.first
+    shapes = [leaf.shape for leaf in jax.tree.leaves(output)]
+    fits_both = any(len(each) > named and each[first] == each[named] == examples for each in shapes)
+    if fits_both and named != first:  # A batch of another size tells them apart.
+        output = compiled.trace_predict(trainer, batch_axis.doubled(batch))
+        shapes, examples = [leaf.shape for leaf in jax.tree.leaves(output)], 2 * examples
+    return [named if shape[named : named + 1] == (examples,) else first for shape in shapes]
+
+
+def _require_row_per_example(output: Any, axes: list[int], examples: int) -> None:
+    for leaf, axis in zip(jax.tree.leaves(output), axes, strict=False):
         if leaf.ndim <= axis or leaf.shape[axis] != examples:
             raise ValueError(
-                f"predict joins outputs along their first axis, but a batch of "
-                f"{examples} gave {describe(leaf)}. Call the model yourself."
+                f"predict joins outputs along their first axis, or the trainer's batch_axis, but a "
+                f"batch of {examples} gave {describe(leaf)}. Call the model yourself."
             )
 
 

@@ -1,41 +1,98 @@
-"""Evaluating and predicting on one batch, as they are traced."""
+"""Evaluating and predicting on one batch, as they are traced.
 
-from typing import TYPE_CHECKING, Any
+A model may change its buffers in evaluation mode too, as a recurrent one that keeps its state does.
+Each function here gives those `Writes` beside its result, and the next batch goes on from them.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import collect_notes
-from pytreenet.core import Mode, Module, running, with_ordered_dicts, with_plain_dicts
+from pytreenet.core import Module, draft_of, with_ordered_dicts, with_plain_dicts
 from pytreenet.training import members
-from pytreenet.training.data import Batch
+from pytreenet.training.batch_axis import Batch, BatchAxis
+from pytreenet.training.checks import Checks, with_checks
 from pytreenet.training.gradients import criterion_of, require_one_trainer
-from pytreenet.training.loss import IndexChecks, Report
+from pytreenet.training.loss import Report, stepping
 from pytreenet.training.metrics import Metrics
+from pytreenet.training.tracing import Values
 from pytreenet.training.update import model_for_evaluation
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
 
+T = TypeVar("T")
 
-def evaluate_batch(metrics: Metrics, trainer: "Trainer", batch: Batch, index: int) -> Report:
-    def run(model: Module, batch: Batch, rng: jax.Array) -> Report:
-        with running(model, Mode.STEP, _inference_key(rng, index)) as draft:
-            return criterion_of(trainer).measure(draft, batch, metrics)
+# This is the next model, with a `_Kept` for each array that it did not write. It is None if the
+# model wrote nothing.
+Writes = Module | None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Kept:
+    """Stands for the model's leaf at this position, which compiled code would have to copy."""
+
+    position: int
+
+
+def evaluate_batch(
+    metrics: Metrics, trainer: "Trainer", batch: Batch, index: int
+) -> tuple[Report, Writes]:
+    criterion = criterion_of(trainer)._replace(metrics=metrics).in_eval_mode()
+
+    def run(model: Module, batch: Batch, rng: jax.Array) -> tuple[Report, Writes]:
+        def measure(batch: Batch) -> tuple[Values, Writes]:
+            return _with_writes(model, _inference_key(rng, index), criterion.measure, batch)
+
+        return criterion.report(measure, batch)
 
     require_one_trainer(trainer)
     return members.for_each(run, model_for_evaluation(trainer), batch, trainer.rng)
 
 
-def predict_batch(trainer: "Trainer", batch: Batch, index: int) -> tuple[Any, IndexChecks]:
-    def run(model: Any, batch: Batch, rng: jax.Array) -> tuple[Any, IndexChecks]:
-        key = _inference_key(rng, index)
-        with collect_notes() as notes, running(model, Mode.STEP, key) as draft:
-            output = draft(*with_plain_dicts(batch))
-        return with_ordered_dicts(output), IndexChecks.from_notes(notes, batch)
+def predict_batch(trainer: "Trainer", batch: Batch, index: int) -> tuple[Any, Checks, Writes]:
+    def call(draft: Any, batch: Batch) -> Any:
+        return draft(*with_plain_dicts(batch))
+
+    def run(model: Module, batch: Batch, rng: jax.Array) -> tuple[Any, Checks, Writes]:
+        predict = functools.partial(_with_writes, model, _inference_key(rng, index), call)
+        (output, writes), checks = with_checks(predict, batch, BatchAxis(trainer.batch_axis))
+        return with_ordered_dicts(output), checks, writes
 
     require_one_trainer(trainer)
     return members.for_each(run, model_for_evaluation(trainer), batch, trainer.rng)
+
+
+def _with_writes(
+    model: Module, key: jax.Array, function: Callable[[Any, Batch], T], batch: Batch
+) -> tuple[T, Writes]:
+    """`function(draft, batch)`, and what that wrote."""
+    with stepping(model, key) as draft:
+        before = jax.tree.leaves(copy.copy(draft))
+        result = function(draft, batch)
+        if not draft_of(draft).scope.writes:
+            return result, None
+    kept = {id(leaf): _Kept(position) for position, leaf in enumerate(before)}
+    return result, jax.tree.map(lambda leaf: kept.get(id(leaf), leaf), draft)
+
+
+def carried_on(trainer: "Trainer", writes: Writes) -> "Trainer":
+    """The trainer for the next batch, after a batch with these writes."""
+    if writes is None:
+        return trainer
+    before = jax.tree.leaves(members.called_module(trainer.model))
+    after = jax.tree.map(
+        lambda leaf: before[leaf.position] if isinstance(leaf, _Kept) else leaf,
+        writes,
+        is_leaf=lambda node: isinstance(node, _Kept),
+    )
+    return trainer.replace(model=members.with_stack(trainer.model, after))
 
 
 def _inference_key(rng: jax.Array, batch_index: int) -> jax.Array:

@@ -1,88 +1,125 @@
 """One model's loss on one batch, and what is reported with it."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import IndexRange, Notes, collect_notes, describe, is_readable
-from pytreenet.core import Module, with_plain_dicts
-from pytreenet.training.data import Batch, size_of
-from pytreenet.training.metrics import Metrics
+from pytreenet._base import collect_notes, current_notes, describe
+from pytreenet.core import Mode, Module, Static, draft_of, running, with_plain_dicts
+from pytreenet.training.batch_axis import Batch, BatchAxis
+from pytreenet.training.checks import Checks, with_checks
+from pytreenet.training.metrics import Metrics, accuracy, require_classes_on_axis_one
+from pytreenet.training.tally import Tally
+from pytreenet.training.tracing import Measure, Values, with_averages, with_tallies
 
-Values = dict[str, jax.Array]
+M = TypeVar("M", bound=Module)
+T = TypeVar("T")
+
 PairFunction = Callable[[Any, Any], Any]  # A loss or a metric takes the output and the target.
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class IndexChecks:
-    """The ranges that a batch's labels and ids must be in.
-
-    Compiled code cannot raise. So tracing finds these ranges, and the compiled function returns
-    them to its caller, which can see the batch's values.
-    """
-
-    ranges: tuple[tuple[int, IndexRange], ...]  # Each has its position among the batch's leaves.
-
-    @classmethod
-    def from_notes(cls, notes: Notes, batch: Batch) -> Self:
-        """The checks that layers and losses asked for on arrays of the batch itself."""
-        leaves = jax.tree.leaves(batch)
-        ranges = []
-        for checked, valid in notes.checks:
-            for position, leaf in enumerate(leaves):
-                if leaf is checked:
-                    ranges.append((position, valid))
-        return cls(tuple(ranges))
-
-    def enforce(self, batch: Batch) -> None:
-        if not self.ranges:
-            return
-        leaves = jax.tree.leaves(batch)
-        for position, valid in self.ranges:
-            # We skip an array that is split among processes, because a process that raised alone
-            # would leave the others waiting. A bad index then gives NaN in every process.
-            if is_readable(leaves[position]):
-                valid.enforce(leaves[position])
-
-
 class Report(NamedTuple):
-    """The loss and the metrics of one batch, and how much each counts in a mean over batches."""
+    """The loss and the metrics of one batch, and the tallies by which batches add up."""
 
     values: Values
-    weights: Values
-    index_checks: IndexChecks
+    tallies: dict[str, Tally]
+    checks: Checks
 
 
 class Criterion(NamedTuple):
-    """A trainer's `loss` or its `objective`, of which one is None, and its `accumulate`."""
+    """What a trainer measures: its `loss` or its `objective`, of which one is None, and metrics."""
 
     loss: PairFunction | None
     objective: Callable[..., Any] | None
     microbatches: int
+    batch_axis: BatchAxis
+    metrics: Metrics = ()
 
-    def measure(self, draft: Module, batch: Batch, metrics: Metrics) -> Report:
+    def in_eval_mode(self) -> Self:
+        """A loss, an objective or a metric may be a module that reads `self.training`."""
+
+        def switched(function: Any) -> Any:
+            return function.eval() if isinstance(function, Module) else function
+
+        metrics = tuple((name, Static(switched(each.value))) for name, each in self.metrics)
+        return self._replace(
+            loss=switched(self.loss), objective=switched(self.objective), metrics=metrics
+        )
+
+    def measure(self, draft: Module, batch: Batch) -> Values:
         """Run the loss or the objective on a draft of the model."""
-        with collect_notes() as notes:
-            if self.objective is not None:
-                loss, reported = _run_objective(self.objective, draft, batch)
-            else:
-                assert self.loss is not None
-                loss, reported = _run_loss(self.loss, draft, batch, metrics)
+        if self.objective is not None:
+            loss, reported = _run_objective(self.objective, draft, batch)
+        else:
+            loss, reported = self._run_loss(draft, batch)
         if getattr(loss, "shape", None) != ():
             raise ValueError(
                 f"The loss must be a scalar array, not {describe(loss)}. Return its mean."
             )
-        if self.microbatches > 1 and any(loss is total for total in notes.sums):
-            raise ValueError('accumulate averages the microbatches\' losses. Use reduction="mean".')
         values = {"loss": loss}
         for name, value in reported.items():
             values[name] = jnp.mean(jnp.asarray(value, jnp.float32))
-        weights = _weights(notes, {"loss": loss, **reported}, size_of(batch))
-        return Report(values, weights, IndexChecks.from_notes(notes, batch))
+        return values
+
+    def measure_model(self, model: M, batch: Batch, key: jax.Array) -> tuple[Values, M]:
+        """`measure` on a frozen model. The second result is the model with its next buffers."""
+        with stepping(model, key) as draft:
+            values = self.measure(draft, batch)
+        return values, draft
+
+    def report(self, measure: Measure[T], batch: Batch) -> tuple[Report, T]:
+        """The report on the values that `measure(batch)` gives, and its other result."""
+
+        def checked(batch: Batch) -> tuple[Values, tuple[T, Checks]]:
+            (values, other), checks = with_checks(measure, batch, self.batch_axis)
+            return values, (other, checks)
+
+        is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        run = _with_real_values if is_jit_disabled else with_tallies
+        values, tallies, (other, checks) = run(checked, batch, self.batch_axis)
+        return Report(values, tallies, checks), other
+
+    def _run_loss(self, draft: Any, batch: Batch) -> tuple[Any, Mapping[str, Any]]:
+        assert self.loss is not None
+        if len(batch) < 2:
+            raise ValueError(
+                f"With loss=, a batch is a tuple of inputs and then the target, not "
+                f"{describe(batch)}. Pass (xs, ys); for any other shape, use objective=."
+            )
+        *inputs, target = with_plain_dicts(batch)
+        output = draft(*inputs)
+        if self.batch_axis.first == 0:
+            _require_one_target_per_input(batch, output)
+        loss = self.loss(output, target)
+        _refuse_broadcast(self.loss, "The loss", output, target)
+        reported = {}
+        for name, metric in self.metrics:
+            if metric.value is accuracy:
+                require_classes_on_axis_one(self.loss, output, target)
+            reported[name] = _run_metric(name, metric.value, output, target)
+        return loss, reported
+
+
+@contextlib.contextmanager
+def stepping(model: M, key: jax.Array) -> Iterator[M]:
+    """A draft of the model for a stateful call. It is the next model after the block."""
+    with running(model, Mode.STEP, key) as draft:
+        yield draft
+        current_notes().has_written = bool(draft_of(draft).scope.writes)
+
+
+def _with_real_values(
+    measure: Measure[T], batch: Batch, batch_axis: BatchAxis
+) -> tuple[Values, dict[str, Tally], T]:
+    """`with_tallies` under `jax.disable_jit`, where the user's code expects to see real values."""
+    untraced = with_averages(measure, batch, batch_axis)
+    try:
+        return with_tallies(measure, batch, batch_axis)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It cannot do without them.
+        return untraced
 
 
 def _run_objective(
@@ -100,22 +137,6 @@ def _run_objective(
     return loss, reported
 
 
-def _run_loss(
-    loss_function: PairFunction, draft: Any, batch: Batch, metrics: Metrics
-) -> tuple[Any, Mapping[str, Any]]:
-    if len(batch) < 2:
-        raise ValueError(
-            f"With loss=, a batch is a tuple of inputs and then the target, not "
-            f"{describe(batch)}. Pass (xs, ys); for any other shape, use objective=."
-        )
-    *inputs, target = with_plain_dicts(batch)
-    output = draft(*inputs)
-    _require_one_target_per_input(batch, output)
-    loss = loss_function(output, target)
-    _refuse_broadcast(loss_function, "The loss", output, target)
-    return loss, {name: _run_metric(name, metric.value, output, target) for name, metric in metrics}
-
-
 def _run_metric(name: str, metric: PairFunction, output: Any, target: Any) -> Any:
     try:
         value = metric(output, target)
@@ -124,29 +145,6 @@ def _run_metric(name: str, metric: PairFunction, output: Any, target: Any) -> An
         raise
     _refuse_broadcast(metric, f"The metric {name!r}", output, target)
     return value
-
-
-def _weights(notes: Notes, values: Mapping[str, Any], batch_size: int) -> Values:
-    """How much each of a batch's values counts, so that the mean over batches is exact.
-
-    Take a batch of 8 examples, of which 3 have an ignored label:
-
-    | value | weight |
-    |---|---|
-    | a result of `loss_mean`, such as a cross-entropy | its own divisor: 5, with no class weights |
-    | any other metric beside such a loss | the number of labels that the loss kept: 5 |
-    | any other loss, and any other metric beside it | the batch's size: 8 |
-
-    A loss of several terms is of the last kind. If it counted by one term's divisor, the other
-    terms would be dropped wherever that term's labels are ignored.
-    """
-    mean_of_loss = notes.mean_of(values["loss"])
-    default = batch_size if mean_of_loss is None else mean_of_loss.count
-    weights = {}
-    for name, value in values.items():
-        mean = notes.mean_of(value)
-        weights[name] = jnp.asarray(default if mean is None else mean.weight, jnp.float32)
-    return weights
 
 
 def _require_one_target_per_input(batch: Batch, output: Any) -> None:

@@ -23,8 +23,8 @@ from pytreenet.core import (
     settings_of,
     split_by_member,
 )
-from pytreenet.training.data import Batch, size_of
-from pytreenet.training.metrics import on_host
+from pytreenet.training.batch_axis import Batch, BatchAxis
+from pytreenet.training.tally import on_host
 
 T = TypeVar("T")
 
@@ -182,13 +182,13 @@ def with_row_per_member(model: Module, values: Mapping[str, Any]) -> dict[str, A
 # Data and predictions
 
 
-def require_examples_first(model: Module, columns: Batch, name: str) -> None:
-    """Whole arrays are cut into batches along axis 0, so that axis cannot be the members'."""
-    members = members_of(model)
-    if members is not None and 0 in _member_axes(members, columns):
+def require_examples_first(model: Module, columns: Batch, batch_axis: BatchAxis, name: str) -> None:
+    """Whole arrays are cut along the batch axis, so the members' axis must come after that."""
+    members, axis = members_of(model), batch_axis.first
+    if members is not None and set(_member_axes(members, columns)) & set(range(axis + 1)):
         raise ValueError(
-            f"{name} is cut into batches along axis 0, which in_axes gives to the members. "
-            "Shape it (examples, members, ...) and use in_axes=1."
+            f"{name} is cut into batches along axis {axis}, so in_axes must give the members a "
+            f"later axis. Put theirs right after the examples' and use in_axes={axis + 1}."
         )
 
 
@@ -202,12 +202,12 @@ def example_axis_of_outputs(model: Module) -> int:
     return 1 if is_ensemble(model) else 0
 
 
-def examples_in(model: Module, batch: Batch) -> int:
-    """The number of examples in a batch, whose first axis may be the members'."""
+def examples_in(model: Module, batch: Batch, batch_axis: BatchAxis) -> int:
+    """The number of examples in a batch. The members' axis may come before theirs."""
     members = members_of(model)
-    if members is not None and _member_axes(members, batch)[0] == 0:
-        return int(jax.tree.leaves(batch)[0].shape[1])
-    return size_of(batch)
+    if members is not None and _member_axes(members, batch)[0] in range(batch_axis.first + 1):
+        return int(jax.tree.leaves(batch)[0].shape[batch_axis.first + 1])
+    return batch_axis.count(batch)
 
 
 def _member_axes(members: Members, batch: Batch) -> tuple[int | None, ...]:

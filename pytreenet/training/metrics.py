@@ -1,14 +1,12 @@
-"""What `metrics=` takes, and the averaging of per-batch values."""
+"""What `metrics=` takes, and the metric "accuracy"."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from pytreenet._base import current_notes, loss_mean, nearest
+from pytreenet._base import collect_notes, current_notes, loss_mean, nan_where, nearest
 from pytreenet.core import Static
 
 Metric = str | Callable[[Any, Any], Any]
@@ -16,6 +14,10 @@ MetricsArgument = Metric | Iterable[Metric] | Mapping[str, Metric] | None
 
 # These are pairs of a name and a function. They are hashable, to be a static argument of `jit`.
 Metrics = tuple[tuple[str, Static], ...]
+
+_OWN_ACCURACY = (
+    'metrics={"accuracy": lambda output, y: F.masked_mean(output.argmax(axis=-1) == y, y >= 0)}'
+)
 
 
 def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
@@ -30,6 +32,11 @@ def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
             return _binary_accuracy(output, target)
         return _one_hot_accuracy(output, target)
     shape_without_classes = output.shape[:1] + output.shape[2:]
+    if target.shape == output.shape[:-1] != shape_without_classes:
+        raise ValueError(
+            f"accuracy takes the classes on axis 1, but an output of shape {output.shape} with a "
+            f"target of shape {target.shape} has them on the last axis. Pass {_OWN_ACCURACY}."
+        )
     if target.shape != shape_without_classes or output.shape[1] == 1:
         raise ValueError(
             f"accuracy cannot compare an output of shape {output.shape} with a target of shape "
@@ -40,21 +47,20 @@ def accuracy(output: jax.Array, target: jax.Array) -> jax.Array:
 
 def _binary_accuracy(logit: jax.Array, target: jax.Array) -> jax.Array:
     notes = current_notes()
-    is_in_trainer = notes.trace is not None
-    if is_in_trainer and not notes.binary_logits:
+    if notes.is_collected and not notes.binary_logits:
         raise ValueError(
             "accuracy cannot tell whether the one output is a logit or a probability, since "
             "the loss is not F.binary_cross_entropy_with_logits. Give the threshold yourself: "
             'metrics={"accuracy": lambda output, target: (output > 0.5) == target}.'
         )
     has_nan = jnp.isnan(logit) | jnp.isnan(target)
-    return jnp.mean(jnp.where(has_nan, jnp.nan, (logit > 0) == (target > 0.5)))
+    return jnp.mean(_right_or_nan((logit > 0) == (target > 0.5), has_nan))
 
 
 def _one_hot_accuracy(logits: jax.Array, target: jax.Array) -> jax.Array:
     rows_sum_to_one = (abs(target.sum(1) - 1) < 0.01).all()
     is_defined = rows_sum_to_one & ~jnp.isnan(logits).any()
-    return jnp.where(is_defined, jnp.mean(logits.argmax(1) == target.argmax(1)), jnp.nan)
+    return jnp.mean(_right_or_nan(logits.argmax(1) == target.argmax(1), ~is_defined))
 
 
 def _label_accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -64,8 +70,40 @@ def _label_accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     for ignored in {valid.ignored for valid in label_ranges}:
         kept &= labels.astype(jnp.int32) != ignored
     has_nan = jnp.isnan(logits).any(1) | jnp.isnan(labels)
-    right = jnp.where(has_nan, jnp.nan, logits.argmax(1) == labels)
-    return loss_mean(jnp.where(kept, right, 0).sum(), kept.sum(), kept)
+    right = _right_or_nan(logits.argmax(1) == labels, has_nan)
+    return loss_mean(jnp.where(kept, right, 0).sum(), kept.sum())
+
+
+def _right_or_nan(is_right: jax.Array, has_nan: jax.Array) -> jax.Array:
+    return nan_where(has_nan, is_right.astype(jnp.float32))
+
+
+def require_classes_on_axis_one(loss: Callable[[Any, Any], Any], output: Any, target: Any) -> None:
+    """Raise if "accuracy" would take the time axis of `(batch, time, classes)` for the classes.
+
+    The shapes do not tell if both have one length. The loss does: either it gave the output to a
+    cross-entropy as it is, or it still works with one more class on axis 1, but not on the last.
+    """
+    shape, target_shape = getattr(output, "shape", ()), getattr(target, "shape", ())
+    is_ambiguous = len(shape) > 2 and shape[:1] + shape[2:] == target_shape == shape[:-1]
+    if not is_ambiguous or any(output is scores for scores in current_notes().class_scores):
+        return
+
+    def takes_longer(axis: int) -> bool:
+        longer = list(shape)
+        longer[axis] += 1
+        try:
+            with collect_notes():  # The notes of this extra trace must not reach the trainer.
+                jax.eval_shape(lambda x: loss(x, target), jnp.zeros(longer, output.dtype))
+        except (TypeError, ValueError, IndexError):
+            return False
+        return True
+
+    if takes_longer(-1) or not takes_longer(1):
+        raise ValueError(
+            f"accuracy takes the classes on axis 1, but in an output of shape {shape} they may be "
+            f"on the last axis. Name the axis yourself: {_OWN_ACCURACY}."
+        )
 
 
 _BY_NAME = {"accuracy": accuracy}
@@ -99,33 +137,3 @@ def _with_names(metrics: MetricsArgument) -> list[tuple[str, Metric]]:
 
 def _name_of(metric: Metric) -> str:
     return metric if isinstance(metric, str) else getattr(metric, "__name__", "<>")
-
-
-def on_host(value: Any) -> Any:
-    """A float, or for an ensemble an array with one for each member."""
-    array = np.asarray(value, np.float64)
-    return array if array.ndim else float(array)
-
-
-@dataclasses.dataclass
-class RunningMeans:
-    """Weighted means of per-batch means: for each name, a weighted sum and the sum of weights."""
-
-    sums: dict[str, Any] = dataclasses.field(default_factory=lambda: {"loss": 0.0})
-    weights: dict[str, Any] = dataclasses.field(default_factory=lambda: {"loss": 0})
-
-    def add(self, values: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            weight = on_host(weights[name])
-            # A batch whose labels are all ignored has a weight of zero, and NaN for its means.
-            weighted = np.where(weight, on_host(value), 0.0) * weight
-            self.sums[name] = on_host(np.add(self.sums.get(name, 0), weighted))
-            self.weights[name] = on_host(np.add(self.weights.get(name, 0), weight))
-
-    def result(self) -> dict[str, Any]:
-        """The mean for each name, or NaN where nothing has counted."""
-        means = {}
-        for name, total in self.sums.items():
-            weight = self.weights[name]
-            means[name] = on_host(np.divide(total, np.where(weight, weight, np.nan)))
-        return means

@@ -29,7 +29,8 @@ from pytreenet.training import members
 from pytreenet.training.data import Arrays, Batch, Loader, Source
 from pytreenet.training.history import History
 from pytreenet.training.loss import Report
-from pytreenet.training.metrics import RunningMeans, on_host
+from pytreenet.training.tally import PLAIN_MEAN, on_host
+from pytreenet.training.tally import RunningTallies as RunningMeans
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -135,7 +136,7 @@ class Position:
 
     def record_step(self, report: Report) -> None:
         self.batches_done += 1
-        self.means.add(report.values, report.weights)
+        self.means.add(report.tallies)
         self.history.step_losses.append(on_host(report.values["loss"]))
 
     def next_epoch(self, stopped_with_epochs: int) -> None:
@@ -194,7 +195,7 @@ class Position:
                 _exhaust(validation.batches())
 
     def to_stored(self) -> StoredRun:
-        weights = dict(self.means.weights)
+        sums, weights = self.means.as_plain_means()
         loss_weight = weights.pop("loss")
         return StoredRun(
             cut=list(self.batching),
@@ -205,7 +206,7 @@ class Position:
             data=self.data_checksum,
             hyperparams=self.hyperparams_checksum,
             openers=self.first_batch_checksums,
-            means=StoredMeans(sums=self.means.sums, examples=loss_weight, weights=weights),
+            means=StoredMeans(sums=sums, examples=loss_weight, weights=weights),
             history=self.history,
         )
 
@@ -225,7 +226,12 @@ class Position:
             data_checksum=stored["data"],
             hyperparams_checksum=stored["hyperparams"],
             first_batch_checksums=stored["openers"],
-            means=RunningMeans(means["sums"], weights),
+            means=RunningMeans(
+                {
+                    n: {PLAIN_MEAN: (on_host(v), on_host(weights.get(n, weights["loss"])))}
+                    for n, v in means["sums"].items()
+                }
+            ),
             history=history,
         )
 

@@ -15,6 +15,7 @@ from pytreenet.checkpoint import PathLike, as_path
 from pytreenet.core import Buffer, Module, Resumable, Static
 from pytreenet.inspection import Globs, Inspection
 from pytreenet.training import debug, evaluation, fitting, members, resume
+from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.compiled import Compiled
 from pytreenet.training.data import Arrays, Source, as_batch, as_source, holds_arrays
 from pytreenet.training.history import History
@@ -41,6 +42,9 @@ class Trainer(Resumable):
     `objective(model, *batch)`, which gets a draft of the model and returns the loss or
     `(loss, {name: metric})`. `rng` seeds the shuffling and the model's draws.
 
+    `batch_axis` is the axis of the data that holds the examples, 0 by default: 1 for sequences
+    with time first, or a tuple with an axis for each item of a batch.
+
     Each member of an `nn.Ensemble` trains as if alone. `accumulate` cuts each batch into that many
     microbatches, for one update in less memory. With a `mesh`, batches are split as
     `batch_sharding` says, by default over the axis "data" or else the first, and the model and
@@ -54,6 +58,8 @@ class Trainer(Resumable):
     3.0
     """
 
+    batch_axis = None  # This stands in for the field in a trainer that was pickled without it.
+
     def __init__(
         self,
         model: Module,
@@ -66,6 +72,7 @@ class Trainer(Resumable):
         mesh: Mesh | None = None,
         sharding: Rules = None,
         batch_sharding: PartitionSpec | None = None,
+        batch_axis: int | tuple[int, ...] | None = None,
     ) -> None:
         if (loss is None) == (objective is None):
             raise TypeError("Trainer needs loss=fn(output, target) or objective=fn(model, *batch).")
@@ -88,6 +95,7 @@ class Trainer(Resumable):
         self.steps = Buffer(jnp.zeros((), jnp.int32), cast=False)
         self.place = Buffer(jnp.asarray(resume.Cursor(), jnp.int32), cast=False)
         self.accumulate = check_int(accumulate, "accumulate")
+        self.batch_axis = BatchAxis.checked(batch_axis).given
         self._plan = None if plan is None else _static(plan)
         self._compiled = _static(Compiled(plan))
         if plan is not None:
@@ -100,7 +108,7 @@ class Trainer(Resumable):
         """One compiled update. Gives the next trainer, and the loss from before the update."""
         batch = as_batch(batch)
         trainer, report = self._compiled.update(self, batch)
-        report.index_checks.enforce(batch)
+        report.checks.enforce(batch)
         warn_if_discarded("step", "trainer, loss", "trainer")
         return trainer, report.values["loss"]
 
@@ -178,21 +186,27 @@ class Trainer(Resumable):
         batch_size: int | None = None,
         metrics: MetricsArgument = None,
     ) -> dict[str, Any]:
-        """The mean loss and metrics over `data`, in evaluation mode."""
+        """The loss and the metrics on all of `data`, in evaluation mode, at any batch size."""
         _refuse_misplaced("evaluate", misplaced)
         self._require_concrete("evaluate")
         source = self._source(data, batch_size, "data")
         return evaluation.evaluate(self, self._compiled, source, self._metrics(metrics))
 
-    def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
-        """The model's outputs for an array, a tuple of inputs or a loader, in evaluation mode."""
+    def predict(self, data: Any, *, batch_size: int | None = None, rng: Any = None) -> Any:
+        """The model's outputs for an array, a tuple of inputs or a loader, in evaluation mode.
+
+        `rng`, a key or an int, is for a model that draws in that mode too. Without it, the draws
+        follow from the trainer's own key, and are the same at every call.
+        """
         self._require_concrete("predict")
         if isinstance(data, list) and data and is_array(data[0]):
             raise ValueError(
                 "A list of arrays could be examples, batches or inputs. "
                 "Pass np.stack(examples), iter(batches) or tuple(inputs)."
             )
-        return evaluation.predict(self, self._compiled, self._source(data, batch_size, "data"))
+        source = self._source(data, batch_size, "data")
+        trainer = self if rng is None else self.replace(rng=self._placed(check_key(rng, "rng")))
+        return evaluation.predict(trainer, self._compiled, source)
 
     def with_hyperparams(self, **values: Any) -> Self:
         """See `Optimizer.with_hyperparams`."""
@@ -200,11 +214,15 @@ class Trainer(Resumable):
         warn_if_discarded("with_hyperparams", "trainer", "trainer")
         return self.replace(optimizer=optimizer)
 
+    def _placed(self, value: T) -> T:
+        return value if self._plan is None else self._plan.replicate(value)
+
     def _compiled_functions(self) -> Compiled:
         return self._compiled
 
     def _source(self, data: Any, batch_size: int | None, name: str, passes: int = 1) -> Source:
-        source = as_source(data, batch_size, name, passes)
+        batch_axis = BatchAxis(self.batch_axis)
+        source = as_source(data, batch_size, name, batch_axis, passes)
         is_list_of_arrays = isinstance(data, list) and len(data) > 0 and all(map(is_array, data))
         if is_list_of_arrays and self.loss is not None:
             raise ValueError(
@@ -213,7 +231,7 @@ class Trainer(Resumable):
             )
         if not isinstance(source, Arrays):
             return source
-        members.require_examples_first(self.model, source.columns, name)
+        members.require_examples_first(self.model, source.columns, batch_axis, name)
         shards = 1 if self._plan is None else self._plan.shards_per_batch()
         left_over = source.batch_size % shards
         if left_over and source.batch_size < source.size:

@@ -28,8 +28,9 @@ from pytreenet.training.compiled import CompiledOf
 from pytreenet.training.data import Batch
 from pytreenet.training.debug import nonfinite_error
 from pytreenet.training.loss import Report
-from pytreenet.training.metrics import Metrics, on_host
+from pytreenet.training.metrics import Metrics
 from pytreenet.training.sharding import ShardingPlan, run_on_mesh
+from pytreenet.training.tally import on_host
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -69,7 +70,7 @@ class Window:
         donated, self._latest = self._latest, None
         assert donated is not None
         after, report = self._compiled_of(donated).update_in_place(donated, batch, self._metrics)
-        report.index_checks.enforce(batch)
+        report.checks.enforce(batch)
         self.queued.append((batch, report))
         self._latest = after
 

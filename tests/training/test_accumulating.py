@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -71,3 +72,14 @@ def test_labels_count_right_after_they_are_shifted_and_reshaped():
     )
     close(*((after.model, loss) for after, loss in (t.step(ids, labels) for t in (whole, parts))))
     close(whole.evaluate((ids, labels), batch_size=1)["loss"], next_token(model(ids), labels))
+
+
+def test_the_pass_that_finds_the_divisors_does_not_run_the_model():
+    def objective(model, x, y):
+        return F.cross_entropy(model(x), y) + 0.5 * F.masked_mean(x[:, 0] * model(x)[:, 0], y > 0)
+
+    model = nn.Sequential(nn.Linear(3, 2), jnp.sin).init(0)
+    start = ptn.Trainer(model, optax.sgd(0.5), objective=objective, accumulate=2)
+    program = jax.jit(ptn.Trainer.step).lower(start, X[:10], Y[:10]).as_text()
+    assert program.count("stablehlo.while") == 2
+    assert program.count("stablehlo.sine") == 2  # This is one for each call in the objective.

@@ -83,9 +83,12 @@ def test_a_metric_written_in_numpy_is_named():
         trainer(loss=F.cross_entropy).evaluate((X, Y), metrics={"mine": lambda o, _: np.asarray(o)})
 
 
-def test_a_summed_loss_cannot_be_accumulated():
-    with pytest.raises(ValueError, match='reduction="mean"'):
-        _ = trainer(loss=nn.CrossEntropyLoss(reduction="sum"), accumulate=2).step(X, Y)
+def test_a_summed_loss_is_added_over_microbatches():
+    summed = nn.CrossEntropyLoss(reduction="sum")
+    wanted, grads = jax.value_and_grad(lambda model: summed(model(X), Y))(MODEL)
+    after, loss = trainer(loss=summed, accumulate=2).step(X, Y)
+    np.testing.assert_allclose(loss, wanted, 1e-6)
+    np.testing.assert_allclose(after.model.weight, MODEL.weight - grads.weight, atol=1e-6)
 
 
 def test_cross_entropy_over_one_class_points_to_the_binary_loss():
