@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytreenet.training import loop, resume
+from pytreenet.training.attaching import attach_progress
 from pytreenet.training.compiled import CompiledOf
 from pytreenet.training.data import Source
+from pytreenet.training.ending import Ending
 from pytreenet.training.evaluation import prepare_data
 from pytreenet.training.history import History
-from pytreenet.training.listeners import ProgressBar, Saving, UserCallback, Validation
+from pytreenet.training.listeners import CatchingUp, ProgressBar, Saving, UserCallback, Validation
 from pytreenet.training.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -35,18 +37,37 @@ class FitArguments:
 def fit(
     trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArguments
 ) -> tuple["Trainer", History]:
+    ending = None
+    try:
+        ending = Ending(_prepared_run(trainer, compiled_of, arguments))
+        return ending.train()
+    except BaseException as error:
+        # The run's own errors have the progress already. This one may be from before or after it.
+        progress = (trainer, History()) if ending is None else ending.progress()
+        attach_progress(error, *progress)
+        raise
+
+
+def _prepared_run(trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArguments) -> loop.Run:
     source, validation, metrics = arguments.source, arguments.validation, arguments.metrics
     prepare_data(trainer, compiled_of(trainer), source, validation, metrics)
     trainer, position = resume.start(
-        trainer, source, validation, arguments.shuffle, arguments.checkpoint, arguments.epochs
+        trainer,
+        source,
+        validation,
+        arguments.shuffle,
+        arguments.checkpoint,
+        arguments.epochs,
+        metrics,
     )
     job = loop.Job(source, arguments.epochs, metrics, _listeners(arguments))
-    return loop.Run(job, trainer, position, compiled_of).train()
+    return loop.Run(job, trainer, position, compiled_of)
 
 
 def _listeners(arguments: FitArguments) -> list[loop.Listener]:
     listeners: list[loop.Listener] = []
     if arguments.checkpoint is not None:
+        listeners.append(CatchingUp(arguments.validation))
         listeners.append(Saving(arguments.checkpoint, arguments.checkpoint_every))
     if arguments.validation is not None:
         listeners.append(Validation(arguments.validation))

@@ -1,8 +1,9 @@
 """What `fit` reports: its history, and the error that stops it."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pytreenet.display import plot_history
 
@@ -23,6 +24,10 @@ class History(dict[str, list[Any]]):
         super().__init__(loss=[])
         self.step_losses: list[Any] = []
         self.interrupted = False
+
+    def copy(self) -> Self:
+        """A shallow copy, as of a dict, that keeps `step_losses` and `interrupted`."""
+        return copy.copy(self)
 
     def plot(self) -> "Figure":
         """A matplotlib figure: the loss at each step, and each value by epoch, with validation."""
@@ -51,6 +56,8 @@ class NonFiniteError(FloatingPointError):
     `step` is the step at which it did, counted from 1 over the trainer's life. `trainer` is the
     trainer from just before that step, `batch` is the step's batch, and `history` the run so far.
     `layer` is what `first_nonfinite` gives for that step, or None.
+
+    The error pickles. If its trainer does not, the copy has None for it, and a note that says why.
     """
 
     step: int

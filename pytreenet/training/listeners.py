@@ -12,28 +12,33 @@ import numpy as np
 
 from pytreenet._base import describe
 from pytreenet.training import members, resume
-from pytreenet.training.data import Source
+from pytreenet.training.data import Loader, Source
 from pytreenet.training.evaluation import evaluate
-from pytreenet.training.history import History
+from pytreenet.training.history import History, NonFiniteError
 from pytreenet.training.loop import Listener, Run
 from pytreenet.training.loss import Report
+from pytreenet.training.signals import ENDING_SIGNALS
 
 _SECONDS_BETWEEN_SAVES = 60
 
 
 class Saving(Listener):
-    """Saves the run after each epoch, on Ctrl-C, and every minute or `every_steps` steps."""
+    """Saves the run after each epoch, every minute or `every_steps` steps, and when it is ended."""
 
     def __init__(self, path: Path, every_steps: int | None) -> None:
         self._path, self._every_steps = path, every_steps
         self._time_of_last_save, self._steps_at_last_save = 0.0, 0
+        self._epoch_at_last_save: int | None = None
 
     def on_start(self, run: Run) -> None:
         self._start_counting(run)
+        run.signals.catch(ENDING_SIGNALS, fatal_too=True)
         if not resume.exists(self._path):
             self._save(run)  # A path that cannot be written should fail now, not after an epoch.
 
     def wants_pause(self, run: Run) -> bool:
+        if run.signals.save_is_due:
+            return True
         if self._every_steps is not None:
             steps = run.steps_accepted + run.steps_queued
             return steps - self._steps_at_last_save >= self._every_steps
@@ -50,12 +55,38 @@ class Saving(Listener):
     def on_interrupt(self, run: Run) -> None:
         self._save(run)
 
+    def on_error(self, run: Run, errors: Sequence[BaseException]) -> None:
+        if jax.process_count() > 1:
+            return  # Processes must save together, and the others may have met no error.
+        if any(isinstance(error, NonFiniteError) for error in errors):
+            return  # The weights just before a NaN have often diverged, so the file's are better.
+        saved = self._epoch_at_last_save, self._steps_at_last_save
+        if saved[0] is not None and saved != (run.position.epoch, run.steps_accepted):
+            self._save(run)
+
     def _save(self, run: Run) -> None:
-        resume.save(self._path, run.resumable_trainer(), run.position)
-        self._start_counting(run)
+        def save() -> None:
+            run.signals.save_is_due = False
+            resume.save(self._path, run.resumable_trainer(), run.position)
+            self._start_counting(run)
+
+        run.signals.hold_during(save)
 
     def _start_counting(self, run: Run) -> None:
         self._time_of_last_save, self._steps_at_last_save = time.monotonic(), run.steps_accepted
+        self._epoch_at_last_save = run.position.epoch
+
+
+class CatchingUp(Listener):
+    """Brings the loaders of a resumed run to where they were."""
+
+    def __init__(self, validation: Source | None) -> None:
+        self._validation = validation
+
+    def on_start(self, run: Run) -> None:
+        position = run.position
+        if position.record is not None and not position.is_finished(run.job.epochs):
+            position.record.catch_up(position.epoch, run.job.source, self._validation)
 
 
 class Validation(Listener):
@@ -65,7 +96,10 @@ class Validation(Listener):
         self._source = source
 
     def measure_epoch(self, run: Run) -> Mapping[str, Any]:
-        scores = evaluate(run.trainer, run.compiled, self._source, run.job.metrics)
+        source, record = self._source, run.position.record
+        if record is not None and isinstance(source, Loader):
+            source = record.watched_validation(run.position.epoch, source)
+        scores = evaluate(run.trainer, run.compiled, source, run.job.metrics)
         return {f"val_{name}": value for name, value in scores.items()}
 
 

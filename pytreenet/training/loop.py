@@ -2,21 +2,25 @@
 
 The loop only takes steps and keeps the history. It announces events to its listeners, and
 `listeners.py` has those that save, validate, show progress and call the user's callback.
+`ending.py` has what happens once the loop is left, for whatever reason.
 """
 
 import dataclasses
+import signal
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 from pytreenet.training.compiled import Compiled, CompiledOf
 from pytreenet.training.data import Source
-from pytreenet.training.history import History, NonFiniteError, record_epoch
+from pytreenet.training.ending import Ending
+from pytreenet.training.history import History, record_epoch
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
-from pytreenet.training.resume import Position
-from pytreenet.training.window import Window
+from pytreenet.training.position import Position
+from pytreenet.training.signals import Signals
+from pytreenet.training.window import Step, Window
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -25,7 +29,8 @@ if TYPE_CHECKING:
 class Listener:
     """The events of a run, in the order in which they come. A subclass overrides those it needs.
 
-    Each event goes to the listeners in the order of their list.
+    Each event goes to the listeners in the order of their list. `on_interrupt`, `on_error` and
+    `close` come with signals held, and come again if they raise.
     """
 
     def on_start(self, run: "Run") -> None:
@@ -57,6 +62,9 @@ class Listener:
     def on_interrupt(self, run: "Run") -> None:
         """Ctrl-C has ended the run, which is about to return its progress."""
 
+    def on_error(self, run: "Run", errors: Sequence[BaseException]) -> None:
+        """These errors have ended the run. `run.trainer` is the last good trainer."""
+
     def close(self) -> None:
         """The run is over, for whatever reason. This comes even if `on_start` did not."""
 
@@ -71,16 +79,31 @@ class Job:
     listeners: Sequence[Listener]
 
 
+class _Mark(NamedTuple):
+    """A run as it was before a change that must be made whole or not at all."""
+
+    trainer: "Trainer"
+    queued: list[Step]
+    unannounced: tuple[Report, ...]
+    position: Position
+
+
 class Run:
-    """The training loop. Its public attributes and methods are what a listener may use."""
+    """The training loop. A listener may use its attributes, and its methods down to `stop`.
+
+    An exception may come between any two lines. So the trainer and the position change only while
+    `_mark` holds what they were, and `undo_unfinished_change` can go back to that.
+    """
 
     def __init__(
         self, job: Job, trainer: "Trainer", position: Position, compiled_of: CompiledOf
     ) -> None:
         self.job, self.position = job, position
+        self.signals = Signals()
         self._compiled_of = compiled_of
-        self._window = Window(trainer, compiled_of, job.metrics, self._record)
-        self._unannounced: list[Report] = []
+        self._window = Window(trainer, compiled_of, job.metrics)
+        self._unannounced: tuple[Report, ...] = ()
+        self._mark: _Mark | None = None
         self._should_stop = False
 
     @property
@@ -99,7 +122,7 @@ class Run:
     @property
     def steps_accepted(self) -> int:
         """The steps since the start of the run, including those from before a resume."""
-        return len(self.position.history.step_losses)
+        return self.position.steps
 
     @property
     def steps_queued(self) -> int:
@@ -122,33 +145,15 @@ class Run:
         self._should_stop = True
 
     def train(self) -> tuple["Trainer", History]:
-        try:
-            self._train_until_ctrl_c()
-        except Exception as error:
-            self._attach_progress(error)
-            raise
-        else:
-            if self.history.interrupted:
-                for listener in self.job.listeners:
-                    listener.on_interrupt(self)
-        finally:
-            for listener in self.job.listeners:
-                listener.close()
-        return self.resumable_trainer(), self.history
+        return Ending(self).train()
 
-    def _train_until_ctrl_c(self) -> None:
-        try:
-            for listener in self.job.listeners:
-                listener.on_start(self)
-            while not self.position.is_finished(self.job.epochs):
-                self._take_steps()
-                self._end_epoch()
-        except BaseException as error:
-            if not _is_ctrl_c(error):
-                raise
-            self.history.interrupted = True
-        finally:
-            self._accept_queued_steps()
+    def train_epochs(self) -> None:
+        self.signals.catch([signal.SIGINT])
+        for listener in self.job.listeners:
+            listener.on_start(self)
+        while not self.position.is_finished(self.job.epochs):
+            self._take_steps()
+            self._end_epoch()
 
     def _take_steps(self) -> None:
         window, listeners = self._window, self.job.listeners
@@ -157,48 +162,47 @@ class Run:
             # was working.
             pausing = [listener for listener in listeners if listener.wants_pause(self)]
             if pausing or len(window.queued) >= window.capacity:
-                self._accept_queued_steps()
+                self.accept_queued_steps()
                 for listener in pausing:
                     listener.on_pause(self)
             window.queue_step(batch)
-        self._accept_queued_steps()
+        self.accept_queued_steps()
 
     def _end_epoch(self) -> None:
         values = self.position.means.result()
         for listener in self.job.listeners:
             values.update(listener.measure_epoch(self))
         record_epoch(self.history, self.position.epoch, values)
+        self.position.keep_history_for_file()
+        self._begin_change()  # A resumed run ends this epoch again, unless all listeners are done.
         for listener in self.job.listeners:
             listener.on_epoch_end(self, values)
         self.position.next_epoch(stopped_with_epochs=self.job.epochs if self._should_stop else 0)
+        self._mark = None
         for listener in self.job.listeners:
             listener.between_epochs(self)
 
-    def _accept_queued_steps(self) -> None:
-        self._window.finish()
-        reports, self._unannounced = self._unannounced, []
+    def accept_queued_steps(self) -> None:
+        self.undo_unfinished_change()
+        while self._window.queued:
+            after, steps = self._window.good_steps()
+            self._begin_change()
+            for batch, report in steps:
+                self.position.record_step(batch, report)
+            self._unannounced += tuple(report for _, report in steps)
+            self._window.accept(after, steps)
+            self._mark = None
+        reports, self._unannounced = self._unannounced, ()
         if reports:
             for listener in self.job.listeners:
                 listener.on_steps(self, reports)
 
-    def _record(self, report: Report) -> None:
-        """The window calls this while it holds back Ctrl-C, so the listeners are told later."""
-        self.position.record_step(report)
-        self._unannounced.append(report)
+    def _begin_change(self) -> None:
+        window = self._window
+        self._mark = _Mark(window.trainer, window.queued, self._unannounced, self.position.copy())
 
-    def _attach_progress(self, error: Exception) -> None:
-        """Give the error `.trainer` and `.history`, so that the work so far is not lost."""
-        is_nonfinite = isinstance(error, NonFiniteError)
-        if not is_nonfinite and self.steps_accepted == 0:
-            return
-        trainer = self.resumable_trainer()
-        vars(error).update(trainer=trainer, history=self.history)
-        if not is_nonfinite:  # A `NonFiniteError` says so in its own message.
-            error.add_note(f"The trainer after step {trainer.steps} is this error's .trainer.")
-
-
-def _is_ctrl_c(error: BaseException | None) -> bool:
-    """JAX wraps an interrupt that lands in one of its callbacks in an error of its own."""
-    while error is not None and not isinstance(error, KeyboardInterrupt):
-        error = error.__cause__
-    return error is not None
+    def undo_unfinished_change(self) -> None:
+        if self._mark is not None:
+            self._window.trainer, self._window.queued, self._unannounced, position = self._mark
+            self.position.go_back_to(position)
+            self._mark = None

@@ -1,23 +1,14 @@
-"""Where a run is in its data, and how it gets back there after Ctrl-C or a kill.
+"""Saving a run, and getting back to it: what `fit` refuses to resume, and what it warns of."""
 
-The position is stored in two forms, which are both in users' files and so cannot change:
-`Cursor` in the trainer's field `place`, and `StoredRun` in the manifest of a file that `fit` wrote.
-"""
-
-import dataclasses
-import itertools
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, Self, TypedDict
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
-from pytreenet._base import is_readable, warn_user
+from pytreenet._base import warn_user
 from pytreenet.checkpoint import (
     EXTRA,
     CheckpointError,
-    encode,
     holds_checkpoint,
     is_orbax_path,
     opened,
@@ -25,237 +16,15 @@ from pytreenet.checkpoint import (
     write_checkpoint,
 )
 from pytreenet.core import Module
-from pytreenet.training import members
-from pytreenet.training.data import Arrays, Batch, Loader, Source
-from pytreenet.training.history import History
-from pytreenet.training.loss import Report
-from pytreenet.training.metrics import RunningMeans, on_host
+from pytreenet.training import checksums
+from pytreenet.training.data import Arrays, Source
+from pytreenet.training.metrics import Metrics
+from pytreenet.training.position import Batching, Position, with_cursor
+from pytreenet.training.position import Cursor as Cursor
+from pytreenet.training.record import Record, Settings
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
-
-
-class Batching(NamedTuple):
-    """How whole arrays are cut into batches. All three numbers are zero for a loader."""
-
-    examples: int = 0
-    batch_size: int = 0
-    shuffled: int = 0
-
-    @classmethod
-    def of(cls, source: Source, shuffle: bool) -> Self:
-        if isinstance(source, Loader):
-            return cls()
-        return cls(source.size, source.batch_size, int(shuffle))
-
-    @property
-    def is_loader(self) -> bool:
-        return self.examples == 0
-
-    def describe(self) -> str:
-        if self.is_loader:
-            return "a loader"
-        order = "shuffled" if self.shuffled else "unshuffled"
-        return f"{self.examples} {order} examples in batches of {self.batch_size}"
-
-
-class Cursor(NamedTuple):
-    """The five ints of `Trainer.place`. They are zero between epochs, and always for a loader.
-
-    A trainer that was stopped at step 4, one batch into an epoch over 10 shuffled examples in
-    batches of 4, has `[4, 1, 10, 4, 1]`. The next `fit` skips that one batch, but only if the
-    trainer is still at step 4 and the data is cut in the same way.
-    """
-
-    steps: int = 0
-    batches_done: int = 0
-    examples: int = 0
-    batch_size: int = 0
-    shuffled: int = 0
-
-    @property
-    def batching(self) -> Batching:
-        return Batching(self.examples, self.batch_size, self.shuffled)
-
-
-class StoredMeans(TypedDict):
-    """`RunningMeans` in the manifest. The loss's weight is `examples`, and is not in `weights`."""
-
-    sums: dict[str, Any]
-    examples: Any
-    weights: NotRequired[dict[str, Any]]  # The oldest files lack this key.
-
-
-class StoredRun(TypedDict):
-    """The manifest's key "fit", in format version 1. `Position` explains the values.
-
-    The release refuses a key that it does not know, so a new key needs a new format version.
-    """
-
-    cut: list[int]
-    epoch: int
-    done: int
-    stopped: int
-    restructured: bool
-    data: int
-    hyperparams: int
-    openers: list[int]
-    means: StoredMeans
-    history: dict[str, list[Any]]
-
-
-@dataclasses.dataclass
-class Position:
-    """How far a run has come, and what is needed to tell that a later `fit` is the same run.
-
-    | field | meaning |
-    |---|---|
-    | `epoch` | the number of finished epochs |
-    | `batches_done`, `means` | the accepted steps of the current epoch, and their running means |
-    | `stopped_with_epochs` | if a callback ended the run, the epochs that were asked for; else 0 |
-    | `structure_changed` | whether a callback changed a static value, which no file holds |
-    | `data_checksum` | the checksum of the whole arrays, or 0 for a loader |
-    | `hyperparams_checksum` | that of the injected hyperparameters with which the run began |
-    | `first_batch_checksums` | for a loader, that of its first batch in each epoch so far |
-    """
-
-    batching: Batching
-    epoch: int = 0
-    batches_done: int = 0
-    stopped_with_epochs: int = 0
-    structure_changed: bool = False
-    data_checksum: int = 0
-    hyperparams_checksum: int = 0
-    first_batch_checksums: list[int] = dataclasses.field(default_factory=list)
-    means: RunningMeans = dataclasses.field(default_factory=RunningMeans)
-    history: History = dataclasses.field(default_factory=History)
-
-    def is_finished(self, epochs: int) -> bool:
-        return self.epoch >= epochs or self.stopped_with_epochs > 0
-
-    def record_step(self, report: Report) -> None:
-        self.batches_done += 1
-        self.means.add(report.values, report.weights)
-        self.history.step_losses.append(on_host(report.values["loss"]))
-
-    def next_epoch(self, stopped_with_epochs: int) -> None:
-        # Python handles Ctrl-C at a call, so no call may come between these assignments.
-        means = RunningMeans()
-        self.epoch += 1
-        self.batches_done = 0
-        self.means = means
-        self.stopped_with_epochs = stopped_with_epochs
-
-    def store_cursor_in(self, trainer: "Trainer") -> "Trainer":
-        """Store the mid-epoch position in `trainer.place`. It is zero between epochs."""
-        if self.batches_done == 0 or self.batching.is_loader:
-            return _with_cursor(trainer, Cursor())
-        return _with_cursor(trainer, Cursor(int(trainer.steps), self.batches_done, *self.batching))
-
-    def rest_of_epoch(self, source: Source, trainer: "Trainer") -> Iterator[Batch]:
-        """The batches of the current epoch that are not yet done."""
-        if isinstance(source, Loader):
-            batches = self._checking_first_batch(source)
-        elif self.batching.shuffled:
-            # The order follows from the trainer alone, so two runs of one epoch equal a run of two.
-            steps_at_start = int(trainer.steps) - self.batches_done
-            seed = [*np.asarray(jax.random.key_data(trainer.rng)), steps_at_start]
-            batches = source.batches(np.random.default_rng(seed))
-        else:
-            batches = source.batches()
-        return itertools.islice(batches, self.batches_done, None)
-
-    def _checking_first_batch(self, loader: Loader) -> Iterator[Batch]:
-        """The loader's batches. Warn if this epoch began with another batch before a resume."""
-        for index, batch in enumerate(loader.batches()):
-            if index == 0:
-                checksum, recorded = _checksum(batch), self.first_batch_checksums[self.epoch :]
-                if recorded and recorded != [checksum]:
-                    _warn_of_other_batches()
-                self.first_batch_checksums[self.epoch :] = [checksum]
-            yield batch
-
-    def fast_forward(self, loader: Loader, validation: Source | None) -> None:
-        """Run new loaders through the finished epochs, so that their shuffling catches up.
-
-        PyTorch's loaders draw from one global generator, so the validation loader must run too.
-        """
-        checksums = self.first_batch_checksums
-        if len(checksums) > 1 and len(set(checksums)) == 1:
-            return  # The loader gives the same order in every epoch.
-        for checksum in checksums[: self.epoch]:
-            batches = loader.batches()
-            if _checksum(next(batches)) != checksum:
-                del checksums[self.epoch :]  # The current epoch then does not warn again.
-                _warn_of_other_batches()
-                return
-            _exhaust(batches)
-            if isinstance(validation, Loader):
-                _exhaust(validation.batches())
-
-    def to_stored(self) -> StoredRun:
-        weights = dict(self.means.weights)
-        loss_weight = weights.pop("loss")
-        return StoredRun(
-            cut=list(self.batching),
-            epoch=self.epoch,
-            done=self.batches_done,
-            stopped=self.stopped_with_epochs,
-            restructured=self.structure_changed,
-            data=self.data_checksum,
-            hyperparams=self.hyperparams_checksum,
-            openers=self.first_batch_checksums,
-            means=StoredMeans(sums=self.means.sums, examples=loss_weight, weights=weights),
-            history=self.history,
-        )
-
-    @classmethod
-    def from_stored(cls, stored: StoredRun, step_losses: np.ndarray, model: Module) -> Self:
-        history = History()
-        history.update(members.history_from_json(model, stored["history"]))
-        history.step_losses = [on_host(loss) for loss in step_losses]
-        means = stored["means"]
-        weights = {"loss": means["examples"], **means.get("weights", {})}
-        return cls(
-            batching=Batching(*stored["cut"]),
-            epoch=stored["epoch"],
-            batches_done=stored["done"],
-            stopped_with_epochs=stored["stopped"],
-            structure_changed=stored["restructured"],
-            data_checksum=stored["data"],
-            hyperparams_checksum=stored["hyperparams"],
-            first_batch_checksums=stored["openers"],
-            means=RunningMeans(means["sums"], weights),
-            history=history,
-        )
-
-
-def _with_cursor(trainer: "Trainer", cursor: Cursor) -> "Trainer":
-    # We compute the new array from the old one, so that it stays on the same devices.
-    return trainer.replace(place=trainer.place * 0 + np.asarray(cursor, np.int32))
-
-
-def _exhaust(batches: Iterator[Batch]) -> None:
-    for _ in batches:
-        pass
-
-
-def _checksum(arrays: Batch) -> int:
-    """An array that is split among processes is left out, because they must all reach one sum."""
-    readable = [array for array in jax.tree.leaves(arrays) if is_readable(array)]
-    return sum(encode(array)[1]["crc32"] for array in readable)
-
-
-def _hyperparams_checksum(optimizer: Module) -> int:
-    state = optimizer.state_dict()
-    return _checksum(tuple(value for name, value in state.items() if ".hyperparams." in name))
-
-
-def _warn_of_other_batches() -> None:
-    warn_user(
-        "The loader does not give the batches that it gave before the checkpoint, so this run "
-        "will differ from an unbroken one. Seed the loader, and make it anew before fit."
-    )
 
 
 def start(
@@ -265,6 +34,7 @@ def start(
     shuffle: bool,
     path: Path | None,
     epochs: int,
+    metrics: Metrics = (),
 ) -> tuple["Trainer", Position]:
     """The trainer and the position to go on from: the file's, or else the trainer's own.
 
@@ -272,14 +42,29 @@ def start(
     """
     position = _position_in_trainer(trainer, source, shuffle)
     if path is not None:
+        data = _describe_data(source)
         if isinstance(source, Arrays):
-            position.data_checksum = _checksum(source.columns)
+            position.data_checksum = sum(data.values())
         position.hyperparams_checksum = _hyperparams_checksum(trainer.optimizer)
+        position.record = Record()
+        position.settings = Settings.of(trainer, data, validation, metrics)
         if exists(path):
             trainer, position = _resume(path, trainer, position, epochs)
-            if isinstance(source, Loader) and not position.is_finished(epochs):
-                position.fast_forward(source, validation)
-    return _with_cursor(trainer, Cursor()), position
+    return with_cursor(trainer, Cursor()), position
+
+
+def _describe_data(source: Source) -> dict[str, int]:
+    """The checksum of each whole array, or else the loader's length if it has one."""
+    if isinstance(source, Arrays):
+        columns = checksums.by_path(source.columns)
+        return {f"data{name}": checksums.of_array(column) for name, column in columns.items()}
+    length = source.length()
+    return {} if length is None else {"the loader's length": length}
+
+
+def _hyperparams_checksum(optimizer: Module) -> int:
+    state = optimizer.state_dict()
+    return checksums.of_arrays([value for name, value in state.items() if ".hyperparams." in name])
 
 
 def _position_in_trainer(trainer: "Trainer", source: Source, shuffle: bool) -> Position:
@@ -297,7 +82,7 @@ def exists(path: Path) -> bool:
 
 def save(path: Path, trainer: "Trainer", position: Position) -> None:
     step_losses = np.asarray(position.history.step_losses, np.float64)
-    notes = {"fit": position.to_stored()}
+    notes = position.to_manifest()
     write_checkpoint(path, trainer, notes=notes, extras={"step_losses": step_losses})
 
 
@@ -314,38 +99,86 @@ def _resume(
     if epochs > position.stopped_with_epochs:
         position.stopped_with_epochs = 0  # Asking for more epochs restarts a run that was stopped.
 
-    # The given trainer may be the one that began the run, or the one that the run has reached.
-    known_hyperparams = position.hyperparams_checksum, _hyperparams_checksum(trainer.optimizer)
+    position.settings = fresh.settings
+    if position.record is not None and position.steps > 0:
+        position.record.trainers[int(trainer.steps)] = _trainer_checksum(trainer)
+    warning = _warning(given, fresh, trainer, position, epochs)
+    if warning is not None:
+        warn_user(f"{path} {warning}")
+    return trainer, position
+
+
+def _warning(
+    given: "Trainer", fresh: Position, loaded: "Trainer", position: Position, epochs: int
+) -> str | None:
+    """The first reason why the resumed run may not be what the caller means."""
     if position.is_finished(epochs):
-        warn_user(
-            f"{path} holds a finished run of {position.epoch} epochs, which fit returns as it is. "
+        return (
+            f"holds a finished run of {position.epoch} epochs, which fit returns as it is. "
             "Ask for more epochs to go on, or name another file to start afresh."
         )
-    elif fresh.hyperparams_checksum not in known_hyperparams:
-        warn_user(
-            f"{path} has its own hyperparameters, which replace this trainer's. To change them, "
+    # The given trainer may be the one that began the run, or the one that the run has reached.
+    known_hyperparams = position.hyperparams_checksum, _hyperparams_checksum(loaded.optimizer)
+    if fresh.hyperparams_checksum not in known_hyperparams:
+        return (
+            "has its own hyperparameters, which replace this trainer's. To change them, "
             "use ptn.load(path, trainer).with_hyperparams(...) and fit with another file."
         )
-    elif position.structure_changed:
-        warn_user(
-            f"{path} is a run whose callback changed a mode or another static value, and a file "
+    if _was_edited(given, loaded, position):
+        return (
+            f"had other arrays at step {given.steps} than this trainer has, and the file's replace "
+            "them, so any edit is dropped. To go on from this trainer, name another file."
+        )
+    if position.structure_changed:
+        return (
+            "is a run whose callback changed a mode or another static value, and a file "
             "holds only arrays. Make the same change to this trainer, or the run will differ."
         )
-    return trainer, position
+    if changes := _changed_settings(position):
+        return (
+            f"is a run that differs from this one in {' and '.join(changes)}, so the result will "
+            "be a mix of the two. Pass what that run had, or name another file."
+        )
+    return None
+
+
+def _trainer_checksum(trainer: "Trainer") -> int:
+    return checksums.of_module(with_cursor(trainer, Cursor()))
+
+
+def _was_edited(given: "Trainer", loaded: "Trainer", position: Position) -> bool:
+    """Whether `given` is a trainer that this run returned, but with other arrays.
+
+    A trainer from the run's start only gives the file's arrays their structure, so it may have
+    any seed. If the run has taken no step, only the key tells such a trainer from an edited one.
+    """
+    if position.steps == 0:
+        keys = [checksums.of_arrays((each.rng, each.steps)) for each in (given, loaded)]
+        return keys[0] == keys[1] and _trainer_checksum(given) != _trainer_checksum(loaded)
+    assert position.record is not None
+    expected = position.record.trainers.get(int(given.steps))
+    return expected is not None and expected != _trainer_checksum(given)
+
+
+def _changed_settings(position: Position) -> list[str]:
+    if position.settings is None or position.record is None or position.record.settings is None:
+        return []
+    has_validated = position.epoch > 0 and "val_loss" in position.history
+    is_mid_epoch = position.batches_done > 0
+    return position.settings.changes_since(position.record.settings, has_validated, is_mid_epoch)
 
 
 def _load(path: Path, like: "Trainer", fresh: Position) -> tuple["Trainer", Position]:
     if path.is_dir() and not is_orbax_path(path):
         raise IsADirectoryError(f"{path} is a folder. Name a file: {path / 'run.safetensors'}")
     with opened(path) as checkpoint:
-        stored: StoredRun | None = checkpoint.manifest.get("fit")
-        if stored is None:
+        if "fit" not in checkpoint.manifest:
             raise CheckpointError(
                 f"{path} was not written by fit, which would overwrite it. "
                 "Open it with ptn.load, and give fit another path."
             )
         step_losses = checkpoint.read(f"{EXTRA}step_losses")
-        position = Position.from_stored(stored, step_losses, like.model)
+        position = Position.from_manifest(checkpoint.manifest, step_losses, like.model)
         if position.batching != fresh.batching:
             raise CheckpointError(
                 f"{path} is a run on {position.batching.describe()}, and this one is on "

@@ -4,17 +4,13 @@ A window is a series of steps that are queued on the device, each donating its b
 We wait for the device once for each window, and then accept its steps. Until then we keep the
 trainer from before the window, and the window's batches, so that we can replay the steps.
 
-Say that step 8 was accepted, steps 9 to 12 are queued, and step 11 gives NaN. `finish` sees the
-NaN, and runs the steps again one at a time from the trainer of step 8. It accepts steps 9 and 10,
-and raises `NonFiniteError` at step 11. A Ctrl-C that cuts a step short is mended by a replay too.
+Say that step 8 was accepted, steps 9 to 12 are queued, and step 11 gives NaN. `good_steps` sees the
+NaN, and from then on runs one step at each call, from the trainer of step 8. It gives steps 9 and
+10, and raises `NonFiniteError` at step 11. A step that was cut short is mended by a replay too.
 """
 
-import contextlib
 import functools
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -34,6 +30,8 @@ from pytreenet.training.sharding import ShardingPlan, run_on_mesh
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
 
+Step = tuple[Batch, Report]
+
 _TARGET_SECONDS = 0.5
 _FEWEST_STEPS, _MOST_STEPS = 4, 64
 _MOST_BATCH_BYTES = 2**28  # This limits the batches that are kept for a replay.
@@ -43,21 +41,15 @@ class Window:
     """The steps that are queued, and the trainer from before them.
 
     `trainer` has taken only accepted steps. Its buffers are never donated, so it is always safe to
-    hand out. `on_accept` gets the report of each accepted step, in order and on the host.
+    hand out.
     """
 
-    def __init__(
-        self,
-        trainer: "Trainer",
-        compiled_of: CompiledOf,
-        metrics: Metrics,
-        on_accept: Callable[[Report], None],
-    ) -> None:
+    def __init__(self, trainer: "Trainer", compiled_of: CompiledOf, metrics: Metrics) -> None:
         self.trainer = trainer
-        self.queued: list[tuple[Batch, Report]] = []
+        self.queued: list[Step] = []
         self.capacity = _FEWEST_STEPS
-        self._compiled_of, self._metrics, self._on_accept = compiled_of, metrics, on_accept
-        # This is the trainer after the queued steps, or None if the last step was cut short.
+        self._compiled_of, self._metrics = compiled_of, metrics
+        # This is the trainer after the queued steps, or None if they must be replayed.
         self._latest: Trainer | None = None
         self._start_time = 0.0
 
@@ -73,44 +65,46 @@ class Window:
         self.queued.append((batch, report))
         self._latest = after
 
-    def finish(self) -> None:
-        """Wait for the queued steps, and accept them or raise `NonFiniteError`."""
-        queued, after = self.queued, self._latest
-        if not queued:
-            return
-        if after is None:
-            self._replay()
-            return
-        reports, bad_update = self._wait_for([report for _, report in queued], after)
-        if bad_update.any() or not _losses_are_finite(reports):
-            self._replay()
-            return
-        self._accept(after, reports)
-        # Every process must wait at the same steps, and their clocks differ.
-        if jax.process_count() == 1:
-            self._adapt_capacity(len(queued), first_batch=queued[0][0])
+    def good_steps(self) -> tuple["Trainer", list[Step]]:
+        """Wait for the queue. Give one or more of its first steps, and the trainer after them.
 
-    def _replay(self) -> None:
-        queued, self.queued = self.queued, []
-        compiled = self._compiled_of(self.trainer)
-        for batch, _ in queued:
-            after, report = compiled.update_in_place(_copy(self.trainer), batch, self._metrics)
-            reports, bad_update = self._wait_for([report], after)
-            if bad_update.any() or not _losses_are_finite(reports):
-                raise nonfinite_error(self.trainer, compiled.plan, batch, reports[0], bad_update)
-            self._accept(after, reports)
+        Their reports are on the host. If the first step is not finite, the queue is dropped.
+        """
+        if self._latest is not None:
+            try:
+                reports, bad_update = self._wait_for(
+                    [each for _, each in self.queued], self._latest
+                )
+            except Exception:  # A step failed on the device, and those before it may be good.
+                self._latest = None
+                raise
+            if not bad_update.any() and _losses_are_finite(reports):
+                batches = [batch for batch, _ in self.queued]
+                # Every process must wait at the same steps, and their clocks differ.
+                if jax.process_count() == 1:
+                    self._adapt_capacity(len(batches), first_batch=batches[0])
+                return self._latest, list(zip(batches, reports, strict=True))
+            self._latest = None
+        return self._replay_first_step()
+
+    def accept(self, after: "Trainer", steps: list[Step]) -> None:
+        """Move past what `good_steps` gave."""
+        self.trainer, self.queued = after, self.queued[len(steps) :]
+
+    def _replay_first_step(self) -> tuple["Trainer", list[Step]]:
+        compiled, batch = self._compiled_of(self.trainer), self.queued[0][0]
+        after, report = compiled.update_in_place(_copy(self.trainer), batch, self._metrics)
+        reports, bad_update = self._wait_for([report], after)
+        if bad_update.any() or not _losses_are_finite(reports):
+            self.queued = []
+            raise nonfinite_error(self.trainer, compiled.plan, batch, reports[0], bad_update)
+        return after, [(batch, reports[0])]
 
     def _wait_for(self, reports: list[Report], after: "Trainer") -> tuple[list[Report], Any]:
         """The reports on the host, and whether an array has stopped being finite in `after`."""
         plan = self._compiled_of(self.trainer).plan
         reports, bad_update = jax.device_get((reports, _is_bad_update(plan, self.trainer, after)))
         return reports, bad_update
-
-    def _accept(self, after: "Trainer", reports: list[Report]) -> None:
-        with _ctrl_c_deferred():  # The trainer and the records of its steps must move on together.
-            self.trainer, self.queued = after, []
-            for report in reports:
-                self._on_accept(report)
 
     def _adapt_capacity(self, steps: int, first_batch: Batch) -> None:
         seconds_per_step = (time.perf_counter() - self._start_time) / steps
@@ -156,20 +150,3 @@ def _became_nonfinite(before: Module, after: Module) -> jax.Array:
                 is_allowed |= new == -jnp.inf
             flags.append((jnp.isfinite(old) & ~is_allowed).any())
     return jnp.stack(flags).any()
-
-
-@contextlib.contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """Hold back a Ctrl-C until the end of the block."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or not signal.getsignal(signal.SIGINT):
-        yield  # No Python handler can interrupt this block.
-        return
-    received: list[int] = []
-    usual_handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual_handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)
