@@ -4,6 +4,7 @@ The position is stored in two forms, which are both in users' files and so canno
 `Cursor` in the trainer's field `place`, and `StoredRun` in the manifest of a file that `fit` wrote.
 """
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -225,7 +226,10 @@ class Position:
         stored: StoredRun = manifest["fit"]
         recorded = manifest.get("run", {})
         history = History()
-        history.update(members.history_from_json(model, stored["history"]))
+        history.update(stored["history"])
+        for name, values in stored["history"].items():
+            with contextlib.suppress(TypeError, ValueError):  # A callback may have stored anything.
+                history.update(members.history_from_json(model, {name: values}))
         history.step_losses = [on_host(loss) for loss in step_losses]
         means = stored["means"]
         weights = {"loss": means["examples"], **means.get("weights", {})}

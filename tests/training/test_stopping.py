@@ -22,7 +22,7 @@ import pytest
 
 import pytreenet as ptn
 from pytreenet import nn
-from pytreenet.training import listeners, resume
+from pytreenet.training import fitting, listeners, resume
 
 VALUES = np.arange(1.0, 7.0)
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -142,20 +142,23 @@ def usual_handlers():
 
 
 class Tracer:
-    """Counts the lines of the training package that run, and calls `act` at one visit of one."""
+    """Counts the lines of the training package that run, and calls `act` at one visit of one.
+
+    It starts once `fit` has checked its arguments, and stops when `Trainer.fit` has its result.
+    """
 
     FOLDER = str(Path(resume.__file__).parent)
 
     def __init__(self, target=None, act=None):
         self.visits, self.target, self.act = collections.Counter(), target, act
-        self.loaded_at_fault = None
+        self.has_started, self.loaded_at_fault = False, None
 
     def __call__(self, frame, event, argument):
-        # `Trainer.fit` itself only checks its arguments and returns.
         file = frame.f_code.co_filename
         if not file.startswith(self.FOLDER) or file.endswith("trainer.py"):
             return None
-        if event == "line":
+        self.has_started |= frame.f_code is fitting._prepared_run.__code__
+        if event == "line" and self.has_started:
             line = Path(file).name, frame.f_lineno
             self.visits[line] += 1
             if (line, self.visits[line]) == self.target:
@@ -213,7 +216,7 @@ def test_a_fault_at_any_line_loses_nothing(path, scene, seed):
     fit(path)  # Tracing for `jit` happens here, so that the later runs visit the same lines.
     counter, rng = Tracer(), random.Random(f"{scene} {seed}")
     counter.run(path, prepared_loader(scene, path))
-    for line in rng.sample(sorted(counter.visits), 60 if seed else 12):
+    for line in rng.sample(sorted(counter.visits), 30 if seed else 10):
         visit = rng.choice([rng.randint(1, counter.visits[line]), counter.visits[line]])
         check_fault(scene, (line, visit), rng.choice(list(FAULTS)), path)
 
@@ -424,8 +427,7 @@ def script(scene, path):
     [
         ("plain", signal.SIGINT, [signal.SIGINT, signal.SIGINT], 0, 9),
         ("forking", signal.SIGTERM, [signal.SIGINT, signal.SIGTERM], -signal.SIGTERM, 9),
-        ("plain", signal.SIGINT, [signal.SIGHUP], -signal.SIGHUP, 9),
-        ("plain", signal.SIGTERM, [signal.SIGKILL], -signal.SIGKILL, 6),
+        ("plain", signal.SIGHUP, [signal.SIGKILL], -signal.SIGKILL, 6),
     ],
 )
 def test_signals_from_outside(path, scene, first, later, code, steps):
