@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pytreenet._base import dotted, is_readable, to_numpy
@@ -62,7 +63,7 @@ def of_batch(batch: Batch, earlier: int = 0) -> int:
     checksum = zlib.crc32(b"batch", earlier)
     for _, array in sorted(by_path(batch).items()):
         checksum = zlib.crc32(str(array.shape).encode(), checksum)
-        if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         checksum = _add_bytes(checksum, _sample(array))
     return checksum

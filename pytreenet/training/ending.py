@@ -27,7 +27,6 @@ class Ending:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self._errors: list[BaseException] = []
-        self._trainer: Trainer | None = None
         self._tasks: collections.deque[Callable[[], object]] = collections.deque()
 
     def train(self) -> tuple["Trainer", History]:
@@ -56,16 +55,7 @@ class Ending:
             self._do_tasks()
         if (worst := self._explain()) is not None:
             raise worst
-        return self.progress()
-
-    def progress(self) -> tuple["Trainer", History]:
-        """The last good trainer and its history, once the loop has been left."""
-        if self._trainer is None:
-            try:
-                self._trainer = self._run.resumable_trainer()
-            except Exception:  # The device has failed, and cannot even store the cursor.
-                return self._run.trainer, self._run.history
-        return self._trainer, self._run.history
+        return run.progress()
 
     def _do_tasks(self) -> None:
         while self._tasks:
@@ -95,7 +85,7 @@ class Ending:
         if not self._errors:
             return None
         worst = min(self._errors, key=_rank)
-        attach_progress(worst, *self.progress())
+        attach_progress(worst, *self._run.progress())
         others, self._errors = self._errors, [worst]
         for text in dict.fromkeys(map(_summary, others)):
             if text != _summary(worst):

@@ -9,7 +9,6 @@ from pytreenet.training import loop, resume
 from pytreenet.training.attaching import attach_progress
 from pytreenet.training.compiled import CompiledOf
 from pytreenet.training.data import Source
-from pytreenet.training.ending import Ending
 from pytreenet.training.evaluation import prepare_data
 from pytreenet.training.history import History
 from pytreenet.training.listeners import CatchingUp, ProgressBar, Saving, UserCallback, Validation
@@ -37,13 +36,13 @@ class FitArguments:
 def fit(
     trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArguments
 ) -> tuple["Trainer", History]:
-    ending = None
+    run = None
     try:
-        ending = Ending(_prepared_run(trainer, compiled_of, arguments))
-        return ending.train()
+        run = _prepared_run(trainer, compiled_of, arguments)
+        return run.train()
     except BaseException as error:
         # The run's own errors have the progress already. This one may be from before or after it.
-        progress = (trainer, History()) if ending is None else ending.progress()
+        progress = (trainer, History()) if run is None else run.progress()
         attach_progress(error, *progress)
         raise
 

@@ -105,6 +105,7 @@ class Run:
         self._unannounced: tuple[Report, ...] = ()
         self._mark: _Mark | None = None
         self._should_stop = False
+        self._last_trainer: Trainer | None = None
 
     @property
     def trainer(self) -> "Trainer":
@@ -146,6 +147,15 @@ class Run:
 
     def train(self) -> tuple["Trainer", History]:
         return Ending(self).train()
+
+    def progress(self) -> tuple["Trainer", History]:
+        """The last good trainer and its history, once the loop has been left."""
+        if self._last_trainer is None:
+            try:
+                self._last_trainer = self.resumable_trainer()
+            except Exception:  # The device has failed, and cannot even store the cursor.
+                return self.trainer, self.history
+        return self._last_trainer, self.history
 
     def train_epochs(self) -> None:
         self.signals.catch([signal.SIGINT])

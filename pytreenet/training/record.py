@@ -43,10 +43,9 @@ class Settings:
     ) -> Self:
         """`data` has the checksum of each whole array, or else a loader's length."""
         loss = trainer.objective if trainer.loss is None else trainer.loss
+        validation_checksum = None if validation is None else -1
         if isinstance(validation, Arrays):
             validation_checksum = checksums.of_columns(validation.columns)
-        else:
-            validation_checksum = None if validation is None else -1
         return cls(
             values={**data, "accumulate": trainer.accumulate},
             functions={
