@@ -60,16 +60,19 @@ def same_values(first: Any, second: Any) -> bool:
     return bool(np.all((first == second) | both_nan))
 
 
-def pieces_of(array: np.ndarray) -> Iterator[np.ndarray]:
+def pieces_of(array: np.ndarray, in_order: bool = False) -> Iterator[np.ndarray]:
     """The array's elements as flat pieces of a bounded size, for a check that reads all of them.
 
-    The array may be a memmap or a strided view that is far larger than the memory.
+    The array may be a memmap or a strided view that is far larger than the memory. The pieces
+    come as they lie in memory, which is quickest, or with `in_order` in row-major order.
     """
     if array.size <= _ELEMENTS_PER_PIECE:
         yield array.ravel()
     else:
         flags: Any = ["external_loop", "buffered"]
-        yield from np.nditer(array, flags, buffersize=_ELEMENTS_PER_PIECE)
+        yield from np.nditer(
+            array, flags, order="C" if in_order else "K", buffersize=_ELEMENTS_PER_PIECE
+        )
 
 
 def to_numpy(value: Any, name: str) -> np.ndarray:

@@ -14,12 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import dotted, is_readable, to_numpy
+from pytreenet._base import dotted, is_readable, pieces_of, to_numpy
 from pytreenet.checkpoint import encode
 from pytreenet.core import Module, walk_arrays
 from pytreenet.training.data import Batch
 
-_PIECE_SIZE = 2**18  # We read this many elements of an array at a time.
 _SAMPLED_ABOVE, _SAMPLE_SIZE = 2**15, 2**12  # Both count elements.
 
 
@@ -37,21 +36,9 @@ def of_array(array: Any) -> int:
     if dtype == "complex128":  # A checkpoint stores this as a last axis of two floats.
         dtype, shape = "float64", [*shape, 2]
     checksum = zlib.crc32(f"{dtype}{shape}".encode())
-    for piece in _pieces(array):
+    for piece in pieces_of(array, in_order=True):
         checksum = _add_bytes(checksum, to_numpy(piece, "The data"))
     return checksum
-
-
-def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Small views that hold the array's elements in row-major order."""
-    if array.size <= _PIECE_SIZE:
-        yield array
-    elif rows := _PIECE_SIZE // array[0].size:
-        for start in range(0, len(array), rows):
-            yield array[start : start + rows]
-    else:
-        for row in array:
-            yield from _pieces(row)
 
 
 def _add_bytes(checksum: int, array: Any) -> int:

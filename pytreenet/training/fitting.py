@@ -8,10 +8,17 @@ from typing import TYPE_CHECKING, Any
 from pytreenet.training import loop, resume
 from pytreenet.training.attaching import attach_progress
 from pytreenet.training.compiled import CompiledOf
-from pytreenet.training.data import Source
+from pytreenet.training.data import Loader, Source
 from pytreenet.training.evaluation import prepare_data
 from pytreenet.training.history import History
-from pytreenet.training.listeners import CatchingUp, ProgressBar, Saving, UserCallback, Validation
+from pytreenet.training.listeners import (
+    CatchingUp,
+    ProgressBar,
+    Saving,
+    UserCallback,
+    Validation,
+    WatchingAxis,
+)
 from pytreenet.training.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -68,6 +75,8 @@ def _listeners(arguments: FitArguments) -> list[loop.Listener]:
     if arguments.checkpoint is not None:
         listeners.append(CatchingUp(arguments.validation))
         listeners.append(Saving(arguments.checkpoint, arguments.checkpoint_every))
+    if isinstance(arguments.source, Loader):
+        listeners.append(WatchingAxis())
     if arguments.validation is not None:
         listeners.append(Validation(arguments.validation))
     if ProgressBar.is_wanted(arguments.progress):

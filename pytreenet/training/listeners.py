@@ -12,6 +12,7 @@ import numpy as np
 
 from pytreenet._base import describe
 from pytreenet.training import members, resume
+from pytreenet.training.checks import TimeFirstWatch
 from pytreenet.training.data import Loader, Source
 from pytreenet.training.evaluation import evaluate
 from pytreenet.training.history import History, NonFiniteError
@@ -101,6 +102,17 @@ class Validation(Listener):
             source = record.watched_validation(run.position.epoch, source)
         scores = evaluate(run.trainer, run.compiled, source, run.job.metrics)
         return {f"val_{name}": value for name, value in scores.items()}
+
+
+class WatchingAxis(Listener):
+    """Warns if a loader's batches count by their time steps, and that makes a difference."""
+
+    def __init__(self) -> None:
+        self._watch = TimeFirstWatch()
+
+    def on_steps(self, run: Run, reports: Sequence[Report]) -> None:
+        for report in reports:
+            self._watch.add(report.checks)
 
 
 class ProgressBar(Listener):

@@ -179,7 +179,7 @@ class Run:
         self.accept_queued_steps()
 
     def _end_epoch(self) -> None:
-        values = self.position.means.result()
+        values = self.position.tallies.result()
         for listener in self.job.listeners:
             values.update(listener.measure_epoch(self))
         record_epoch(self.history, self.position.epoch, values)

@@ -19,8 +19,8 @@ from pytreenet.training import checksums, members
 from pytreenet.training.data import Batch, Loader, Source
 from pytreenet.training.history import History
 from pytreenet.training.loss import Report
-from pytreenet.training.metrics import RunningMeans, on_host
 from pytreenet.training.record import Record, Settings
+from pytreenet.training.tally import PLAIN_MEAN, RunningTallies, Tally, on_host
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -70,7 +70,10 @@ class Cursor(NamedTuple):
 
 
 class StoredMeans(TypedDict):
-    """`RunningMeans` in the manifest. The loss's weight is `examples`, and is not in `weights`."""
+    """The epoch's values so far, each as a sum and a weight. The loss's weight is `examples`.
+
+    This is for earlier releases to read. The key "run" has the tallies, which are exact.
+    """
 
     sums: dict[str, Any]
     examples: Any
@@ -102,7 +105,7 @@ class Position:
     | field | meaning |
     |---|---|
     | `epoch`, `steps` | the numbers of finished epochs and of accepted steps |
-    | `batches_done`, `means` | the accepted steps of the current epoch, and their running means |
+    | `batches_done`, `tallies` | the accepted steps of the current epoch, and their values |
     | `stopped_with_epochs` | if a callback ended the run, the epochs that were asked for; else 0 |
     | `structure_changed` | whether a callback changed a static value, which no file holds |
     | `data_checksum` | the checksum of the whole arrays, or 0 for a loader |
@@ -125,7 +128,7 @@ class Position:
     record: Record | None = None
     settings: Settings | None = None
     history_for_file: dict[str, Any] | None = None
-    means: RunningMeans = dataclasses.field(default_factory=RunningMeans)
+    tallies: RunningTallies = dataclasses.field(default_factory=RunningTallies)
     history: History = dataclasses.field(default_factory=History)
 
     def is_finished(self, epochs: int) -> bool:
@@ -133,7 +136,7 @@ class Position:
 
     def copy(self) -> Self:
         """A copy for `go_back_to`. It shares the history and the record, which may be long."""
-        return dataclasses.replace(self, means=copy.deepcopy(self.means))
+        return dataclasses.replace(self, tallies=RunningTallies(dict(self.tallies.by_name)))
 
     def go_back_to(self, earlier: Self) -> None:
         vars(self).update(vars(earlier))
@@ -142,7 +145,7 @@ class Position:
     def record_step(self, batch: Batch, report: Report) -> None:
         self.steps += 1
         self.batches_done += 1
-        self.means.add(report.values, report.weights)
+        self.tallies.add(report.tallies)
         self.history.step_losses.append(on_host(report.values["loss"]))
         if self.record is not None:
             self.record.settings = self.settings
@@ -158,7 +161,7 @@ class Position:
             self.record.training[self.epoch] = self.batches_checksum or 0
         self.epoch += 1
         self.batches_done = self.batches_checksum = 0
-        self.means = RunningMeans()
+        self.tallies = RunningTallies()
         self.stopped_with_epochs = stopped_with_epochs
         self.history_for_file = None
 
@@ -200,11 +203,15 @@ class Position:
         assert self.record is not None
         manifest: dict[str, Any] = {"fit": self._to_stored(self.record)}
         if self.record.settings is not None:  # A new or an older file has none until its next step.
-            manifest["run"] = {**self.record.to_stored(), "batches": self.batches_checksum}
+            manifest["run"] = {
+                **self.record.to_stored(),
+                "batches": self.batches_checksum,
+                "tallies": self.tallies.by_name,
+            }
         return manifest
 
     def _to_stored(self, record: Record) -> StoredRun:
-        weights = dict(self.means.weights)
+        sums, weights = self.tallies.as_plain_means()
         loss_weight = weights.pop("loss")
         return StoredRun(
             cut=list(self.batching),
@@ -215,7 +222,7 @@ class Position:
             data=self.data_checksum,
             hyperparams=self.hyperparams_checksum,
             openers=record.first_batches,
-            means=StoredMeans(sums=self.means.sums, examples=loss_weight, weights=weights),
+            means=StoredMeans(sums=sums, examples=loss_weight, weights=weights),
             history=self.history_for_file or self.history,
         )
 
@@ -231,8 +238,8 @@ class Position:
             with contextlib.suppress(TypeError, ValueError):  # A callback may have stored anything.
                 history.update(members.history_from_json(model, {name: values}))
         history.step_losses = [on_host(loss) for loss in step_losses]
-        means = stored["means"]
-        weights = {"loss": means["examples"], **means.get("weights", {})}
+        tallies = RunningTallies()
+        tallies.add(recorded.get("tallies") or _as_tallies(stored["means"]))
         return cls(
             batching=Batching(*stored["cut"]),
             epoch=stored["epoch"],
@@ -244,9 +251,17 @@ class Position:
             hyperparams_checksum=stored["hyperparams"],
             batches_checksum=recorded.get("batches"),
             record=Record.from_stored(recorded, stored["openers"]),
-            means=RunningMeans(means["sums"], weights),
+            tallies=tallies,
             history=history,
         )
+
+
+def _as_tallies(means: StoredMeans) -> dict[str, Tally]:
+    weights, examples = means.get("weights", {}), means["examples"]
+    return {
+        name: {PLAIN_MEAN: (total, weights.get(name, examples))}
+        for name, total in means["sums"].items()
+    }
 
 
 def with_cursor(trainer: "Trainer", cursor: Cursor) -> "Trainer":

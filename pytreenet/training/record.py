@@ -13,6 +13,7 @@ import optax
 
 from pytreenet._base import warn_user
 from pytreenet.training import checksums
+from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.data import Arrays, Batch, Loader, Source
 from pytreenet.training.metrics import Metrics
 
@@ -47,7 +48,11 @@ class Settings:
         if isinstance(validation, Arrays):
             validation_checksum = checksums.of_columns(validation.columns)
         return cls(
-            values={**data, "accumulate": trainer.accumulate},
+            values={
+                **data,
+                "accumulate": trainer.accumulate,
+                "batch_axis": BatchAxis(trainer.batch_axis).first,
+            },
             functions={
                 "the loss": checksums.of_function(loss),
                 "the optax rule": checksums.of_function(trainer.optimizer.tx.update),

@@ -58,7 +58,8 @@ class Trainer(Resumable):
     3.0
     """
 
-    batch_axis = None  # This stands in for the field in a trainer that was pickled without it.
+    # This is a field only if it was given, so that older pickles keep a new trainer's structure.
+    batch_axis = None
 
     def __init__(
         self,
@@ -95,7 +96,8 @@ class Trainer(Resumable):
         self.steps = Buffer(jnp.zeros((), jnp.int32), cast=False)
         self.place = Buffer(jnp.asarray(resume.Cursor(), jnp.int32), cast=False)
         self.accumulate = check_int(accumulate, "accumulate")
-        self.batch_axis = BatchAxis.checked(batch_axis).given
+        if batch_axis is not None:
+            self.batch_axis = BatchAxis.checked(batch_axis).given
         self._plan = None if plan is None else _static(plan)
         self._compiled = _static(Compiled(plan))
         if plan is not None:

@@ -246,3 +246,20 @@ def test_a_healthy_loss_is_quiet_under_debug_nans(loss):
     with jax.debug_nans(True), jax.disable_jit():
         value, grad = jax.value_and_grad(loss)(x)
     assert np.isfinite(value) and np.isfinite(grad).all()
+
+
+def test_a_run_that_stops_in_mid_epoch_still_reports_the_whole_datas_value(tmp_path):
+    data, path = data_of(np.random.default_rng(4), 6), tmp_path / "run.safetensors"
+    batches = [tuple(array[start : start + 2] for array in data) for start in (0, 2, 4)]
+    objective = objective_of(lambda p: dice(p) + p.entropy())
+
+    def failing():
+        yield from batches[:2]
+        raise OSError("The share is gone.")
+
+    trainer = ptn.Trainer(MODEL, optax.sgd(0), objective=objective)
+    with pytest.raises(OSError, match="share"):
+        _ = trainer.fit(failing(), checkpoint=path)
+    _, history = trainer.fit(batches, checkpoint=path)
+    assert history == trainer.fit(batches)[1]
+    close(history["loss"], [jax.jit(objective)(MODEL, *data)[0]])

@@ -8,6 +8,7 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.training import loop, resume
+from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.data import as_source
 
 # Each step takes 1 from w, so the loss of step n is 1 - n.
@@ -49,7 +50,7 @@ class Log(loop.Listener):
 
 
 def train(batches, listeners, epochs=1):
-    source = as_source(batches, None, "data")
+    source = as_source(batches, None, "data", BatchAxis())
     trainer, position = resume.start(TRAINER, source, None, False, None, epochs)
     job = loop.Job(source, epochs, (), listeners)
     return loop.Run(job, trainer, position, ptn.Trainer._compiled_functions).train()

@@ -296,7 +296,7 @@ def crc_by_hand(array):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_view_has_the_checksum_of_its_copy_in_the_dtype_of_a_batch(monkeypatch, seed):
-    monkeypatch.setattr(checksums, "_PIECE_SIZE", 7)
+    monkeypatch.setattr("pytreenet._base.arrays._ELEMENTS_PER_PIECE", 7)
     rng = np.random.default_rng(seed)
     dtypes = [("f8", "f4"), ("i8", "i4"), (">f4", "f4"), ("c16", "c8"), ("?", "?")]
     stored, used = [*dtypes, (jnp.bfloat16, jnp.bfloat16)][seed % 6]
