@@ -22,6 +22,22 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
+def printable(text: object) -> str:
+    """The text with each control character spelt out as `repr` does, so no terminal obeys it.
+
+    Names and paths may come from a stranger's file. Text that is printable already stays as it is.
+    """
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def printable_lines(text: object) -> str:
+    """`printable`, for a text whose line breaks are meant."""
+    return "\n".join(map(printable, str(text).split("\n")))
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message: the closest known name, or else the first few."""
     names = [each for each in known if each]
@@ -29,15 +45,18 @@ def nearest(name: str, known: Iterable[str]) -> str:
         return f" Did you mean {close[0]!r}?"
     if not names:
         return ""
-    return f" It has: {', '.join(names[:8])}{', ...' if len(names) > 8 else '.'}"
+    return f" It has: {printable(', '.join(names[:8]))}{', ...' if len(names) > 8 else '.'}"
 
 
 def warn_user(message: str) -> None:
-    """Give a warning that points at the line of the user's code that called the library."""
+    """Give a warning that points at the line of the user's code that called the library.
+
+    The message is one line, so any control character in it is a name's, and is shown as text.
+    """
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message), stacklevel=level)
 
 
 def warn_if_discarded(method: str, result: str = "model", receiver: str = "model") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytreenet._base import describe, is_array, is_readable
+from pytreenet._base import describe, is_array, is_readable, printable, printable_lines
 from pytreenet.core.classes import overrides
 from pytreenet.core.fields import Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Packed
@@ -18,7 +18,7 @@ def render(node: Any, parent_trains: bool = True) -> str:
     name, extra = class_name(node), extra_repr_of(node)
     trains, marks_of_mode = mode_marks(node, parent_trains)
     rows = [
-        (key, _child_text(value, trains))
+        (printable(key), _child_text(value, trains))
         for key, _, value in fields_of(node)
         if has_own_line(node, value)
     ]
@@ -41,13 +41,13 @@ def mode_marks(node: Any, parent_trains: bool) -> tuple[bool, list[str]]:
 
 def class_name(node: Any) -> str:
     if treedef := settings_of(node).treedef:
-        return str(treedef.node_data()[0].__name__)
-    return "tuple" if isinstance(node, Packed) else type(node).__name__
+        return printable(treedef.node_data()[0].__name__)
+    return "tuple" if isinstance(node, Packed) else printable(type(node).__name__)
 
 
 def extra_repr_of(node: Any) -> str:
     try:
-        return str(node.extra_repr())
+        return printable_lines(node.extra_repr())
     except Exception:  # JAX may have put anything in the leaves, and a repr must not fail.
         return own_fields(node)
 
@@ -55,7 +55,7 @@ def extra_repr_of(node: Any) -> str:
 def own_repr(node: Any) -> str | None:
     """The repr of a module whose class writes its own, unless that fails."""
     try:
-        return repr(node) if overrides(type(node), "__repr__") else None
+        return printable_lines(repr(node)) if overrides(type(node), "__repr__") else None
     except Exception:
         return None
 
@@ -85,12 +85,12 @@ def _child_text(value: Any, parent_trains: bool) -> str:
     return own_repr(value) or render(value, parent_trains)
 
 
-def _collapse(rows: list[tuple[Any, str]]) -> list[str]:
+def _collapse(rows: list[tuple[str, str]]) -> list[str]:
     """A line for each child. Numbered neighbours that print alike share one, as in `(0-3): 4 x`."""
 
-    def likeness(row: tuple[Any, str]) -> tuple[bool, str]:
+    def likeness(row: tuple[str, str]) -> tuple[bool, str]:
         key, text = row
-        return str(key).isdigit(), text
+        return key.isdigit(), text
 
     lines = []
     for (is_numbered, text), group in itertools.groupby(rows, likeness):
@@ -120,7 +120,7 @@ def _marks(node: Any) -> list[str]:
 def own_fields(node: Any) -> str:
     """The default `extra_repr`: the arrays and the public static values."""
     parts = [
-        f"{key}={value_text(value, slot.role)}"
+        f"{printable(key)}={value_text(value, slot.role)}"
         for key, slot, value in fields_of(node)
         if not has_own_line(node, value) and not (slot.static and str(key).startswith("_"))
     ]
@@ -130,7 +130,7 @@ def own_fields(node: Any) -> str:
 
 def value_text(value: Any, role: Role | None = None) -> str:
     if not is_array(value):
-        return getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80)
+        return printable(getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80))
     text = describe(value)
     is_real = getattr(value.dtype, "kind", None) in ("b", "i", "u", "f")
     is_deleted = hasattr(value, "is_deleted") and is_readable(value) and value.is_deleted()

@@ -25,6 +25,7 @@ from pytreenet._base import (
     is_inexact,
     is_traced,
     nearest,
+    printable,
     same_values,
     to_jax,
     warn_user,
@@ -83,11 +84,11 @@ def export_state(root: Node, keep_vars: bool) -> dict[str, Any]:
     unrolled = unrolled_arrays(root)
     if not unrolled:
         return stored
-    return {
-        array.name: array.cut_from(stored[array.stored_name])
+    return by_name(
+        ((array.name,), array.cut_from(stored[array.stored_name]))
         for array in unrolled
         if array.stored_name in stored
-    }
+    )
 
 
 def tree_equal(first: Any, second: Any) -> bool:
@@ -184,6 +185,10 @@ def _ignore(placements: Mapping[str, Any]) -> None:
     pass
 
 
+def _as_jax(value: Any, name: str) -> Any:
+    return to_jax(value, printable(name))
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     """Arrays by name. Their shapes can be known without reading them."""
@@ -204,7 +209,7 @@ class Source:
 
         def shape_of(name: str) -> Shape:
             value = arrays[name]
-            return tuple(value.shape if hasattr(value, "shape") else to_jax(value, name).shape)
+            return tuple(value.shape if hasattr(value, "shape") else _as_jax(value, name).shape)
 
         return cls(arrays.keys(), shape_of, arrays.__getitem__)
 
@@ -233,8 +238,8 @@ def old_names_by_new(names: Iterable[str], rename: Callable[[str], str | None]) 
         new = rename(old)
         if new is not None and old_names.setdefault(new, old) != old:
             raise ValueError(
-                f"rename maps both {old_names[new]} and {old} to {new}, as if they are the same "
-                "parameter. Drop one."
+                f"rename maps both {printable(old_names[new])} and {printable(old)} to "
+                f"{printable(new)}, as if they are the same parameter. Drop one."
             )
     return old_names
 
@@ -301,11 +306,11 @@ class Targets:
         left_out = [name for name in blocks if name not in given]
         if left_out and isinstance(old, Undrawn):
             raise ValueError(
-                f"{left_out[0]} is not given, and a scan's blocks are drawn all at once. "
-                "Call init before you load only some of them."
+                f"{printable(left_out[0])} is not given, and a scan's blocks are drawn all at "
+                "once. Call init before you load only some of them."
             )
         by_indices = {
-            block.indices: to_jax(read(name), name) if name in given else block.cut_from(old)
+            block.indices: _as_jax(read(name), name) if name in given else block.cut_from(old)
             for name, block in blocks.items()
         }
         return _stack_blocks(by_indices)
@@ -357,7 +362,7 @@ def check_fit(targets: Targets, source: Source, strict: bool, fix: str | None = 
                 "." if wrong_sizes else ", or pass strict=False."
             )
         title = f"The state does not fit {type(targets.root).__name__}."
-        raise ValueError("\n  ".join([title, *problems, fix]))
+        raise ValueError("\n  ".join(map(printable, [title, *problems, fix])))
     if skipped:
         warn_user(f"These keys were skipped. {'; '.join(skipped)}. {fix or ''}".strip())
 
@@ -367,7 +372,7 @@ def _wrong_size(name: str, entry: Entry, shape: Shape) -> str | None:
     sizes = zip(wanted, shape, strict=False)
     if len(wanted) == len(shape) and all(want in (None, size) for want, size in sizes):
         return None
-    return f"{name} of shape {shape}, where the model has {wanted}"
+    return f"{printable(name)} of shape {shape}, where the model has {wanted}"
 
 
 def load_arrays(
@@ -393,7 +398,7 @@ def load_arrays(
     lazy_layers = [node for _, node in walk_nodes(targets.root) if has_open_shapes(node)]
     written: dict[Entry, str] = {}
     for name, entry in targets.reached_by(given).items():
-        old, new = entry.value, to_jax(targets.assemble(name, given, read), name)
+        old, new = entry.value, _as_jax(targets.assemble(name, given, read), name)
         if isinstance(new, jax.Array) and hasattr(old, "dtype"):
             if new.dtype != old.dtype and not keeps_dtype(new, old):
                 new = new.astype(old.dtype)
@@ -403,8 +408,8 @@ def load_arrays(
             entry.value, written[entry] = new, name
         elif not (is_traced(new) or is_traced(old) or same_values(old, new)):
             raise ValueError(
-                f"{written[entry]} and {name} are tied but were given different values. "
-                "Leave one of the two out."
+                f"{printable(written[entry])} and {printable(name)} are tied but were given "
+                "different values. Leave one of the two out."
             )
     for node in lazy_layers:  # A lazy layer that now has all of its arrays needs no `build`.
         if not any(isinstance(value, Undrawn) for _, _, value in own_arrays(node)):

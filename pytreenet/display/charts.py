@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pytreenet._base import printable
 from pytreenet.core import split_arrays
 from pytreenet.display.figures import escaped, new_figure, plottable, use_integer_ticks
 from pytreenet.display.protocols import BlobLike
@@ -62,7 +63,7 @@ def _draw_curves(axes: Any, title: str, unit: str, curves: Mapping[str, Sequence
     finite = drawn[np.isfinite(drawn)]
     if finite.size and finite.min() > 0 and finite.max() > 100 * finite.min():
         axes.set_yscale("log")
-    axes.set(title=escaped(title), xlabel=unit)
+    axes.set(title=escaped(printable(title)), xlabel=unit)
     use_integer_ticks(axes.xaxis)
     axes.grid(alpha=0.3)
     if "validation" in legend_labels:
@@ -136,7 +137,7 @@ def _draw_sizes(axes: Any, title: str, sizes: Mapping[str, float]) -> None:
     mark_at_edge("not finite", ~np.isfinite(values), 0.98, "xr")
 
     step = math.ceil(len(sizes) / _MOST_LABELS)
-    labels = [escaped(name) for name in sizes]
+    labels = [escaped(printable(name)) for name in sizes]
     axes.set_yticks(depths[::step], labels[::step], fontsize="small")
     axes.set(title=title, xlabel="gradient (root mean square)", ylim=(len(sizes) - 0.5, -0.5))
     axes.grid(alpha=0.3)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from pytreenet._base import is_readable
+from pytreenet._base import is_readable, printable, printable_lines
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,12 +27,13 @@ def new_figure(width: float, height: float) -> "Figure":
 
 
 def escaped(text: object) -> str:
-    """The text with its dollar signs escaped, so that matplotlib does not read it as a formula."""
-    return str(text).replace("$", r"\$")
+    """The text as matplotlib must get it: no control character, and no "$" to start a formula."""
+    return printable_lines(text).replace("$", r"\$")
 
 
 def plottable(array: Any, name: str, index: tuple[int, ...] = ()) -> np.ndarray:
     """`array[index]` as NumPy floats. Complex numbers give their magnitudes."""
+    name = printable(name)
     if isinstance(array, jax.ShapeDtypeStruct) or not is_readable(array):
         raise TypeError(f"{name} has no values here. Return the net from jit, and plot it then.")
     if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pytreenet._base import describe
-from pytreenet.core import split_arrays
+from pytreenet._base import describe, printable
+from pytreenet.core import class_name, split_arrays
 from pytreenet.display.figures import escaped, new_figure, plottable, use_integer_ticks
 from pytreenet.display.protocols import BlobLike, LayerLike
 
@@ -43,7 +43,7 @@ def plot_filters(layer: LayerLike, members: int, index: Index, diff: bool) -> "F
     weights = {name: blob for name, blob in layer.params.items() if blob.data.ndim - members >= 2}
     if not weights:
         raise ValueError(
-            f"{layer.name} ({type(layer.module).__name__}) has no filters of its own. "
+            f"{printable(layer.name)} ({class_name(layer.module)}) has no filters of its own. "
             f"For its output, use net.blobs[{layer.name!r}].plot()."
         )
     blob = weights["weight"] if "weight" in weights else next(iter(weights.values()))
@@ -86,16 +86,17 @@ def _note_if_cut(count: int, most: int, what: str) -> str:
 
 def _array_and_title(blob: BlobLike, diff: bool) -> tuple[Any, str]:
     """The first array of the blob, or with `diff` of its gradient, and a title for that array."""
+    name = printable(blob.name)
     if diff and blob.diff is None:
         raise ValueError(
-            f"{blob.name} has no gradient. Give inspect a loss=; integers and frozen parameters "
+            f"{name} has no gradient. Give inspect a loss=; integers and frozen parameters "
             "never have one."
         )
     value = blob.diff if diff else blob.data
     arrays = split_arrays(value).arrays
     if not arrays or not arrays[0].size:
-        raise ValueError(f"{blob.name} is {describe(value)}, with no number to plot.")
-    title = f"{blob.name}: {describe(arrays[0])}"
+        raise ValueError(f"{name} is {describe(value)}, with no number to plot.")
+    title = f"{name}: {describe(arrays[0])}"
     if diff:
         title = f"gradient of {title}"
     if len(arrays) > 1:

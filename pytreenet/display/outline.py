@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet._base import KeyPath, dotted, is_array, is_traced
+from pytreenet._base import KeyPath, dotted, is_array, is_traced, printable
 from pytreenet.core import (
     Node,
     Packed,
@@ -75,7 +75,7 @@ def _fill_in(line: Line, path: KeyPath, ties: dict[KeyPath, KeyPath]) -> None:
     """Give the line its children and its counts. `ties` has the source of each alias."""
     value = line.value
     if path in ties:
-        line.tied_to = dotted(ties[path])
+        line.tied_to = printable(dotted(ties[path]))
     elif isinstance(value, Node):
         _add_children(line, path, ties)
         children = line.children
@@ -97,7 +97,8 @@ def _add_children(line: Line, path: KeyPath, ties: dict[KeyPath, KeyPath]) -> No
     for (key, slot, value), (name, step) in zip(fields, _field_names(node, fields), strict=True):
         is_listed = lists_statics and not str(key).startswith("_")
         if not slot.static or is_listed or has_own_line(node, value):
-            child = Line(name, value, line.access + step, None if slot.static else slot.role)
+            access, role = line.access + printable(step), None if slot.static else slot.role
+            child = Line(printable(name), value, access, role)
             _fill_in(child, (*path, key), ties)
             line.children.append(child)
 
@@ -123,7 +124,7 @@ def has_extra_repr(node: Node) -> bool:
 def statics_text(node: Node) -> str:
     """The node's public static fields in one line, such as "rate=0.5, name='a'"."""
     return ", ".join(
-        f"{key}={value_text(value)}"
+        f"{printable(key)}={value_text(value)}"
         for key, slot, value in fields_of(node)
         if slot.static and not str(key).startswith("_") and not has_own_line(node, value)
     )

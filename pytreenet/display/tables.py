@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet._base import describe, is_traced
+from pytreenet._base import describe, is_traced, printable, printable_lines
 from pytreenet.core import split_arrays
 from pytreenet.display.protocols import BlobLike
 
@@ -40,7 +40,7 @@ class Table:
     words: int = 2
 
     def __repr__(self) -> str:
-        rows = [self.header, *self.rows]
+        rows = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = []
         for row in rows:
@@ -49,7 +49,7 @@ class Table:
                 for column, (cell, width) in enumerate(zip(row, widths, strict=True))
             ]
             lines.append("  ".join(cells).rstrip())
-        return "\n".join([*lines, self.footer]).rstrip()
+        return "\n".join([*lines, printable_lines(self.footer)]).rstrip()
 
     def _repr_html_(self) -> str:
         """The table as HTML. It sets no colour, so that it suits both light and dark pages."""
@@ -58,11 +58,11 @@ class Table:
             cells = []
             for column, cell in enumerate(row):
                 style = _ALIGN_LEFT if column < self.words else ""
-                cells.append(f"<{tag}{style}>{html.escape(cell)}</{tag}>")
+                cells.append(f"<{tag}{style}>{html.escape(printable(cell))}</{tag}>")
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
-        footer = html.escape(self.footer).replace("\n", "<br>")
+        footer = html.escape(printable_lines(self.footer)).replace("\n", "<br>")
         return (
             f'<div class="ptn-table" style="font-family:monospace;overflow-x:auto">{_STYLE}'
             f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"

@@ -120,7 +120,7 @@ def _module_title(node: Node) -> Any:
     else:
         settings = extra_repr_of(node) if has_extra_repr(node) else statics_text(node)
         details = f"({' '.join(settings.split())})" if settings else ""
-    colour = treescope.formatting_util.color_from_string(type(node).__name__)
+    colour = treescope.formatting_util.color_from_string(class_name(node))
     badge = parts.build_one_line_tree_node(_clipped(name), background_color=colour).renderable
     return parts.siblings(badge, _clipped(details))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from pytreenet._base import check_key, describe, is_inexact
+from pytreenet._base import check_key, describe, is_inexact, printable
 from pytreenet.core import (
     Module,
     Partition,
@@ -241,7 +241,7 @@ class Inspection:
         total_is_a_term = any(value is self.loss for _, value in terms)
         if terms and not total_is_a_term:
             terms.insert(0, ("total", self.loss))
-        footer = ", ".join(f"{name} {number_text(value)}" for name, value in terms)
+        footer = ", ".join(f"{printable(name)} {number_text(value)}" for name, value in terms)
         return blob_table(list(self.blobs.values()), footer)
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pytreenet._base import is_inexact, is_traced
+from pytreenet._base import is_inexact, is_traced, printable
 from pytreenet.core import split_arrays
 from pytreenet.inspection.recorder import Found
 from pytreenet.inspection.trace import Findings
@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     is_certain: bool = False  # whether it holds even if `only=` has left some blobs out
 
     def __str__(self) -> str:
-        return self.description
+        return printable(self.description)
 
 
 def origin(net: "Inspection") -> Origin | None:

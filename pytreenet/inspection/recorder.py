@@ -6,13 +6,22 @@ Users' pickles name `Keys`, `Call` and `Found`, and store their fields by positi
 import collections
 import fnmatch
 import inspect
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import KeyPath, compute_dtype, is_array, is_inexact, is_traced, to_jax
+from pytreenet._base import (
+    KeyPath,
+    compute_dtype,
+    is_array,
+    is_inexact,
+    is_traced,
+    printable,
+    to_jax,
+)
 from pytreenet.core import (
     Draft,
     KeyStream,
@@ -105,8 +114,8 @@ class Recorder(Observer):
         name = self.new_name((*draft.path, name))
         if name in self.patch and not used:
             raise ValueError(
-                f"{name} cannot be patched, because the model drops what record returns. "
-                "Write value = self.record(name, value)."
+                f"{printable(name)} cannot be patched, because the model drops what record "
+                "returns. Write value = self.record(name, value)."
             )
         return self._handle_blob(name, value, draft.path, None, used)
 
@@ -196,8 +205,8 @@ class Recorder(Observer):
             taps = self.taps.blobs[name]
             if len(taps) != len(tapped):  # A draft's arrays are in the kept copy, and not here.
                 raise TypeError(
-                    f"{name} holds a part of the model, which cannot take a gradient of its own. "
-                    "Leave it out with only=."
+                    f"{printable(name)} holds a part of the model, which cannot take a gradient of "
+                    "its own. Leave it out with only=."
                 )
             value = partition.map(add_tap, taps, tapped)
         position = call.span.start if call else len(self.names) - 1
@@ -221,13 +230,22 @@ def _keys_as_they_were(stream: KeyStream, draws: int) -> Keys:
     return Keys(stream.key, stream.path, counts)
 
 
+def _signature_of(function: Any) -> inspect.Signature:
+    """The signature, even if an annotation has a name that was imported only for type checkers."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+    return inspect.signature(function)
+
+
 def argument_names(model: Any, count: int) -> list[str]:
     """The names of the first `count` positional arguments of the model's `forward`.
 
     For `forward(self, x, *masks)` and a count of 3, they are "x", "masks[0]" and "masks[1]".
     """
     named, starred = [], "input"
-    for parameter in inspect.signature(forward_of(model)).parameters.values():
+    for parameter in _signature_of(forward_of(model)).parameters.values():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             named.append(parameter.name)
         elif parameter.kind is parameter.VAR_POSITIONAL:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import compute_dtype, is_array, to_jax
+from pytreenet._base import compute_dtype, is_array, printable, to_jax
 from pytreenet.core import (
     Draft,
     KeyStream,
@@ -130,14 +130,15 @@ def rerun_range(
     for found in (start, end):
         if found and found.vmap_shape:
             raise ValueError(
-                f"{found.name or 'This model'} ran under vmap, where a range cannot be cut out. "
-                "Inspect one member, or use layers[name].forward()."
+                f"{printable(found.name) or 'This model'} ran under vmap, where a range cannot be "
+                "cut out. Inspect one member, or use layers[name].forward()."
             )
     if start and end:
         assert start.call and end.call
         if end.call.span.stop <= start.call.span.start:
             raise ValueError(
-                f"{end.name} is finished before {start.name} begins. Swap start and end."
+                f"{printable(end.name)} is finished before {printable(start.name)} begins. "
+                "Swap start and end."
             )
     try:
         return _Replayer(findings, patch, start, end, args).watch(findings.model, program)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from pytreenet._base import describe, dotted, nearest
+from pytreenet._base import describe, dotted, nearest, printable
 from pytreenet.core import Module, View, number_leaves, shown_arrays, walk_arrays
 from pytreenet.display import Index, Table, blob_table, plot_filters, plot_maps
 from pytreenet.inspection.recorder import Found
@@ -155,10 +155,10 @@ class Layer:
     def __repr__(self) -> str:
         inputs = [
             *map(describe, self.inputs),
-            *(f"{name}={describe(value)}" for name, value in self.kwargs.items()),
+            *(f"{printable(name)}={describe(value)}" for name, value in self.kwargs.items()),
         ]
         lines = [
-            f"{self.name}: {self.module!r}",
+            f"{printable(self.name)}: {self.module!r}",
             f"({', '.join(inputs)}) -> {describe(self.output)}",
         ]
         if self.params:

@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -367,3 +368,12 @@ def test_work_on_the_data_that_has_no_derivative_is_passed_over():
 def test_a_net_pickles():
     net = ptn.inspect(nn.Sequential(*blocks()), X, loss=total, rng=0)
     close(pickle.loads(pickle.dumps(net)).blobs, net.blobs)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are deferred from Python 3.14.")
+def test_an_annotation_may_have_a_name_that_only_type_checkers_know():
+    class Net(ptn.Module):
+        def forward(self, pixels: OnlyForTyping) -> OnlyForTyping:  # noqa: F821
+            return pixels
+
+    assert list(ptn.inspect(Net(), X).blobs) == ["pixels"]
