@@ -4,15 +4,19 @@
 |---|---|
 | `saving`, `loading` | `save` and `load` |
 | `naming` | from a file's names to a model's, for `rename=` |
+| `structure` | the stack, buffers and ties that `load` gives a model |
+| `statics`, `used_names` | the static values that a file records, such as a number of heads |
 | `format` | the manifest and the checksums that we add to a safetensors file |
-| `reading` | opening a safetensors file, or a folder of shards |
+| `reading`, `writing` | opening a safetensors file or a folder of shards; writing a file |
 | `folders` | writing and opening an Orbax folder |
+| `paths` | users' paths, and links |
 """
 
-from pytreenet.checkpoint.folders import holds_checkpoint, is_orbax_path
-from pytreenet.checkpoint.format import EXTRA, CheckpointError, PathLike, as_path, encode
+from pytreenet.checkpoint.folders import holds_checkpoint, is_orbax_path, require_usable_path
+from pytreenet.checkpoint.format import EXTRA, CheckpointError, encode
 from pytreenet.checkpoint.loading import load, load_published, restore
-from pytreenet.checkpoint.reading import opened, read_shard_index
+from pytreenet.checkpoint.paths import PathLike, as_path, require_no_broken_link
+from pytreenet.checkpoint.reading import opened, read_json, read_shard_index
 from pytreenet.checkpoint.saving import save, write_checkpoint
 
 __all__ = [
@@ -26,7 +30,10 @@ __all__ = [
     "load",
     "load_published",
     "opened",
+    "read_json",
     "read_shard_index",
+    "require_no_broken_link",
+    "require_usable_path",
     "restore",
     "save",
     "write_checkpoint",

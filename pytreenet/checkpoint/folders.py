@@ -6,8 +6,11 @@ A folder holds one numbered step with two items. "manifest" is JSON, as in a saf
 
 import asyncio
 import contextlib
+import fnmatch
 import functools
 import importlib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,14 +19,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import is_readable, with_auto_axes
-from pytreenet.checkpoint.format import EXTRA, CheckpointError, damaged, from_metadata, to_metadata
+from pytreenet._base import is_readable, printable, with_auto_axes
+from pytreenet.checkpoint.format import (
+    CheckpointError,
+    damaged,
+    from_metadata,
+    is_extra,
+    to_metadata,
+)
+from pytreenet.checkpoint.paths import require_no_broken_link, target_of
+from pytreenet.checkpoint.writing import flush_folder
 
 SUFFIX = ".orbax"
 
+# Orbax or TensorStore would take each of these for something else than a part of a folder's name:
+# a separator, a recursive glob, a bucket, a lock. Neither can pass on bytes that are not UTF-8.
+_MISREAD_IN_PATH = re.compile(r"\\|\*\*|gs:/|\.__lock/|[\ud800-\udfff]")
+
 
 def is_orbax_path(path: Path) -> bool:
-    return path.suffix == SUFFIX
+    """Whether the path ends in ".orbax", or is a link to a folder that does."""
+    if path.suffix == SUFFIX:
+        return True
+    return os.path.isdir(path) and Path(os.path.realpath(path)).suffix == SUFFIX
 
 
 def _orbax() -> Any:
@@ -42,7 +60,7 @@ def _manager(path: Path, handlers: Any = None, **options: Any) -> Any:
     """
     orbax = _orbax()
     settings = orbax.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
-    manager = orbax.CheckpointManager(path.resolve(), options=settings, item_handlers=handlers)
+    manager = orbax.CheckpointManager(target_of(path), options=settings, item_handlers=handlers)
     return contextlib.closing(manager)
 
 
@@ -85,7 +103,7 @@ def _reading_handlers() -> dict[str, Any]:
 
 def holds_checkpoint(path: Path) -> bool:
     """Whether `path` is a folder with a finished step in it."""
-    return path.is_dir() and any(each.name.isdigit() for each in path.iterdir())
+    return os.path.isdir(path) and any(each.name.isdigit() for each in path.iterdir())
 
 
 def _checksum(array: Any) -> int:
@@ -118,6 +136,7 @@ def _checksum_of_shards(array: jax.Array, mesh: Any, word: Any) -> Any:
 
 def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
     """Save the arrays and the manifest as the folder's next step. Every process must call this."""
+    require_usable_path(path)
     _require_our_folder(path)
     args = _orbax().args
     entries, by_number = {}, {}
@@ -135,19 +154,40 @@ def write(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) ->
     with _manager(path, max_to_keep=1) as manager:
         latest = manager.latest_step()
         manager.save(0 if latest is None else latest + 1, args=args.Composite(**items), force=True)
+    flush_folder(path)
+
+
+def require_usable_path(path: Path) -> None:
+    """Raise if `path` is an Orbax folder's, and Orbax could not read again what it wrote there."""
+    if not is_orbax_path(path):
+        return
+    path = target_of(path)
+    text = path.as_posix()
+    if misread := _MISREAD_IN_PATH.search(text):
+        cause = repr(misread[0])
+    elif not all(fnmatch.fnmatchcase(part, part) for part in path.parts):
+        cause = "square brackets"  # Orbax looks for its own files with a glob of the whole path.
+    else:
+        return
+    raise ValueError(
+        f"Orbax cannot save to {printable(path)}, because the path has {cause}. "
+        "Choose another folder, or a .safetensors file."
+    )
 
 
 def _require_our_folder(path: Path) -> None:
     """Raise if a save to `path` would destroy something that `save` did not write."""
     if path.is_file():
-        raise NotADirectoryError(f"{path} is a file, and {SUFFIX} names a folder. Move it away.")
+        raise NotADirectoryError(
+            f"{printable(path)} is a file, and {SUFFIX} names a folder. Move it away."
+        )
     if not path.is_dir():
         return
     for step in path.glob("[0-9]*"):
         if step.name.isdigit() and not (step / "manifest").is_dir():
             raise FileExistsError(
-                f"{path} holds checkpoints that ptn.save did not write, which it would delete. "
-                "Name another folder."
+                f"{printable(path)} holds checkpoints that ptn.save did not write, which it would "
+                "delete. Name another folder."
             )
 
 
@@ -169,7 +209,10 @@ class Folder:
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         if not holds_checkpoint(path):
-            raise FileNotFoundError(f"{path} holds no checkpoint. Name one that ptn.save wrote.")
+            require_no_broken_link(path)
+            raise FileNotFoundError(
+                f"{printable(path)} holds no checkpoint. Name one that ptn.save wrote."
+            )
         self.path = path
         self._manager = stack.enter_context(_manager(path, _reading_handlers(), create=False))
         args = _orbax().args
@@ -185,7 +228,7 @@ class Folder:
         self.shapes = {
             name: tuple(entry["shape"])
             for name, entry in self._entries.items()
-            if not name.startswith(EXTRA)
+            if not is_extra(name, manifest)
         }
 
     def _restore(self, **items: Any) -> Any:
@@ -197,7 +240,9 @@ class Folder:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds of error.
-            raise damaged(self.path, f"Orbax cannot read it ({error})") from error
+            # We quote the error and do not chain it, because it shows the path unescaped.
+            cause = f"Orbax cannot read it ({type(error).__name__}: {error})"
+            raise damaged(self.path, cause) from None
 
     def prefetch(self, placements: Mapping[str, Any]) -> None:
         """Read these arrays together, and keep them for `read`.

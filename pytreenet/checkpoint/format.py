@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pytreenet._base import printable
+
 VERSION = 1
 
-# An array whose name has this prefix belongs to the file and not to the model. A run's losses do.
+# In a trainer's file, an array whose name has this prefix belongs to the file. A run's losses do.
 EXTRA = "pytreenet/"
 
 # These are our keys in the metadata of a safetensors file.
@@ -23,20 +24,18 @@ _VERSION, _MANIFEST, _CHECKSUM = "pytreenet.version", "pytreenet.manifest", "pyt
 # These are the 8-bit floats that safetensors can store, by the names that it gives them.
 FLOAT8 = {"F8_E4M3": jnp.dtype("float8_e4m3fn"), "F8_E5M2": jnp.dtype("float8_e5m2")}
 
-PathLike = str | os.PathLike[str]
-
 
 class CheckpointError(ValueError):
     """A file is damaged, is not a checkpoint, or does not fit the model."""
 
+    def __str__(self) -> str:
+        # Our own line breaks come with an indent. Any other control character is a name's.
+        return "\n  ".join(map(printable, super().__str__().split("\n  ")))
 
-def as_path(path: PathLike) -> Path:
-    """A user's path argument as a `Path`, with "~" expanded. A URL is refused."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"The path comes first, as a str or Path, not {type(path).__name__}.")
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is a URL, and only paths are supported. Mount the storage.")
-    return Path(path).expanduser()
+
+def is_extra(name: str, manifest: Mapping[str, Any] | None) -> bool:
+    """Whether an array belongs to the file. In a plain model's file, every array is the model's."""
+    return name.startswith(EXTRA) and (manifest is None or bool(manifest.get("trainer")))
 
 
 def damaged(path: Path, cause: str) -> CheckpointError:

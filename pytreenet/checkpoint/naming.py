@@ -17,12 +17,15 @@ def translate(file_names: Iterable[str], rename: Rename, within: str) -> dict[st
     >>> translate(["model.fc.bias", "steps"], {"fc": "head"}, within="model")
     {'model.fc.bias': 'head.bias'}
     """
-    inner = {
-        name: _with_new_prefix(name, within, "") for name in file_names if _is_within(name, within)
-    }
+    inner = beneath(file_names, within)
     function = rename if callable(rename) else _prefix_renamer(rename or {}, list(inner.values()))
     old_names = old_names_by_new(inner, lambda old: function(inner[old]))
     return {old: new for new, old in old_names.items()}
+
+
+def beneath(names: Iterable[str], path: str) -> dict[str, str]:
+    """For each of the names that lie beneath `path`, the rest of the name."""
+    return {name: _with_new_prefix(name, path, "") for name in names if _is_within(name, path)}
 
 
 def _prefix_renamer(
@@ -54,7 +57,7 @@ def _is_within(name: str, path: str) -> bool:
 
 
 def _with_new_prefix(name: str, old: str, new: str) -> str:
-    rest = name.removeprefix(old).removeprefix(".")
+    rest = name[len(old) + 1 :] if old else name  # A dict's key may itself start with a dot.
     return f"{new}.{rest}" if new and rest else new or rest
 
 
@@ -78,6 +81,46 @@ def paths_of(names: Mapping[str, str]) -> dict[str, str]:
             paths.setdefault(old_parent, new_parent)
             old, new = old_parent, new_parent
     return paths
+
+
+def within_whole_modules(
+    fields: Iterable[str], array_names: Mapping[str, str | None], unfilled: Iterable[str]
+) -> dict[str, str]:
+    """The model's name for each of a file's `fields` that lies in a module that is taken whole.
+
+    `array_names` has the model's name, or None, for each of the file's arrays. A module is taken
+    whole if all of its arrays go to one module of the model under their old names, and none of that
+    module's arrays is `unfilled`. A module with no array goes with the module around it.
+
+    >>> from pytreenet.checkpoint.naming import within_whole_modules
+    >>> arrays = {"body.fc.bias": "net.fc.bias", "head.bias": None}
+    >>> within_whole_modules(["body.pool.stride", "classes"], arrays, unfilled=["head.bias"])
+    {'body.pool.stride': 'net.pool.stride'}
+    """
+    # For the prefix of each of the file's modules, the prefixes that its arrays get in the model.
+    new_prefixes = collections.defaultdict[str, set[str | None]](set)
+    for old, new in array_names.items():
+        for prefix in _prefixes(old):
+            rest = old.removeprefix(prefix)
+            if new is not None and f".{new}".endswith(f".{rest}"):
+                new_prefixes[prefix].add(new.removesuffix(rest))
+            else:
+                new_prefixes[prefix].add(None)
+    incomplete = {prefix for name in unfilled for prefix in _prefixes(name)}
+    names = {}
+    for field in fields:
+        module = next((each for each in _prefixes(field) if each in new_prefixes), None)
+        if module is not None and len(new_prefixes[module]) == 1:
+            (new_prefix,) = new_prefixes[module]
+            if new_prefix is not None and new_prefix not in incomplete:
+                names[field] = new_prefix + field.removeprefix(module)
+    return names
+
+
+def _prefixes(name: str) -> list[str]:
+    """The prefixes of the modules around a name, innermost first: "a.b.", "a." and "" for a.b.c."""
+    ends = [position + 1 for position, character in enumerate(name) if character == "."]
+    return [name[:end] for end in [*reversed(ends), 0]]
 
 
 def prefix_hint(model_names: Collection[str], file_names: Collection[str]) -> str | None:
@@ -104,6 +147,6 @@ def prefix_hint(model_names: Collection[str], file_names: Collection[str]) -> st
 def _extra_prefixes(long_names: set[str], short_names: set[str]) -> Iterator[str]:
     """For each long name, each prefix whose removal would leave one of the short names."""
     for name in sorted(long_names):
-        for position, character in enumerate(name):
-            if character == "." and name[position + 1 :] in short_names:
-                yield name[: position + 1]
+        for prefix in reversed(_prefixes(name)):
+            if prefix and name.removeprefix(prefix) in short_names:
+                yield prefix

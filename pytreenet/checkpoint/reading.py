@@ -2,31 +2,32 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytreenet._base import nearest
+from pytreenet._base import nearest, printable
 from pytreenet.checkpoint import folders
 from pytreenet.checkpoint.format import (
-    EXTRA,
     FLOAT8,
     CheckpointError,
-    PathLike,
-    as_path,
     crc,
     damaged,
     decode,
     from_metadata,
+    is_extra,
 )
+from pytreenet.checkpoint.paths import PathLike, as_path, require_no_broken_link
 
 _CONVERT = (
     "Convert one that you trust: safetensors.torch.save_file({k: v.clone().contiguous() for k, v "
     "in torch.load(path, weights_only=True).items()}, 'model.safetensors')."
 )
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+_LARGEST_JSON = 64 * 2**20  # bytes, which is several times the index of the largest models
 
 
 class _Location(NamedTuple):
@@ -81,7 +82,7 @@ class Checkpoint:
                 )
             entry = None if manifest is None else manifest["arrays"][name]
             self._locations[name] = _Location(path, file, entry)
-            if name.startswith(EXTRA):
+            if is_extra(name, manifest):
                 continue
             if entry is not None and "shape" in entry:  # `encode` has changed the array's shape.
                 self.shapes[name] = tuple(entry["shape"])
@@ -137,23 +138,41 @@ def _read_float8(path: Path, name: str) -> np.ndarray:
 
 def _find_file(path: Path) -> Path:
     """`path` if it is a file. If it is a folder, its one safetensors file or shard index."""
+    if path.is_dir():
+        path = _file_in_folder(path)
     if not path.exists():
-        siblings = [each.name for each in path.parent.glob("*.safetensors")]
-        raise FileNotFoundError(f"{path} does not exist.{nearest(path.name, siblings)}")
-    if not path.is_dir():
-        return path
-    for usual_name in ("model.safetensors", "model.safetensors.index.json"):
-        if (path / usual_name).exists():
-            return path / usual_name
+        require_no_broken_link(path)
+        siblings = [each.name for each in _files_named(path.parent, "*.safetensors")]
+        raise FileNotFoundError(f"{printable(path)} does not exist.{nearest(path.name, siblings)}")
+    if not path.is_file():  # Reading a pipe could wait for ever.
+        raise CheckpointError(f"{path} is not an ordinary file. Name a safetensors file.")
+    return path
+
+
+def _file_in_folder(folder: Path) -> Path:
+    usual = [folder / "model.safetensors", folder / "model.safetensors.index.json"]
+    for file in usual:
+        if file.exists():
+            return file
+    for file in usual:
+        require_no_broken_link(file)
     for pattern in ("*.safetensors.index.json", "*.safetensors"):
-        found = sorted(path.glob(pattern))
+        found = _files_named(folder, pattern)
         if len(found) == 1:
             return found[0]
         if found:
-            raise CheckpointError(f"{path} has several checkpoints. Name one, such as {found[0]}.")
-    if any(file.suffix in _PICKLE_SUFFIXES for file in path.iterdir()):
-        raise CheckpointError(f"{path} has only pickles, which could run code. {_CONVERT}")
-    raise FileNotFoundError(f"{path} has no model.safetensors. Name the file itself.")
+            raise CheckpointError(
+                f"{folder} has several checkpoints. Name one, such as {found[0]}."
+            )
+    if any(file.suffix in _PICKLE_SUFFIXES for file in _files_named(folder, "*")):
+        raise CheckpointError(f"{folder} has only pickles, which could run code. {_CONVERT}")
+    raise FileNotFoundError(f"{printable(folder)} has no model.safetensors. Name the file itself.")
+
+
+def _files_named(folder: Path, pattern: str) -> list[Path]:
+    """The files that match, without the "._" files in which macOS keeps notes about the others."""
+    found = sorted(folder.glob(pattern))
+    return [file for file in found if not file.name.startswith("._") and not file.is_dir()]
 
 
 def _is_shard_index(path: Path) -> bool:
@@ -165,12 +184,22 @@ def _is_shard_index(path: Path) -> bool:
         return path.suffix == ".json" and b"\0" not in file.read(8)
 
 
+def read_json(path: Path) -> Any:
+    """The contents of a JSON file. A huge file or any other kind raises `ValueError`."""
+    if path.stat().st_size > _LARGEST_JSON:
+        raise ValueError(f"it has over {_LARGEST_JSON // 2**20} MiB")
+    try:
+        return json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
 def read_shard_index(index: Path) -> dict[PurePosixPath, list[str]]:
     """The names of the arrays in each shard, by the shard's path from the index's folder."""
     try:
-        table = json.loads(index.read_bytes())["weight_map"]
+        table = read_json(index)["weight_map"]
         pairs = [(name, PurePosixPath(file.replace("\\", "/"))) for name, file in table.items()]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise CheckpointError(
             f"{index} is not a safetensors index: it needs a weight_map of names to files. "
             "Download it again."
@@ -191,8 +220,11 @@ def _existing_shards(index: Path) -> dict[Path, list[str]]:
     """The names of the arrays in each shard, by full path. This raises if a shard is missing."""
     shards = {index.parent / file: names for file, names in read_shard_index(index).items()}
     for shard in shards:
-        if not shard.is_file():
-            raise FileNotFoundError(f"{shard} is missing, and {index.name} needs it. Download it.")
+        if not os.path.isfile(shard):
+            require_no_broken_link(shard)
+            raise FileNotFoundError(
+                printable(f"{shard} is missing, and {index.name} needs it. Download it.")
+            )
     return shards
 
 
@@ -202,6 +234,10 @@ def _diagnose(path: Path, start: bytes, error: Exception) -> CheckpointError:
         return CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
     if start.startswith(b"\x1f\x8b\x08"):
         return CheckpointError(f"{path} is gzipped. Unpack it with gunzip.")
+    if start.startswith(b"\x00\x05\x16\x07"):
+        return CheckpointError(
+            f"{path} holds macOS's notes about another file. Name the file without its '._'."
+        )
     if len(start) > 8 and start[8:9] != b"{":  # A JSON header should follow the 8-byte length.
         if start.startswith((b"PK\x03\x04", b"\x80")):
             return CheckpointError(

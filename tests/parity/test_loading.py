@@ -95,3 +95,17 @@ def test_a_shuffling_dataloader_resumes_to_the_same_bits(tmp_path):
 
     fit(epochs=2, checkpoint=tmp_path / "run")
     assert ptn.tree_equal(fit(epochs=4, checkpoint=tmp_path / "run"), fit(epochs=4))
+
+
+def test_a_tied_models_file_crosses_with_the_calls_that_the_manual_gives(tmp_path):
+    path = tmp_path / "model.safetensors"
+    like = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)).tie("1.weight", "0.weight")
+    theirs = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))
+    theirs[1].weight = theirs[0].weight
+    ours = like.init(0)
+    ptn.save(path, ours)
+    theirs.load_state_dict(safetensors.torch.load_file(path))
+    assert theirs[1].weight is theirs[0].weight
+    np.testing.assert_array_equal(theirs[1].weight.detach(), ours[0].weight)
+    safetensors.torch.save_model(theirs, path)
+    assert ptn.tree_equal(ptn.load(path, like), ours)

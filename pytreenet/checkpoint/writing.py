@@ -1,0 +1,78 @@
+"""Writing a safetensors file so that a crash or a full disk spoils nothing."""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from pytreenet._base import printable
+from pytreenet.checkpoint.paths import folder_instead_of_file, target_of
+
+# With these errors a file system says that it lacks a kind of flush, and not that data was lost.
+_NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
+
+
+def write_atomically(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Write a file beside `path`, flush it to the disk, and only then rename it to `path`."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    path = target_of(path)
+    if os.path.isdir(path):
+        raise folder_instead_of_file(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileExistsError(
+            f"{printable(path)} is a pipe or a device, which a save would replace. Name a file."
+        )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".pytreenet-", path.parent) as folder:
+            partial = Path(folder, "arrays")
+            save_file(arrays, partial, metadata)
+            with partial.open("r+b") as file:
+                _flush(file.fileno())
+            _set_permissions(partial, path)
+            partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        kept = " The file that was there is unchanged." if os.path.exists(path) else ""
+        raise OSError(printable(f"Could not write {path}: {error}.{kept}")) from error
+    flush_folder(path.parent)
+
+
+def _set_permissions(partial: Path, path: Path) -> None:
+    """Give the new file the permissions of the old one, or else those of a new, ordinary file.
+
+    safetensors makes its files private, whatever the umask.
+    """
+    ordinary = partial.with_name("mode")
+    ordinary.touch()
+    with contextlib.suppress(OSError):  # FAT disks and mounted buckets refuse `chmod`.
+        shutil.copymode(path if path.exists() else ordinary, partial)
+
+
+def flush_folder(path: Path) -> None:
+    """Make a rename in this folder outlast a power cut, on the systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _flush(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    """Wait until the file is on the disk, as far as its file system can tell."""
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # There `fsync` leaves the data in the drive's own cache.
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
