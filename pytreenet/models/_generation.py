@@ -51,9 +51,14 @@ class Cache(nn.Module):
         return lax.expand_dims(self.past, unit_axes)
 
 
-def check_eos_token_id(token: Any, vocab_size: int) -> int | None:
-    if token is None:
-        return None
+def check_eos_token_id(tokens: Any, vocab_size: int) -> int | tuple[int, ...] | None:
+    """The end token, or a tuple of several, or None if nothing ends a text."""
+    if isinstance(tokens, list | tuple):
+        return tuple(_check_end_token(token, vocab_size) for token in tokens) or None
+    return None if tokens is None else _check_end_token(tokens, vocab_size)
+
+
+def _check_end_token(token: Any, vocab_size: int) -> int:
     token_id = check_int(token, "eos_token_id", 0)
     if token_id >= vocab_size:
         raise ValueError(f"eos_token_id must be below vocab_size, {vocab_size}, not {token_id}.")
@@ -130,11 +135,11 @@ def _generation_loop(
     add_caches: Callable[[Any, int], Any],
     steps: int,
     top_k: int | None,
-    end: int | None,
+    end: int | tuple[int, ...] | None,
 ) -> jax.Array:
     """Run the prompts once to fill the caches, and then feed the model one token at a time.
 
-    `real` is false at the padding of `ids`, and `end` is the end token. A `key` of None chooses
+    `real` is false at the padding of `ids`, and `end` has the end tokens. A `key` of None chooses
     greedily. Each token is written from its step to the end of its row, so the result is complete
     whenever the loop stops. With 4 steps and an end token of 9, a row could be `[5, 5, 5, 5]` after
     one step and `[5, 9, 9, 9]` after two, when that row is done.
@@ -146,7 +151,7 @@ def _generation_loop(
         latest = jnp.where(state.done, state.latest, chosen)
         done = latest == _FAILED_TOKEN
         if end is not None:
-            done |= latest == end
+            done |= jnp.isin(latest, np.asarray(end))
         from_this_step = jnp.arange(steps)[None, :] >= state.step
         tokens = jnp.where(from_this_step, latest[:, None], state.tokens)
         return _LoopState(state.step + 1, dict(model.named_buffers()), tokens, latest, done)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from pytreenet import nn
+from pytreenet._base import printable
 from pytreenet.checkpoint import load_published
 from pytreenet.models._hub import ModelFiles, Source
 
@@ -16,19 +17,22 @@ M = TypeVar("M", bound=nn.Module)
 _IRRELEVANT_OPTIONS = """
     _* transformers_version dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss use_cache
     attn_implementation gradient_checkpointing chunk_size_feed_forward initializer_range
-    id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class
-    prefix output_* return_dict* *_token_id *_token_ids is_decoder tie_encoder_decoder
-    do_sample temperature top_k top_p typical_p max_length min_length early_stopping num_beams
-    num_beam_groups num_return_sequences *_penalty *no_repeat_ngram_size bad_words_ids
-    remove_invalid_values *suppress_tokens
+    id2label label2id num_labels problem_type loss_type finetuning_task task_specific_params
+    tokenizer_class prefix output_* return_dict* *_token_id *_token_ids is_decoder
+    tie_encoder_decoder do_sample temperature top_k top_p typical_p max_length min_length
+    early_stopping num_beams num_beam_groups num_return_sequences *_penalty *no_repeat_ngram_size
+    bad_words_ids remove_invalid_values *suppress_tokens
 """
+
+_MOST_LAYERS = 1000
 
 
 class Config:
     """A config.json. Each option must be taken, required or ignored, or loading refuses it."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], prefix: str = "") -> None:
         self.options = options
+        self.prefix = prefix  # what messages put before an option's name
         self.unread = dict(options)
 
     def take(self, name: str, default: Any) -> Any:
@@ -40,14 +44,27 @@ class Config:
         """Take each of these options that the config has, to pass on as keyword arguments."""
         return {name: self.take(name, None) for name in names if name in self.options}
 
+    def take_section(self, name: str) -> "Config":
+        """Take an option that holds options of its own. It is empty by default."""
+        section = self.take(name, None) or {}
+        if not isinstance(section, dict):
+            raise TypeError(f"{name} must be a JSON object, not {json.dumps(section)}.")
+        return Config(section, f"{name}.")
+
+    def limit_layers(self, name: str) -> None:
+        """Refuse an absurd number of layers. Building them would take all memory, and hours."""
+        count = self.options.get(name)
+        if isinstance(count, int) and count > _MOST_LAYERS:
+            raise ValueError(f"{name} must be at most {_MOST_LAYERS}, not {count}.")
+
     def require(self, name: str, *implemented: Any) -> Any:
         """Take an option that must have an `implemented` value. The first value is the default."""
         value = self.take(name, implemented[0])
         if value not in implemented:
             choices = " or ".join(map(json.dumps, implemented))
             raise NotImplementedError(
-                f"its config has {name}: {json.dumps(value)}, and only {choices} is implemented. "
-                "Choose a model that has that."
+                f"its config has {self.prefix}{name}: {json.dumps(value)}, and only {choices} is "
+                "implemented. Choose a model that has that."
             )
         return value
 
@@ -71,7 +88,7 @@ class Config:
         self.ignore(_IRRELEVANT_OPTIONS)
 
     def refuse_unread(self) -> None:
-        unknown = [name for name, value in self.unread.items() if value is not None]
+        unknown = [self.prefix + name for name, value in self.unread.items() if value is not None]
         if unknown:
             raise NotImplementedError(
                 f"its config has options that are not implemented: {', '.join(unknown)}. "
@@ -100,8 +117,8 @@ def load(
         config.refuse_unread()
         model = cls(**keywords)
     except NotImplementedError as error:
-        raise NotImplementedError(f"{failure}: {error}") from None
+        raise NotImplementedError(f"{failure}: {printable(error)}") from None
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{failure}: its config has a bad value. {error}") from error
+        raise ValueError(f"{failure}: its config has a bad value. {printable(error)}") from error
 
     return load_published(files.weights(), model, failure, rename, is_transposed).eval()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -92,7 +93,7 @@ class GPT2(nn.Module):
         attn_pdrop: float = 0.1,
         layer_norm_epsilon: float = 1e-5,
         tie_word_embeddings: bool = True,
-        eos_token_id: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
     ) -> None:
         require_heads(n_embd, n_head, "n_embd", "n_head")
         attn_pdrop = check_number(attn_pdrop, "attn_pdrop", 0, 1)
@@ -161,7 +162,7 @@ class GPT2(nn.Module):
 
         `input_ids` is a list of prompts of any lengths, an array `(batch, time)` whose padding
         `attention_mask` marks, or one prompt, which gives `(max_new_tokens,)`. A row that reaches
-        `self.eos_token_id` repeats it from there on. Dropout is off in either mode.
+        `self.eos_token_id`, or any one of several, repeats it. Dropout is off in either mode.
 
         Without `rng`, or at temperature 0, each token is the likeliest. With `rng`, each token is
         drawn from `softmax(logits / temperature)`, where the temperature is 1 by default. `top_k`
@@ -203,6 +204,7 @@ def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     # Attention scores are always float32 here, so `reorder_and_upcast_attn` changes nothing. The
     # other options are obsolete, or belong to other heads.
     config.ignore("reorder_and_upcast_attn n_ctx predict_special_tokens summary_*")
+    config.limit_layers("n_layer")
     arguments = config.take_present(
         "vocab_size",
         "n_positions",
@@ -216,10 +218,18 @@ def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
         "layer_norm_epsilon",
         "tie_word_embeddings",
     )
-    # A config with a smaller vocabulary often keeps GPT-2's end token, which the model cannot emit.
     end = config.take("eos_token_id", 50256)
-    unreachable = isinstance(end, int) and end >= arguments.get("vocab_size", 50257)
-    return arguments | {"eos_token_id": None if unreachable else end}
+    return arguments | {"eos_token_id": _reachable(end, arguments.get("vocab_size", 50257))}
+
+
+def _reachable(end: Any, vocab_size: int) -> Any:
+    """The end token, or those of a list, that the model can emit.
+
+    A config with a smaller vocabulary often keeps GPT-2's own end token.
+    """
+    if isinstance(end, list):
+        return [token for token in end if _reachable(token, vocab_size) is not None]
+    return None if isinstance(end, int) and end >= vocab_size else end
 
 
 # Published files may hold each layer's causal mask, which this model computes instead.

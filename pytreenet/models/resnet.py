@@ -117,7 +117,43 @@ def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     depths = {f"resnet{depth}": depth for depth in _DESIGNS}
     depth = depths[config.require("architecture", *depths)]
     config.require("global_pool", "avg")
-    config.require("model_args", {}, None)
-    # pretrained_cfg says how to prepare the images, which is the caller's part.
-    config.ignore("pretrained_cfg num_features label_names label_descriptions")
-    return {"depth": depth, **config.take_present("num_classes")}
+    config.ignore("num_features label_names label_descriptions")
+    # This says how to prepare the images, which is the caller's part. timm's oldest configs have
+    # its entries at the top.
+    if "pretrained_cfg" in config.options:
+        preparation = config.take_section("pretrained_cfg").options
+    else:
+        preparation = config.options
+        config.ignore(_PREPARATION_OPTIONS)
+    classes = config.take("num_classes", preparation.get("num_classes", 1000))
+    channels, *_ = preparation.get("input_size") or [3]
+
+    arguments = config.take_section("model_args")  # These go to timm's constructor.
+    classes, channels = arguments.take("num_classes", classes), arguments.take("in_chans", channels)
+    for name, default in _TIMM_DEFAULTS.items():
+        arguments.require(name, default, None)
+    arguments.ignore("drop_rate drop_path_rate drop_block_rate zero_init_last")  # for training
+    arguments.refuse_unread()
+    return {"depth": depth, "num_classes": classes, "in_channels": channels}
+
+
+_PREPARATION_OPTIONS = """
+    tag url hf_hub_id custom_load *input_size interpolation *crop_pct crop_mode mean std *pool_size
+    first_conv classifier labels license origin_url paper_*
+"""
+
+# timm's ResNet is ours only while these arguments have their default values.
+_TIMM_DEFAULTS = {
+    "global_pool": "avg",
+    "output_stride": 32,
+    "cardinality": 1,
+    "base_width": 64,
+    "stem_width": 64,
+    "stem_type": "",
+    "replace_stem_pool": False,
+    "block_reduce_first": 1,
+    "down_kernel_size": 1,
+    "avg_down": False,
+    "channels": [64, 128, 256, 512],
+    "act_layer": "relu",
+}

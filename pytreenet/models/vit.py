@@ -141,6 +141,7 @@ def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     config.require_transformers("vit", "ViTForImageClassification")
     config.require("hidden_act", "gelu")
     config.ignore("encoder_stride pooler_* tie_word_embeddings")  # Other heads use these.
+    config.limit_layers("num_hidden_layers")
     labels = config.take("id2label", None)
     # The transformers library leaves the labels out when there are two classes.
     num_classes = len(labels) if labels else config.take("num_labels", 2)
@@ -161,19 +162,23 @@ def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
 
 
 # These patterns turn the names of the transformers library into ours. They apply in this order.
+# That library renamed a block's layers in its version 5, and a file may have either set of names.
 _RENAMES = {
     r"^vit\.embeddings\.cls_token": "cls_token",
     r"^vit\.embeddings\.position_embeddings": "pos_embed",
     r"^vit\.embeddings\.patch_embeddings\.projection": "patch_embed",
-    r"^vit\.encoder\.layer": "blocks",
+    r"^vit\.(encoder\.layer|layers)\.": "blocks.",
     r"^vit\.layernorm": "norm",
     r"^classifier": "head",
     r"layernorm_before": "norm1",
     r"layernorm_after": "norm2",
     r"attention\.attention": "attn",
-    r"attention\.output\.dense": "attn.proj",
-    r"intermediate\.dense": "fc1",
-    r"output\.dense": "fc2",
+    r"attention\.q_proj": "attn.query",
+    r"attention\.k_proj": "attn.key",
+    r"attention\.v_proj": "attn.value",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
+    r"intermediate\.dense|mlp\.fc1": "fc1",
+    r"output\.dense|mlp\.fc2": "fc2",
 }
 
 

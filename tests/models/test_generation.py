@@ -83,6 +83,14 @@ def test_a_row_repeats_the_end_token_while_the_others_go_on(model, expected):
     assert model.replace(eos_token_id=end).generate(PROMPTS, 8).tolist() == wanted
 
 
+def test_any_of_several_end_tokens_ends_a_row(model, expected):
+    ends = [expected[0][2], next(token for token in expected[1] if token not in expected[0])]
+    stops = [next((i for i, token in enumerate(row) if token in ends), 7) for row in expected]
+    wanted = [row[:i] + [row[i]] * (8 - i) for row, i in zip(expected, stops, strict=True)]
+    assert {row[-1] for row in wanted} >= set(ends)
+    assert model.replace(eos_token_id=ends).generate(PROMPTS, 8).tolist() == wanted
+
+
 def test_the_loop_is_traced_once_and_stops_when_every_row_has_ended(model, expected):
     traces, runs = [], []
 

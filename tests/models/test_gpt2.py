@@ -74,9 +74,14 @@ def test_padding_on_either_side_leaves_the_logits_of_the_tokens_alone(publish):
     assert np.isfinite(logits).all()
 
 
-@pytest.mark.parametrize(("given", "used"), [(7, 7), (None, None), (50256, None)])
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [(7, 7), (None, None), (50256, None), ([7, 50256, 2], (7, 2)), ([50256], None)],
+)
 def test_the_end_token_comes_from_the_config(publish, given, used):
-    folder = publish(CONFIG | {"eos_token_id": given}, published_weights())
+    folder = publish(
+        CONFIG | {"eos_token_id": given, "loss_type": "ForCausalLM"}, published_weights()
+    )
     assert GPT2.from_pretrained(folder).eos_token_id == used
 
 

@@ -29,6 +29,12 @@ class RepositoryNotFoundError(Exception): ...
 class RevisionNotFoundError(Exception): ...
 
 
+class GatedRepoError(RepositoryNotFoundError): ...
+
+
+class DisabledRepoError(Exception): ...
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """Serves the folder "model" as owner/model, and lists the requests."""
@@ -68,13 +74,48 @@ def test_only_the_config_and_the_safetensors_of_one_commit_are_fetched(hub, publ
     assert hub == [("config.json", "v1"), ("model.safetensors", "c0ffee")]
 
 
-def test_shards_are_fetched_through_their_index(hub, publish, model, stored):
+def publish_in_shards(publish, stored):
     folder = publish(CONFIG)
     files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(stored)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     for file in set(files.values()):
         save_file({k: v for k, v in stored.items() if files[k] == file}, folder / file)
+
+
+def test_shards_are_fetched_through_their_index(hub, publish, model, stored):
+    publish_in_shards(publish, stored)
     assert ptn.tree_equal(GPT2.from_pretrained("owner/model"), model)
+
+
+def test_a_sharded_model_loads_offline_if_all_of_it_is_cached(
+    hub, tmp_path, publish, model, stored
+):
+    def from_cache(name, file, *, revision):
+        if not (snapshot / file).exists():
+            raise LocalEntryNotFoundError
+        return snapshot / file
+
+    snapshot = tmp_path / "cache" / "c0ffee"
+    publish_in_shards(publish, stored)
+    GPT2.from_pretrained("owner/model")
+    sys.modules["huggingface_hub"].hf_hub_download = from_cache
+    assert ptn.tree_equal(GPT2.from_pretrained("owner/model"), model)
+    (snapshot / "part-1.safetensors").unlink()
+    with pytest.raises(ConnectionError, match=r"part-1\.safetensors of owner/model is not in the"):
+        GPT2.from_pretrained("owner/model")
+
+
+def test_a_withheld_model_gets_the_hubs_own_reason(hub):
+    def withhold(name, file, *, revision):
+        if name == "owner/gated":
+            raise GatedRepoError("Your request is\nawaiting review.\x1b[2J")
+        raise LocalEntryNotFoundError from DisabledRepoError("Access is disabled.")
+
+    sys.modules["huggingface_hub"].hf_hub_download = withhold
+    with pytest.raises(FileNotFoundError, match=r"is awaiting review\.\\x1b.*ask for access"):
+        GPT2.from_pretrained("owner/gated")
+    with pytest.raises(ConnectionError, match=r"Access is disabled\..*choose another"):
+        GPT2.from_pretrained("owner/disabled")
 
 
 @pytest.mark.parametrize("shard", ["../other.safetensors", "pytorch_model.bin"])
@@ -142,3 +183,26 @@ def test_a_bad_folder_is_explained_without_asking_the_hub(hub, publish, tmp_path
         with pytest.raises(ValueError, match=message):
             GPT2.from_pretrained(folder)
     assert hub == []
+
+
+def test_a_config_cannot_take_all_memory(publish):
+    folder = publish(CONFIG | {"n_layer": 10**9})
+    with pytest.raises(ValueError, match="n_layer must be at most 1000"):
+        GPT2.from_pretrained(folder)
+    with (folder / "config.json").open("wb") as file:
+        file.write(b"[" * 10**5)
+        file.flush()
+        with pytest.raises(ValueError, match="nested too deeply"):
+            GPT2.from_pretrained(folder)
+        file.truncate(2**30)  # The rest is a hole, which takes no disk.
+    with pytest.raises(ValueError, match="over 64 MiB"):
+        GPT2.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_broken_link_in_a_folder_is_named(publish, stored, name):
+    folder = publish(CONFIG, stored)
+    (folder / name).unlink()
+    (folder / name).symlink_to("../blobs/deleted")
+    with pytest.raises(FileNotFoundError, match=f"{name} is a broken link to ../blobs/deleted"):
+        GPT2.from_pretrained(folder)

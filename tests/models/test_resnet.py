@@ -59,11 +59,30 @@ def test_from_pretrained_gives_the_saved_arrays_in_eval_mode(model, publish):
 
 
 @pytest.mark.parametrize(
+    "config",
+    [
+        {"model_args": {"in_chans": 1, "num_classes": 2, "global_pool": "avg"}},
+        {"model_args": {"in_chans": 1, "drop_rate": 0.1, "output_stride": 32}, "num_classes": 2},
+        {"pretrained_cfg": {"input_size": [1, 8, 8], "num_classes": 2}},
+        {"input_size": [1, 8, 8], "num_classes": 2, "mean": [0.5], "crop_pct": 1.0},
+    ],
+)
+def test_the_channels_and_classes_come_from_where_timm_reads_them(publish, monkeypatch, config):
+    monkeypatch.setattr(
+        "pytreenet.models._pretrained.load_published", lambda _, model, *rest: model
+    )
+    model = ResNet.from_pretrained(publish({"architecture": "resnet18", **config}, {}))
+    assert (model.conv1.in_channels, model.fc.out_features) == (1, 2)
+
+
+@pytest.mark.parametrize(
     ("config", "message"),
     [
         (CONFIG | {"architecture": "resnet50d"}, 'architecture: "resnet50d"'),
         (CONFIG | {"global_pool": "max"}, 'global_pool: "max"'),
         (CONFIG | {"model_args": {"act_layer": "silu"}}, "model_args"),
+        (CONFIG | {"model_args": {"output_stride": 8}}, "model_args.output_stride: 8"),
+        (CONFIG | {"model_args": {"norm_layer": "groupnorm"}}, "model_args.norm_layer"),
         ({"model_type": "resnet", "depths": [3, 4, 6, 3]}, "not in timm's format"),
     ],
 )

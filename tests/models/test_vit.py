@@ -72,6 +72,21 @@ def test_the_default_has_the_parameters_of_vit_base():
     assert sum(p.size for p in jax.eval_shape(ViT().init, 0).parameters()) == 86_567_656
 
 
+def test_the_names_of_transformers_5_load_as_the_older_ones_do(publish):
+    weights = renamed = published_weights()
+    for old, new in [
+        ("encoder.layer", "layers"),
+        *((f"attention.{name}", f"{name[0]}_proj") for name in ("query", "key", "value")),
+        ("attention.output.dense", "attention.o_proj"),
+        ("intermediate.dense", "mlp.fc1"),
+        ("output.dense", "mlp.fc2"),
+    ]:
+        renamed = {name.replace(old, new): array for name, array in renamed.items()}
+    assert "vit.layers.1.attention.k_proj.bias" in renamed
+    model = ViT.from_pretrained(publish(CONFIG, renamed, "new"))
+    assert ptn.tree_equal(model, ViT.from_pretrained(publish(CONFIG, weights)))
+
+
 def test_a_published_folder_gives_the_logits_of_numpy_in_a_batch_and_alone(publish):
     weights = published_weights()
     model = ViT.from_pretrained(publish(CONFIG, weights))

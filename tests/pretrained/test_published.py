@@ -127,6 +127,7 @@ def scrambled(model):
 
 def test_a_sharded_gpt2_that_transformers_saves_today_loads(tmp_path):
     sizes = {"vocab_size": 50, "n_positions": 9, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    sizes |= {"eos_token_id": [3, 7], "loss_type": "ForCausalLM"}
     config = transformers.GPT2Config(**sizes, n_inner=24, tie_word_embeddings=False)
     theirs = scrambled(transformers.GPT2LMHeadModel(config))
     theirs.save_pretrained(tmp_path, max_shard_size="8KB")
@@ -135,10 +136,11 @@ def test_a_sharded_gpt2_that_transformers_saves_today_loads(tmp_path):
     assert_close(call(GPT2.from_pretrained(tmp_path), ids.numpy()), theirs(ids).logits)
 
 
-def test_a_vit_that_transformers_saves_today_loads(tmp_path):
+@pytest.mark.parametrize("has_old_names", [True, False])
+def test_a_vit_that_transformers_saves_today_loads(tmp_path, has_old_names):
     sizes = {"hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 10}
     config = transformers.ViTConfig(**sizes, image_size=(8, 6), patch_size=(4, 2), qkv_bias=False)
     theirs = scrambled(transformers.ViTForImageClassification(config))
-    theirs.save_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path, save_original_format=has_old_names)
     images = torch.randn(2, 3, 8, 6)
     assert_close(call(ViT.from_pretrained(tmp_path), images.numpy()), theirs(images).logits)
