@@ -1,6 +1,8 @@
 import gzip
+import pickle
 import re
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -87,3 +89,31 @@ def test_damaged_idx_bytes_give_our_error_or_the_right_images(tmp_path, pack):
             assert str(path) in str(error)
         else:
             assert pack is not bytes and np.array_equal(found, images)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((3, 4, 4), "too long: its header promises 48 bytes"),
+        ((2**32 - 1,) * 3, "cut short"),
+        ((2**20 + 1, 8, 8), "cut short"),  # a promise that so much gzip could keep
+    ],
+)
+def test_a_header_that_belies_its_gzipped_data_costs_little_memory(tmp_path, shape, message):
+    """The file is a run of gzip members, which unpack to 64 MiB."""
+    path, header = tmp_path / IMAGES, struct.pack(">4I", 0x803, *shape)
+    path.write_bytes(gzip.compress(header) + gzip.compress(bytes(2**20)) * 64)
+    tracemalloc.start()
+    try:
+        with pytest.raises(_idx.DataError, match=message) as caught:
+            _idx.read(path, 3)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_data_that_packs_as_well_as_any_can_is_read(tmp_path):
+    blank = np.zeros((2**12, 32, 32), np.uint8)
+    (tmp_path / IMAGES).write_bytes(gzip.compress(idx(blank)))
+    assert np.array_equal(_idx.read(tmp_path / IMAGES, 3), blank)
