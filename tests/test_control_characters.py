@@ -73,8 +73,8 @@ def test_in_text_and_in_html(make):
     if hasattr(type(value), "_repr_html_"):
         check(value._repr_html_())
     if isinstance(value, ptn.Module):
-        check(treescope.render_to_text(value))
         check(value._repr_mimebundle_()["text/html"])
+        check(treescope.render_to_text(value))
 
 
 @pytest.mark.long
