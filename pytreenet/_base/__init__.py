@@ -34,6 +34,8 @@ from pytreenet._base.errors import (
     dotted,
     is_discarded,
     nearest,
+    printable,
+    printable_lines,
     warn_if_discarded,
     warn_user,
 )
@@ -115,6 +117,8 @@ __all__ = [
     "note_class_scores",
     "note_sequences",
     "pieces_of",
+    "printable",
+    "printable_lines",
     "require_indices",
     "same_values",
     "sharded_like",

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Protocol, TypeVar, overload
 
-from pytreenet._base import check_key, compute_dtype, describe, warn_if_discarded
+from pytreenet._base import check_key, compute_dtype, describe, printable, warn_if_discarded
 from pytreenet.core.classes import refuse_rng
 from pytreenet.core.drafts import (
     Draft,
@@ -96,7 +96,7 @@ def _add_note(
     if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
         inputs = [*map(describe, args), *(f"{k}={describe(v)}" for k, v in kwargs.items())]
         layer = draft.name() + (f" ({type(draft.node).__name__})" if draft.path else "")
-        error.add_note(f"{_NOTE}{layer}, called with {', '.join(inputs) or 'no input'}.")
+        error.add_note(printable(f"{_NOTE}{layer}, called with {', '.join(inputs) or 'no input'}."))
 
 
 def _require_ready(draft: Draft, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from pytreenet._base import KeyPath, detach, dotted, is_traced
+from pytreenet._base import KeyPath, detach, dotted, is_traced, printable
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import (
     Kind,
@@ -186,7 +186,7 @@ class Draft:
     def name(self, *keys: Hashable) -> str:
         """How messages refer to this module, or to its field `keys`."""
         path = tuple(step for step in self.path if str(step))
-        return dotted((*(path or (type(self.node).__name__,)), *keys))
+        return printable(dotted((*(path or (type(self.node).__name__,)), *keys)))
 
 
 def draft_of(node: Node) -> Draft:

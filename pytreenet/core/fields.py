@@ -17,6 +17,7 @@ from pytreenet._base import (
     check_device,
     check_floating_dtype,
     describe,
+    printable,
     to_jax,
     with_auto_axes,
 )
@@ -28,6 +29,7 @@ Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 def uninitialised(name: str, lazy: bool = False) -> RuntimeError:
     """The error for using an array, or a lazy layer, before `init`."""
     cause, inputs = ("built", ", example_input") if lazy else ("drawn", "")
+    name = printable(name)
     return RuntimeError(f"{name} has not been {cause} yet. Use model = model.init(key{inputs}).")
 
 
@@ -79,6 +81,7 @@ class Undrawn:
 
     def _draw(self, key: jax.Array, name: str) -> Any:
         """The array. `name` is its dotted path, for error messages."""
+        name = printable(name)
         if None in self.shape:
             raise ValueError(f"{name} still has shape {self.shape}. Declare its sizes in build.")
         if isinstance(self.placement, jax.sharding.NamedSharding):

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import KeyPath, dotted, is_array
+from pytreenet._base import KeyPath, dotted, is_array, printable
 from pytreenet.core.fields import Role
 from pytreenet.core.static import Static
 
@@ -180,7 +180,7 @@ class Layout:
         settings = zip(Settings._fields, self.settings, Settings(), strict=True)
         parts += [f"{name}={value}" for name, value, default in settings if value != default]
         parts += [f"{dotted(alias)} is {dotted(source)}" for alias, source in self.ties]
-        return ", ".join(parts)
+        return printable(", ".join(parts))
 
 
 State = tuple[tuple[Any, ...], Layout]

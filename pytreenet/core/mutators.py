@@ -14,6 +14,7 @@ from pytreenet._base import (
     check_floating_dtype,
     describe,
     dotted,
+    printable,
     warn_if_discarded,
     warn_user,
 )
@@ -256,6 +257,8 @@ def allocate_zeros(root: Node, placement: Any, recurse: bool) -> None:
     for name, (draft, key) in array_places(root).items():
         entry = draft.entries[key]
         if None in entry.value.shape:
-            raise ValueError(f"{name} has no shape yet. Use model.init(key, example_input).")
+            raise ValueError(
+                f"{printable(name)} has no shape yet. Use model.init(key, example_input)."
+            )
         if recurse or draft.node is root:
             entry.value = jnp.zeros(entry.value.shape, entry.value.dtype, device=placement)

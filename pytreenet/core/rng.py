@@ -28,7 +28,8 @@ def derive_key(key: jax.Array, label: str) -> jax.Array:
 
 def _hash(label: str) -> np.ndarray:
     """Two 32-bit words. With one word, the paths of a large model would collide."""
-    return np.frombuffer(hashlib.blake2b(label.encode(), digest_size=8).digest(), "<u4")
+    data = label.encode(errors="surrogatepass")
+    return np.frombuffer(hashlib.blake2b(data, digest_size=8).digest(), "<u4")
 
 
 @jax.jit

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import KeyPath, describe, dotted
+from pytreenet._base import KeyPath, describe, dotted, printable
 from pytreenet.core.drafts import Draft, snapshot
 from pytreenet.core.fields import Initializer, Undrawn
 from pytreenet.core.layout import Kind, Node, Settings
@@ -43,8 +43,9 @@ def stack(models: Iterable[N]) -> N:
         require_initialised(model)
         if found := _first_difference(snapshot(listed[0]), snapshot(model)):
             path, first, other = found
+            name = printable(dotted(path)) or "the root"
             raise ValueError(
-                f"Cannot stack: {dotted(path) or 'the root'} is {first} in model 0 and {other} "
+                f"Cannot stack: {name} is {first} in model 0 and {other} "
                 f"in model {index}. Build them alike; a value that differs must be an array."
             )
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *listed)  # type: ignore[no-any-return]
@@ -78,8 +79,9 @@ def size_of_stack(root: Node) -> int:
 def require_stack_size(root: Node, size: int, root_path: KeyPath) -> None:
     for path, _, value in walk_arrays(root):
         if value.shape[:1] != (size,):
+            name = printable(dotted((*root_path, *path)))
             raise ValueError(
-                f"{dotted((*root_path, *path))} is {describe(value)}, in a stack of {size}. "
+                f"{name} is {describe(value)}, in a stack of {size}. "
                 f"Give it a first axis of {size}, or change the model before you stack it."
             )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytreenet.checkpoint import require_usable_path
 from pytreenet.training import loop, resume
 from pytreenet.training.attaching import attach_progress
 from pytreenet.training.compiled import CompiledOf
@@ -55,6 +56,8 @@ def fit(
 
 
 def _prepared_run(trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArguments) -> loop.Run:
+    if arguments.checkpoint is not None:
+        require_usable_path(arguments.checkpoint)  # The first save may be hours away.
     source, validation, metrics = arguments.source, arguments.validation, arguments.metrics
     prepare_data(trainer, compiled_of(trainer), source, validation, metrics)
     trainer, position = resume.start(

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet._base import describe
+from pytreenet._base import describe, printable
 from pytreenet.training import members, resume
 from pytreenet.training.checks import TimeFirstWatch
 from pytreenet.training.data import Loader, Source
@@ -148,7 +148,7 @@ class ProgressBar(Listener):
 
     def _show(self, run: Run, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self._shown[name] = members.short_text(value)
+            self._shown[printable(name)] = members.short_text(value)
         self._bar.set_description(f"epoch {run.position.epoch + 1}/{run.job.epochs}", refresh=False)
         self._bar.set_postfix(self._shown, refresh=False)
         self._bar.update(run.steps_accepted - self._bar.n)

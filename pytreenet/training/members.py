@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import is_array, mapped_alike, take_row
+from pytreenet._base import is_array, mapped_alike, printable, take_row
 from pytreenet.core import (
     Members,
     Module,
@@ -125,7 +125,7 @@ def require_no_shared_parameters(model: Module) -> None:
         if not name.startswith(f"{members.field}."):
             raise ValueError(
                 f"Trainer trains each member of this {type(model).__name__} alone, but the "
-                f"parameter {name} is outside {members.field}. Move it into the member."
+                f"parameter {printable(name)} is outside {members.field}. Move it into the member."
             )
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pytreenet._base import describe, dotted, nearest, warn_if_discarded
+from pytreenet._base import describe, dotted, nearest, printable, warn_if_discarded
 from pytreenet.core import Buffer, Module, Static, walk_arrays
 from pytreenet.kernels import updated
 from pytreenet.training import members
@@ -117,7 +117,7 @@ class Optimizer(Module):
         if changes:
             raise ValueError(
                 f"The trainable parameters have changed since this optimizer was made "
-                f"({'; '.join(changes)}). Make a new one: ptn.Optimizer(model, tx)."
+                f"({printable('; '.join(changes))}). Make a new one: ptn.Optimizer(model, tx)."
             )
 
     def __repr__(self) -> str:
@@ -131,7 +131,8 @@ def _refuse_torch_habits(parameters: Mapping[str, Any]) -> None:
         for attribute, fix in fixes.items():
             if attribute in getattr(parameter, "__dict__", {}):
                 raise ValueError(
-                    f"Setting .{attribute} on {name} does nothing. Use model = model.{fix}."
+                    f"Setting .{attribute} on {printable(name)} does nothing. "
+                    f"Use model = model.{fix}."
                 )
 
 
@@ -165,8 +166,8 @@ def _checked_gradients(grads: Any, model: Module, parameters: dict[str, Any]) ->
             raise ValueError(f"grads has no {name!r}. Differentiate every trainable parameter.")
         if jnp.shape(grads[name]) != parameter.shape:
             raise ValueError(
-                f"The gradient of {name} has shape {jnp.shape(grads[name])}, and the parameter "
-                f"{parameter.shape}. Average per-example gradients first."
+                f"The gradient of {printable(name)} has shape {jnp.shape(grads[name])}, and the "
+                f"parameter {parameter.shape}. Average per-example gradients first."
             )
         checked[name] = jnp.conj(grads[name]) if jnp.iscomplexobj(grads[name]) else grads[name]
     return checked

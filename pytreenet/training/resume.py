@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pytreenet._base import warn_user
+from pytreenet._base import printable, warn_user
 from pytreenet.checkpoint import (
     EXTRA,
     CheckpointError,
@@ -170,7 +170,9 @@ def _changed_settings(position: Position) -> list[str]:
 
 def _load(path: Path, like: "Trainer", fresh: Position) -> tuple["Trainer", Position]:
     if path.is_dir() and not is_orbax_path(path):
-        raise IsADirectoryError(f"{path} is a folder. Name a file: {path / 'run.safetensors'}")
+        raise IsADirectoryError(
+            printable(f"{path} is a folder. Name a file: {path / 'run.safetensors'}")
+        )
     with opened(path) as checkpoint:
         if "fit" not in checkpoint.manifest:
             raise CheckpointError(

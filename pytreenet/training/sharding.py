@@ -14,6 +14,7 @@ from pytreenet._base import (
     device_put,
     dotted,
     is_traced,
+    printable,
     warn_if_discarded,
     with_auto_axes,
 )
@@ -146,8 +147,8 @@ class ShardingPlan:
                     spec = rule
                 else:
                     raise ValueError(
-                        f"{name} has shape {shape}, which the rule {glob!r}: {rule} cannot split "
-                        f"over a mesh of {dict(self.mesh.shape)}. "
+                        f"{printable(name)} has shape {shape}, which the rule {glob!r}: {rule} "
+                        f"cannot split over a mesh of {dict(self.mesh.shape)}. "
                         "Put a rule for it first, such as P()."
                     )
                 specs.setdefault(entries[name], spec)  # A tied array has several names.

@@ -114,7 +114,7 @@ def test_a_run_is_written_as_the_release_wrote_it(file, tmp_path):
 
     def manifest_of(path):
         with safe_open(path, "numpy") as opened:
-            return opened.metadata()["pytreenet.manifest"]
+            return json.loads(opened.metadata()["pytreenet.manifest"])
 
     def ctrl_c(*args):
         raise KeyboardInterrupt
@@ -126,7 +126,10 @@ def test_a_run_is_written_as_the_release_wrote_it(file, tmp_path):
         patch.setattr("pytreenet.training.compiled.Compiled.update_in_place", ctrl_c)
         _ = models.fit(trainer_of(name), from_loader, checkpoint=path)
     assert path.stat().st_ino != inode
-    assert manifest_of(path) == manifest_of(DATA / file)
+    # The release ignores a top-level key that it does not know. Its own must keep their order.
+    written, released = manifest_of(path), manifest_of(DATA / file)
+    known = {key: value for key, value in written.items() if key in released}
+    assert json.dumps(known) == json.dumps(released)
 
 
 @net_and_ensemble
