@@ -34,13 +34,14 @@ __all__ = [
     "summary",
     "tree_equal",
     "unstack",
+    "weight_axes",
 ]
 
 if TYPE_CHECKING:
     from pytreenet import extend, kernels, models, nn
     from pytreenet.checkpoint import CheckpointError, load, save
     from pytreenet.inspection import Inspection, inspect, summary
-    from pytreenet.training import History, NonFiniteError, Optimizer, Trainer, shard
+    from pytreenet.training import History, NonFiniteError, Optimizer, Trainer, shard, weight_axes
 else:
     # All but the core is imported on first use, which keeps `import pytreenet` quick.
     _HOMES = {
@@ -55,6 +56,7 @@ else:
         "save": "checkpoint",
         "shard": "training",
         "summary": "inspection",
+        "weight_axes": "training",
     }
 
     def __getattr__(name: str) -> object:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pytreenet._base import KeyPath, check_key, dotted, is_array, is_traced, to_numpy, warn_user
 from pytreenet.core.assignment import carry_ties
+from pytreenet.core.axes import declared_axes, for_weight
 from pytreenet.core.drafts import Draft, draft_of, shape_pass, snapshot, thaw
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Example, Node, Unbuilt
@@ -64,15 +65,21 @@ def build_from_examples(root: Node, examples: Mapping[Any, str]) -> None:
 def _draw_arrays(root: Node, key: jax.Array) -> bool:
     """Draw each undrawn array with a key from its name. Returns whether there were any."""
     places = array_places(root)
-    first_names: dict[Hashable, str] = {}
+    first_copies: dict[Hashable, tuple[str, tuple[int, int] | None]] = {}
     for path, _, value in walk_arrays(root):
         if isinstance(value, Undrawn):
             name = dotted(path)
-            # Copies of one module all use the first copy's name, and so start equal.
-            label = first_names.setdefault(value.origin, name)
             draft, field = places[name]
-            draft.entries[field].value = value._draw(derive_key(key, label), name)
-    return bool(first_names)
+            entry = draft.entries[field]
+            ndim = entry.slot.rank.axes  # This leaves out the axes of any stack.
+            # Copies of one array all use the first copy's name and axes, and so start equal.
+            own = name, declared_axes(draft.node, field, ndim)
+            label, axes = first_copies.setdefault(value.origin, own)
+            if axes is not None:
+                init = for_weight(value.init, axes, value.ndim - ndim)
+                value = dataclasses.replace(value, init=init)
+            entry.value = value._draw(derive_key(key, label), name)
+    return bool(first_copies)
 
 
 def _unbuilt(root: Node) -> list[Draft]:

@@ -1,7 +1,6 @@
 """The default initialisers of dense and convolutional layers, and `weight_init=`."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,14 +48,8 @@ def _fan_in_unknown(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.A
     raise RuntimeError("This layer's input size is unknown. Use model.init(key, example_input).")
 
 
-def choose_initializer(
-    custom: Any, default: Initializer, argument: str, axes: tuple[int, int] | None = None
-) -> Initializer:
-    """Return the user's initialiser, or else the default. `axes` is a weight's (in, out) axes.
-
-    JAX's initialisers assume that a weight is `(*kernel, in, out)`, so on PyTorch's layout
-    `he_normal()` would scale by the wrong fan. Such an initialiser is wrapped in `_in_jax_layout`.
-    """
+def choose_initializer(custom: Any, default: Initializer, argument: str) -> Initializer:
+    """Return the user's initialiser, or else the default."""
     if custom is None:
         return default
     if not callable(custom):
@@ -64,28 +57,13 @@ def choose_initializer(
             f"{argument} must be a function of (key, shape, dtype), not {custom!r}. "
             "Use one from jax.nn.initializers."
         )
-    if axes is not None and _assumes_jax_layout(custom):
-        return functools.partial(_in_jax_layout, custom, axes)
     return custom  # type: ignore[no-any-return]
-
-
-def _assumes_jax_layout(init: Any) -> bool:
-    """Whether `init` is one of JAX's initialisers and has its default input and output axes."""
-    if not inspect.isfunction(init) or not init.__module__.startswith("jax."):
-        return False
-    options = inspect.getclosurevars(init).nonlocals
-    fan_axes = options.get("in_axis"), options.get("out_axis")
-    return fan_axes == (-2, -1) or options.get("column_axis") == -1
 
 
 def _in_jax_layout(
     init: Initializer, axes: tuple[int, int], key: jax.Array, shape: tuple[int, ...], dtype: Any
 ) -> jax.Array:
-    """Draw a weight as `(*kernel, in, out)`, and then move its last two axes to `axes`.
-
-    For example, the weight of `Conv2d(3, 8, 5)` is `(8, 3, 5, 5)` with `axes=(1, 0)`. It is drawn
-    as `(5, 5, 3, 8)`.
-    """
+    """Only the undrawn layers in older pickles name this. `init` now does the same by itself."""
     kernel = [size for axis, size in enumerate(shape) if axis not in axes]
     drawn = init(key, (*kernel, shape[axes[0]], shape[axes[1]]), dtype)
     return jnp.moveaxis(drawn, (-2, -1), axes)

@@ -255,7 +255,7 @@ class _ConvBase(Module):
 
     _rank: ClassVar[int]
     # These are the axes of the weight that hold the input channels and the output channels.
-    _in_out_axes: ClassVar[tuple[int, int]]
+    __weight_axes__: ClassVar[dict[str, tuple[int, int]]]
 
     weight: jax.Array
     bias: jax.Array | None
@@ -284,14 +284,14 @@ class _ConvBase(Module):
         kernel = check_sizes(kernel_size, "kernel_size", self._rank)
 
         # The weight is (out, in / groups, *kernel), or (in, out / groups, *kernel) if transposed.
-        is_transposed = self._in_out_axes == (0, 1)
+        is_transposed = self.__weight_axes__["weight"] == (0, 1)
         whole = in_channels if is_transposed else out_channels
         grouped = out_channels if is_transposed else in_channels
         per_group = None if grouped is None else grouped // self.groups
         fan_in = None if per_group is None else per_group * math.prod(kernel)
 
         default = fan_in_uniform(fan_in)
-        weight_init = choose_initializer(weight_init, default, "weight_init", self._in_out_axes)
+        weight_init = choose_initializer(weight_init, default, "weight_init")
         bias_init = choose_initializer(bias_init, default, "bias_init")
         self.weight = declare_parameter((whole, per_group, *kernel), weight_init, device, dtype)
         if check_flag(bias, "bias"):
@@ -309,11 +309,11 @@ class _ConvBase(Module):
 
     @property
     def in_channels(self) -> int:
-        return self._channels_on_axis(self._in_out_axes[0])
+        return self._channels_on_axis(self.__weight_axes__["weight"][0])
 
     @property
     def out_channels(self) -> int:
-        return self._channels_on_axis(self._in_out_axes[1])
+        return self._channels_on_axis(self.__weight_axes__["weight"][1])
 
     @property
     def kernel_size(self) -> Ints:
@@ -343,7 +343,7 @@ class _ConvBase(Module):
 
 
 class _Conv(_ConvBase):
-    _in_out_axes = (1, 0)
+    __weight_axes__: ClassVar = {"weight": (1, 0)}
 
     def __init__(
         self,
@@ -564,7 +564,7 @@ class LazyConv3d(_LazyConv, Conv3d, init=False):
 
 
 class _ConvTranspose(_ConvBase):
-    _in_out_axes = (0, 1)
+    __weight_axes__: ClassVar = {"weight": (0, 1)}
 
     def __init__(
         self,

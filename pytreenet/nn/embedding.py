@@ -1,7 +1,7 @@
 """A table of vectors, looked up by integer id."""
 
 import functools
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +102,8 @@ class Embedding(Module):
     >>> y.shape, y[2].tolist()
     ((3, 2), [0.0, 0.0])
     """
+
+    __weight_axes__: ClassVar = {"weight": (0, 1)}
 
     weight: jax.Array
 

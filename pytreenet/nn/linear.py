@@ -1,7 +1,7 @@
 """Affine layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -83,6 +83,8 @@ class Linear(Module):
     [7.0, 7.0]
     """
 
+    __weight_axes__: ClassVar = {"weight": (1, 0)}
+
     weight: jax.Array
     bias: jax.Array | None
 
@@ -112,7 +114,7 @@ class Linear(Module):
         """Declare a weight `(out, in)` and a bias. A lazy layer passes None as the input size."""
         out_features, in_features = shape
         default = fan_in_uniform(in_features)
-        weight_init = choose_initializer(weight_init, default, "weight_init", (1, 0))
+        weight_init = choose_initializer(weight_init, default, "weight_init")
         self.weight = declare_parameter(shape, weight_init, device, dtype)
         bias_init = choose_initializer(bias_init, default, "bias_init")
         if check_flag(bias, "bias"):
