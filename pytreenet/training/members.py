@@ -38,17 +38,17 @@ def is_ensemble(model: Module) -> bool:
 
 
 def for_each(
-    function: Callable[[Any, Batch, jax.Array], T], model: Module, batch: Batch, rng: jax.Array
+    function: Callable[..., T], model: Module, batch: Batch, rng: jax.Array, *more: Any
 ) -> T:
-    """`function(model, batch, rng)`, mapped over the members of an ensemble.
+    """`function(model, batch, rng, *more)`, mapped over the members of an ensemble.
 
-    Each member gets its share of the batch and a key of its own. Every array of the result gains a
-    first axis of members.
+    Each member gets its share of the batch, a key of its own, and its row of each array in `more`.
+    Every array of the result gains a first axis of members.
     """
     members = members_of(model)
     if members is None:
-        return function(model, batch, rng)
-    return _vmap(function, model, members, batch, rng)
+        return function(model, batch, rng, *more)
+    return _vmap(function, model, members, batch, rng, *more)
 
 
 def for_each_with_patch(
@@ -88,13 +88,13 @@ def _vmap(
     members: Members,
     batch: Batch,
     rng: jax.Array,
-    *more: jax.Array,
+    *more: Any,
 ) -> T:
     _require_nothing_skipped(model, members)
     require_stack_size(members.stack, members.n, (members.field,))
     arrays, batch_from = split_by_member(batch, members.in_axes, members.n, has_target=True)
 
-    def run(member: Any, rows: list[Any], *rest: jax.Array) -> T:
+    def run(member: Any, rows: list[Any], *rest: Any) -> T:
         return function(member, batch_from(rows), *rest)
 
     keys = jax.random.split(rng, members.n)
@@ -155,11 +155,6 @@ def name_prefix(model: Module) -> str:
 def by_member_names(model: Module, arrays: Mapping[str, T]) -> dict[str, T]:
     prefix = name_prefix(model)
     return {name.removeprefix(prefix): array for name, array in arrays.items()}
-
-
-def by_model_names(model: Module, arrays: Mapping[str, T]) -> dict[str, T]:
-    prefix = name_prefix(model)
-    return {prefix + name: array for name, array in arrays.items()}
 
 
 def over_first_axis(function: Callable[..., T]) -> Callable[..., T]:

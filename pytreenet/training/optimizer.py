@@ -1,20 +1,24 @@
 """An optax rule and its state, as one value."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from pytreenet._base import describe, dotted, nearest, warn_if_discarded
-from pytreenet.core import Buffer, Module, Static, walk_arrays
+from pytreenet._base import check_flag, describe, dotted, nearest, warn_if_discarded, warn_user
+from pytreenet.core import Buffer, LoadingRules, Module, Static, fields_of, members_of, walk_arrays
 from pytreenet.kernels import updated
-from pytreenet.training import members
+from pytreenet.training import blocks, loss_scale, master_weights, members, rule_parts, rules
+from pytreenet.training.rules import Arrays
 
 M = TypeVar("M", bound=Module)
 
 _HOW_TO_INJECT = " Make the rule with optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)."
+_OPTIONAL_FIELDS = ("master", "loss_scale")
 
 
 class _Held(NamedTuple):
@@ -26,12 +30,16 @@ class _Held(NamedTuple):
     state: Any
 
 
-class Optimizer(Module):
+class Optimizer(LoadingRules, Module):
     """Applies an optax rule to a model's trainable parameters.
 
     optax sees a plain dict by dotted name, so masks and labels go by name, and buffers and frozen
     parameters get no update, no weight decay and no state. For an `nn.Ensemble`, the rule runs on
     each member alone and sees a member's names.
+
+    The blocks of an `nn.Scan`, or of any other stack in the model, get the update of plain layers.
+    With `whole_stacks`, the rule sees each stacked array whole, with its extra axis. The rule runs
+    in float32 on copies of any 16-bit weights.
 
     >>> model = nn.Linear(1, 1, bias=False).load_state_dict({"weight": [[1.0]]})
     >>> opt = ptn.Optimizer(model, optax.sgd(0.25))
@@ -40,7 +48,9 @@ class Optimizer(Module):
     0.75
     """
 
-    def __init__(self, model: Module, tx: optax.GradientTransformation) -> None:
+    def __init__(
+        self, model: Module, tx: optax.GradientTransformation, *, whole_stacks: bool = False
+    ) -> None:
         if not isinstance(model, Module):
             raise TypeError(f"Optimizer takes the model itself, not {describe(model)}.")
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -56,7 +66,24 @@ class Optimizer(Module):
         # The rule needs `Static`, because it may close over arrays, such as a mask or a rate.
         self.tx: Any = Static(tx)
         self.names = tuple(sorted(parameters))
-        self.optax: Any = Buffer(_hold(self._mapped(tx.init)(parameters)), cast=False)
+        rule_parts.warn_of_assumed_layout(tx, model)
+        if rule_parts.has_lookahead(tx):
+            tx = rules.with_slow_weights(tx)
+        masters = master_weights.copies_of(parameters)
+        parameters |= masters
+        view = None if check_flag(whole_stacks, "whole_stacks") else _view_of(tx, model, parameters)
+        init = tx.init if view is None else view.rule(tx).init
+        self.optax: Any = Buffer(_hold(self._mapped(init)(parameters)), cast=False)
+
+        # Each further field is there only if it is needed, as in users' files and pickles.
+        if view is not None:
+            self._view = view
+        if masters:
+            self.master: Any = Buffer(_Held(jax.tree.map(jnp.copy, masters)), cast=False)
+        if loss_scale.computes_in_float16(model):
+            ensemble = members_of(model)
+            scale = loss_scale.unchosen_scale(() if ensemble is None else (ensemble.n,))
+            self.loss_scale: Any = Buffer(scale, cast=False)
 
     @property
     def state(self) -> Any:
@@ -70,25 +97,55 @@ class Optimizer(Module):
         of a complex parameter is the conjugate of the way uphill, so it is conjugated here.
         """
         if not isinstance(model, Module):
-            raise TypeError(f"Expected opt.step(model, grads), got {describe(model)} as the model.")
+            raise TypeError(
+                f"Expected opt.step(model, grads), got {describe(model)} as the model. "
+                "The model comes first, unlike in optax."
+            )
         parameters = model.trainable_parameters()
-        before = self._as_rule_sees(model, parameters)
+        before, masters = self._as_rule_sees(model, parameters), self._masters()
         self._require_same_names(before)
-        gradients = self._as_rule_sees(model, _checked_gradients(grads, model, parameters))
-        mapped_extra = members.with_row_per_member(model, extra) if self._per_member else {}
+        master_weights.warn_if_missing(before, masters)
+        gradients = self._gradients(grads, model, parameters, masters)
+        own_extra = members.with_row_per_member(model, extra) if self._per_member else {}
+        if rules.searches_a_line(self.state) and "grad" not in extra:
+            own_extra["grad"] = gradients
+        rule = self._rule()
 
-        def update(arrays: Any, gradients: Any, state: Any, own_extra: dict[str, Any]) -> Any:
-            def apply_rule(arrays: Any, state: Any) -> tuple[Any, Any]:
-                updates, state = self.tx.update(gradients, state, arrays, **(extra | own_extra))
+        def update(arrays: Arrays, gradients: Arrays, state: Any, own_extra: Arrays) -> Any:
+            def apply_rule(arrays: Arrays, state: Any) -> tuple[Any, Any]:
+                updates, state = rule.update(gradients, state, arrays, **(extra | own_extra))
                 return optax.apply_updates(arrays, updates), state
 
+            if masters:
+                return master_weights.update_widely(apply_rule, rule.init, arrays, state)
             return updated(apply_rule, arrays, state)
 
-        after, state = self._mapped(update)(before, gradients, self.state, mapped_extra)
-        names = zip(parameters, before, strict=True)
-        model = model.with_arrays({in_model: after[in_rule] for in_model, in_rule in names})
+        try:
+            precise = master_weights.precise(before, masters)
+            after, state = self._mapped(update)(precise, gradients, self.state, own_extra)
+        except (TypeError, ValueError) as error:
+            rules.explain_error(error, self.state, extra | own_extra)
+            raise
+        changes = {"optax": _hold(state)}
+        if masters:
+            changes["master"] = _Held({name: after[name] for name in masters})
         warn_if_discarded("step", "opt, model", "opt")
-        return self.replace(optax=_hold(state)), model
+        return self.replace(**changes), _with_parameters(model, parameters, before, after)
+
+    def evaluation_model(self, model: M) -> M:
+        """The model to validate, test and ship: in eval mode, at the rule's evaluation point.
+
+        That is the average of a schedule-free rule, the slow weights of `lookahead`, and the last
+        true update of `sam`. With any other rule, this is `model.eval()`.
+        """
+        if not rules.is_evaluated_elsewhere(self.state):
+            return model.eval()
+        parameters = model.trainable_parameters()
+        trained = self._as_rule_sees(model, parameters)
+        self._require_same_names(trained)
+        precise = master_weights.precise(trained, self._masters())
+        found = self._mapped(rules.evaluation_point)(self.state, precise)
+        return _with_parameters(model, parameters, trained, found).eval()
 
     def with_hyperparams(self, **values: Any) -> Self:
         """Set hyperparameters that `optax.inject_hyperparams` made part of the state."""
@@ -101,7 +158,67 @@ class Optimizer(Module):
         warn_if_discarded("with_hyperparams", "opt", "opt")
         return self.replace(optax=_hold(state))
 
-    def _as_rule_sees(self, model: Module, arrays: dict[str, Any]) -> dict[str, Any]:
+    # Files
+
+    def optional_on_load(self) -> Iterable[str]:
+        """Older files have no loss scale and no float32 copies, which then start afresh."""
+        return [dotted(path) for path, _, _ in walk_arrays(self) if path[0] in _OPTIONAL_FIELDS]
+
+    def rename_on_load(self, name: str) -> str | None:
+        """A run in 16 bits can go on in float32, which needs neither."""
+        field = name.partition(".")[0]
+        return None if field in _OPTIONAL_FIELDS and not has_field(self, field) else name
+
+    def __match_file__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """On a draft that is about to be loaded: see whole stacks, if the file's rule saw them so.
+
+        The state of a rule such as adafactor has other shapes then, and cannot be converted.
+        """
+
+        def fits(optimizer: Optimizer) -> bool:
+            own = {dotted(path): array.shape for path, _, array in walk_arrays(optimizer)}
+            return _of_optax(own) == _of_optax(shapes)
+
+        if not has_field(self, "_view") or not _of_optax(shapes) or fits(self):
+            return
+        leaves = jax.tree.leaves(self.state)
+        rows = leaves[0].shape[:1] if self._per_member and leaves else ()
+        parameters = self._view.parameters
+        zeros = {each.name: jnp.zeros((*rows, *each.whole), each.dtype) for each in parameters}
+        whole = _hold(self._mapped(self.tx.init)(zeros))
+        if not fits(copy.copy(self).replace(optax=whole)):
+            return
+        sharding = getattr(leaves[0], "sharding", None) if leaves else None
+        if isinstance(sharding, NamedSharding):
+            whole = jax.device_put(whole, NamedSharding(sharding.mesh, PartitionSpec()))
+        self.optax = whole
+        del self._view
+        warn_user(
+            "The file's optimizer saw each stack as one array, and goes on so: its update differs "
+            "from that of plain layers. Make a new optimizer for the loaded model, or accept this "
+            "with whole_stacks=True."
+        )
+
+    # What the rule sees
+
+    def _rule(self) -> Any:
+        tx = self.tx
+        if isinstance(self.state, rules.WithSlowWeights):
+            tx = rules.with_slow_weights(tx)
+        return self._view.rule(tx) if has_field(self, "_view") else tx
+
+    def _masters(self) -> Arrays:
+        return self.master.state if has_field(self, "master") else {}
+
+    def _gradients(self, grads: Any, model: Module, parameters: Arrays, masters: Arrays) -> Arrays:
+        per_example = rules.needs_gradient_per_example(self.state)
+        checked = _checked_gradients(grads, model, parameters, per_example)
+        gradients = self._as_rule_sees(model, checked)
+        if per_example and self._per_member:
+            gradients = {name: jnp.swapaxes(grad, 0, 1) for name, grad in gradients.items()}
+        return gradients | {name: jnp.asarray(gradients[name], jnp.float32) for name in masters}
+
+    def _as_rule_sees(self, model: Module, arrays: Arrays) -> Arrays:
         return members.by_member_names(model, arrays) if self._per_member else arrays
 
     def _mapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,6 +241,36 @@ class Optimizer(Module):
         return f"Optimizer({len(self.names)} arrays)"
 
 
+def has_field(optimizer: Optimizer, name: str) -> bool:
+    """`hasattr` would spend its time on a spelling hint for the missing field."""
+    return any(key == name for key, _, _ in fields_of(optimizer))
+
+
+def held_trees(optimizer: Optimizer) -> list[Any]:
+    """The pytrees that hold an optimizer's arrays, in the order of its leaves."""
+    fields = ("optax", *_OPTIONAL_FIELDS)
+    return [getattr(optimizer, field) for field in fields if has_field(optimizer, field)]
+
+
+def _with_parameters(model: M, parameters: Arrays, before: Arrays, after: Arrays) -> M:
+    """The model with the rule's arrays `after`. `before` is `parameters` under the rule's names."""
+    after = master_weights.rounded_like(after, before)
+    names = zip(parameters, before, strict=True)
+    return model.with_arrays({in_model: after[in_rule] for in_model, in_rule in names})
+
+
+def _view_of(tx: Any, model: Module, parameters: Arrays) -> blocks.BlockView | None:
+    ensemble = members_of(model)
+    if ensemble is None:
+        return blocks.choose_view(tx, model, parameters)
+    of_member = {name: jax.ShapeDtypeStruct(p.shape[1:], p.dtype) for name, p in parameters.items()}
+    return blocks.choose_view(tx, ensemble.stack, of_member)
+
+
+def _of_optax(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(shape) for name, shape in shapes.items() if name.startswith("optax.")}
+
+
 def _refuse_torch_habits(parameters: Mapping[str, Any]) -> None:
     """A JAX array accepts any attribute, and these two would then do nothing."""
     fixes = {"requires_grad": "requires_grad_(False, at=...)", "data": "with_arrays({name: array})"}
@@ -144,7 +291,7 @@ def _hold(state: Any) -> _Held:
     return _Held(jax.tree.map(as_leaf, state))
 
 
-def _checked_gradients(grads: Any, model: Module, parameters: dict[str, Any]) -> dict[str, Any]:
+def _checked_gradients(grads: Any, model: Module, parameters: Arrays, per_example: bool) -> Arrays:
     """A gradient for each of `parameters`, by name, and conjugated if it is complex."""
     if isinstance(grads, Module):
         grads = {dotted(path): value for path, _, value in walk_arrays(grads)}
@@ -163,9 +310,16 @@ def _checked_gradients(grads: Any, model: Module, parameters: dict[str, Any]) ->
     for name, parameter in parameters.items():
         if name not in grads:
             raise ValueError(f"grads has no {name!r}. Differentiate every trainable parameter.")
-        if jnp.shape(grads[name]) != parameter.shape:
+        shape = jnp.shape(grads[name])
+        if per_example and (not shape or shape[1:] != parameter.shape):
             raise ValueError(
-                f"The gradient of {name} has shape {jnp.shape(grads[name])}, and the parameter "
+                f"The gradient of {name} has shape {shape}, but dpsgd and "
+                "differentially_private_aggregate need a first axis of examples before the "
+                f"parameter's {parameter.shape}. Use jax.vmap(jax.grad(...))."
+            )
+        if not per_example and shape != parameter.shape:
+            raise ValueError(
+                f"The gradient of {name} has shape {shape}, and the parameter "
                 f"{parameter.shape}. Average per-example gradients first."
             )
         checked[name] = jnp.conj(grads[name]) if jnp.iscomplexobj(grads[name]) else grads[name]

@@ -32,7 +32,7 @@ from pytreenet.core import (
 )
 from pytreenet.training import members
 from pytreenet.training.data import Batch
-from pytreenet.training.optimizer import Optimizer
+from pytreenet.training.optimizer import Optimizer, held_trees
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -194,7 +194,7 @@ class ShardingPlan:
                         return spec
             return REPLICATED
 
-        specs = jax.tree.leaves(jax.tree.map_with_path(spec_of, optimizer.state))
+        specs = jax.tree.leaves(jax.tree.map_with_path(spec_of, held_trees(optimizer)))
         return jax.tree.unflatten(jax.tree.structure(optimizer), specs)
 
     def trainer_specs(self, trainer: "Trainer") -> Any:
@@ -209,14 +209,20 @@ class ShardingPlan:
 
         return jax.tree.map(specs_of, trainer, is_leaf=lambda node: node is not trainer)
 
-    def model_and_optimizer(self, model: M, tx: Any) -> tuple[M, Optimizer]:
+    def model_and_optimizer(
+        self, model: M, tx: Any, whole_stacks: bool = False
+    ) -> tuple[M, Optimizer]:
         """The sharded model, and a new optimizer whose state is never whole on any device."""
-        jax.eval_shape(lambda: Optimizer(model, tx))  # This raises the optimizer's errors first.
+
+        def construct(model: Module) -> Optimizer:
+            return Optimizer(model, tx, whole_stacks=whole_stacks)
+
+        jax.eval_shape(lambda: construct(model))  # This raises the optimizer's errors first.
         model = shard(model, self.mesh, dict(self.rules))
 
         def make_optimizer(model: Module) -> Any:
             specs_of = functools.partial(self._optimizer_specs, model=model)
-            return with_auto_axes(self.mesh, lambda inner: Optimizer(inner, tx), specs_of, model)
+            return with_auto_axes(self.mesh, construct, specs_of, model)
 
         # The rule may not read the model's values, but the model tells `jit` which devices to use.
         return model, jax.jit(make_optimizer, keep_unused=True)(model)

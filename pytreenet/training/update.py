@@ -1,12 +1,15 @@
 """One training step, as it is traced: the gradients, and then the optimizer's rule."""
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
-import optax
+import jax.numpy as jnp
 
-from pytreenet.core import Module
-from pytreenet.training import members
+from pytreenet._base import dotted, warn_user, widened
+from pytreenet.core import Module, walk_arrays
+from pytreenet.training import loss_scale, members, rules
 from pytreenet.training.data import Batch
 from pytreenet.training.gradients import (
     Gradients,
@@ -17,32 +20,137 @@ from pytreenet.training.gradients import (
 )
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
+from pytreenet.training.optimizer import Optimizer, has_field
 from pytreenet.training.sharding import ShardingPlan
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
+
+# `gradients` on this step's batch and key. It takes a model, and optionally `loss_scale=`.
+Differentiate = Callable[..., tuple[Gradients, Module, Report]]
 
 
 def update_trainer(
     plan: ShardingPlan | None, metrics: Metrics, trainer: "Trainer", batch: Batch
 ) -> tuple["Trainer", Report]:
     require_one_trainer(trainer)
+    _check_optimizer(trainer.optimizer, trainer.model)
 
-    def run(model: Module, batch: Batch, rng: jax.Array) -> tuple[Gradients, Module, Report]:
+    def run(
+        model: Module, batch: Batch, rng: jax.Array, optimizer: Optimizer
+    ) -> tuple[Optimizer, Module, Report]:
         key = step_key(rng, trainer.steps)
-        return gradients(criterion_of(trainer), plan, metrics, model, batch, key)
 
-    grads, after, report = members.for_each(run, trainer.model, batch, trainer.rng)
-    grads = members.by_model_names(trainer.model, grads)
+        def differentiate(model: Module, loss_scale: jax.Array | None = None) -> Any:
+            return gradients(criterion_of(trainer), plan, metrics, model, batch, key, loss_scale)
+
+        is_scaled = has_field(optimizer, "loss_scale")
+        return (_scaled_update if is_scaled else _update)(differentiate, optimizer, model)
+
+    # Under `for_each`, an ensemble's optimizer has the state of one member, and gets that member.
+    for_one = trainer.optimizer.replace(_per_member=False)
+    optimizer, after, report = members.for_each(run, trainer.model, batch, trainer.rng, for_one)
+    optimizer = optimizer.replace(_per_member=members.is_ensemble(trainer.model))
     model = members.with_stack(trainer.model, after)
-    # A rule such as reduce_on_plateau needs the loss. Other rules that take extras ignore it.
-    takes_extras = isinstance(trainer.optimizer.tx, optax.GradientTransformationExtraArgs)
-    extra = {"value": report.values["loss"]} if takes_extras else {}
-    optimizer, model = trainer.optimizer.step(model, grads, **extra)
     return trainer.replace(model=model, optimizer=optimizer, steps=trainer.steps + 1), report
 
 
 def model_for_evaluation(trainer: "Trainer") -> Module:
     """The model that validation, `evaluate` and `predict` run."""
-    model: Module = trainer.model.eval()
+    model: Module = trainer.optimizer.evaluation_model(trainer.model)
     return model
+
+
+def _check_optimizer(optimizer: Optimizer, model: Module) -> None:
+    if rules.needs_gradient_per_example(optimizer.state):
+        raise ValueError(
+            "dpsgd and differentially_private_aggregate need each example's gradient, and Trainer "
+            "has only the batch's. Use ptn.Optimizer, and give its step jax.vmap(jax.grad(...))."
+        )
+    if not has_field(optimizer, "loss_scale") and loss_scale.computes_in_float16(model):
+        warn_user(
+            "The model computes in float16, and this trainer has no loss scale, so small gradients "
+            "are rounded to zero. Make a new Trainer from the float16 model."
+        )
+
+
+def _update(
+    differentiate: Differentiate, optimizer: Optimizer, model: Module
+) -> tuple[Optimizer, Module, Report]:
+    grads, after, report = differentiate(model)
+    return *_apply_rule(differentiate, optimizer, model, (grads, after, report)), report
+
+
+def _apply_rule(
+    differentiate: Differentiate,
+    optimizer: Optimizer,
+    model: Module,
+    differentiated: tuple[Gradients, Module, Report],
+) -> tuple[Optimizer, Module]:
+    grads, after, report = differentiated
+    loss_of = _loss_function(differentiate, model)
+    extra = rules.loss_keywords(optimizer.tx, optimizer.state, report.values["loss"], loss_of)
+    return optimizer.step(after, grads, **extra)
+
+
+def _loss_function(differentiate: Differentiate, model: Module) -> Callable[[Gradients], jax.Array]:
+    """The loss of this step's batch and key at other parameters, for rules that look around.
+
+    Its derivative comes from `differentiate` too, so it is accumulated and scaled like the step's.
+    """
+
+    def loss_and_gradients(parameters: Gradients) -> tuple[jax.Array, Gradients]:
+        own = model.trainable_parameters()
+        if not isinstance(parameters, dict):
+            raise ValueError("sophia, sam and line searches cannot be inside flatten. Remove it.")
+        # Inside `optax.masked`, a rule has only some parameters, and the others stay as they are.
+        given = {name: each for name, each in parameters.items() if hasattr(each, "dtype")}
+        cast = {name: each.astype(own[name].dtype) for name, each in given.items()}
+        grads, _, report = differentiate(model.with_arrays(cast))
+        return widened(report.values["loss"]), {name: grads[name] for name in given}
+
+    @jax.custom_jvp
+    def loss_of(parameters: Gradients) -> jax.Array:
+        return loss_and_gradients(parameters)[0]
+
+    @loss_of.defjvp
+    def slope_of(primals: tuple[Gradients], tangents: tuple[Gradients]) -> tuple[Any, Any]:
+        loss, grads = loss_and_gradients(*primals)
+        slopes = [jnp.sum(grad * tangents[0][name]).real for name, grad in grads.items()]
+        return loss, jnp.stack(slopes).sum().astype(loss.dtype)
+
+    return loss_of
+
+
+# Loss scaling
+
+
+def _scaled_update(
+    differentiate: Differentiate, optimizer: Optimizer, model: Module
+) -> tuple[Optimizer, Module, Report]:
+    """`_update` with a scaled loss. If a gradient overflows, only the scale changes."""
+    scale = loss_scale.current_scale(optimizer.loss_scale, lambda s: differentiate(model, s)[0])
+    unscaled = functools.partial(_unscaled, differentiate, scale)
+    grads, after, report = unscaled(model)
+    stepped, after = _apply_rule(unscaled, optimizer, model, (grads, after, report))
+    next_scale, skips = loss_scale.after_step(optimizer.loss_scale, scale, grads)
+    stepped = _unless(skips, stepped, optimizer).replace(loss_scale=next_scale)
+    return stepped, _unless(skips, after, model), report
+
+
+def _unscaled(
+    differentiate: Differentiate, scale: jax.Array, model: Module
+) -> tuple[Gradients, Module, Report]:
+    grads, after, report = differentiate(model, scale)
+    return {name: widened(grad) / scale for name, grad in grads.items()}, after, report
+
+
+def _unless(skips: jax.Array, after: Any, before: Module) -> Any:
+    """`after`, or `before` if the step is skipped. A buffer that the step has reshaped stays."""
+    old_arrays = {path: array for path, _, array in walk_arrays(before)}
+    chosen = {}
+    for path, _, new in walk_arrays(after):
+        old = old_arrays.get(path)
+        if old is not None and old is not new and (old.shape, old.dtype) == (new.shape, new.dtype):
+            chosen[dotted(path)] = jnp.where(skips, old, new)
+    return after.with_arrays(chosen)
