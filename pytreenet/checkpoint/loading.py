@@ -103,6 +103,7 @@ def restore(
         if to_member or (loads_everything and manifest.get("class") == type(like).__name__):
             structure.stack_to_match(model, source, ensembles=len(to_member))
         structure.make_room_in_empty_buffers(model, source)
+        structure.let_modules_match(model, source)
         structure.tie_again(model, manifest.get("ties", ()), paths, source)
 
         # 3. Check all names and shapes, before any array is read.

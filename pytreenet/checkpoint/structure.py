@@ -105,6 +105,14 @@ def _roles_at(model: Module, name: str) -> list[tuple[str, Role]]:
     return [(f"{name}.{dotted(path)}", role) for path, role, _ in walk_arrays(value, aliases=True)]
 
 
+def let_modules_match(model: Module, source: Source) -> None:
+    """Show the file's shapes to each module that has several forms, as an optimizer has."""
+    for path, node in list(walk_nodes(model)):
+        if match_file := getattr(type(node), "__match_file__", None):
+            own_names = naming.beneath(source.names, dotted(path))
+            match_file(node, {own: source.shape_of(name) for name, own in own_names.items()})
+
+
 def make_room_in_empty_buffers(model: Module, source: Source) -> None:
     """Give each buffer that is None the shape that it has in the file, if the file has it."""
     empty = [

@@ -5,6 +5,7 @@ docs/architecture.md explains the words, and what each file here is for.
 """
 
 from pytreenet.core.assignment import assign, require_stateful, use_containers
+from pytreenet.core.axes import declared_axes
 from pytreenet.core.call import forward_of, running, stateful
 from pytreenet.core.classes import overrides
 from pytreenet.core.containers import LayerList, ModuleDict, ModuleList, PackedModule
@@ -147,6 +148,7 @@ __all__ = [
     "copy_as_it_is",
     "declare_buffer",
     "declare_parameter",
+    "declared_axes",
     "draft_of",
     "editing",
     "extra_repr_of",

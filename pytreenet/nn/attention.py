@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -158,6 +158,8 @@ class MultiheadAttention(Module):
     >>> [round(weight, 3) for weight in weights[0].tolist()]  # Equal keys get equal weights.
     [0.5, 0.5]
     """
+
+    __weight_axes__: ClassVar = {"*_proj_weight": (1, 0)}
 
     def __init__(
         self,

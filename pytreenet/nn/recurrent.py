@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ def _rnn_mode(nonlinearity: str) -> str:
 
 class _Recurrent(Module):
     """What the cells and the layers share: their weights and the shapes of their state."""
+
+    __weight_axes__: ClassVar = {"weight_*": (1, 0)}
 
     def __init__(
         self, mode: str, input_size: int, hidden_size: int, bias: bool, proj_size: int = 0

@@ -18,9 +18,10 @@
 | `sharding` | `shard`, and how a trainer and its batches are sharded over a mesh |
 """
 
+from pytreenet.training.axes import weight_axes
 from pytreenet.training.history import History, NonFiniteError
 from pytreenet.training.optimizer import Optimizer
 from pytreenet.training.sharding import shard
 from pytreenet.training.trainer import Trainer
 
-__all__ = ["History", "NonFiniteError", "Optimizer", "Trainer", "shard"]
+__all__ = ["History", "NonFiniteError", "Optimizer", "Trainer", "shard", "weight_axes"]

@@ -162,7 +162,7 @@ def _stacked(
         array = jnp.moveaxis(array, axis, 0)
         if plan is None:
             return array
-        spec = PartitionSpec(None, *plan.batch_array_spec(array.shape[1:]))
+        spec = PartitionSpec(None, *plan.batch_array_spec(array.shape[1:], axis))
         return jax.lax.with_sharding_constraint(array, spec)
 
     leaves, structure = jax.tree.flatten(batch)

@@ -28,7 +28,7 @@ class BatchAxis:
     def checked(cls, given: Any) -> Self:
         if isinstance(given, tuple | list) and given:
             return cls(tuple(check_int(axis, "batch_axis", 0) for axis in given))
-        return cls(check_int(given, "batch_axis", 0))
+        return cls(None if given is None else check_int(given, "batch_axis", 0))
 
     @property
     def first(self) -> int:

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pytreenet._base import check_flag, describe, dotted, nearest, printable, warn_if_discarded, warn_user
+from pytreenet._base import (
+    check_flag,
+    describe,
+    dotted,
+    nearest,
+    printable,
+    warn_if_discarded,
+    warn_user,
+)
 from pytreenet.core import Buffer, LoadingRules, Module, Static, fields_of, members_of, walk_arrays
 from pytreenet.kernels import updated
 from pytreenet.training import blocks, loss_scale, master_weights, members, rule_parts, rules

@@ -32,7 +32,7 @@ from pytreenet.core import (
     walk_arrays,
 )
 from pytreenet.training import members
-from pytreenet.training.data import Batch
+from pytreenet.training.batch_axis import Batch, BatchAxis
 from pytreenet.training.optimizer import Optimizer, held_trees
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ Rules = Mapping[str, Rule] | None
 Shape = tuple[int, ...]
 
 REPLICATED = PartitionSpec()
+AXIS_ZERO = BatchAxis()
 
 
 def shard(model: M, mesh: Mesh, rules: Rules = None, *, inputs: tuple[Any, ...] = ()) -> M:
@@ -82,14 +83,21 @@ def _with_sharding(value: Any, sharding: NamedSharding) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class ShardingPlan:
-    """A mesh, the rules for a model's arrays, and the spec by which a batch is sharded."""
+    """A mesh, the rules for a model's arrays, and the spec by which a batch is sharded.
+
+    That spec starts at each array's `batch_axis`. A user's own spec starts at axis 0, whatever
+    the trainer's batch axis.
+    """
 
     mesh: Mesh
     rules: tuple[tuple[str, Rule], ...]
     batch: PartitionSpec
+    batch_axis: BatchAxis = AXIS_ZERO
 
     @classmethod
-    def checked(cls, mesh: Any, rules: Rules, batch: PartitionSpec | None) -> Self:
+    def checked(
+        cls, mesh: Any, rules: Rules, batch: PartitionSpec | None, batch_axis: BatchAxis = AXIS_ZERO
+    ) -> Self:
         """The plan for a user's arguments."""
         if not isinstance(mesh, Mesh) or mesh.empty:
             raise TypeError(
@@ -102,10 +110,12 @@ class ShardingPlan:
             raise TypeError(f"batch_sharding must be a PartitionSpec, not {batch!r}.")
         if batch is None:
             batch = PartitionSpec("data" if "data" in mesh.axis_names else mesh.axis_names[0])
+        else:
+            batch_axis = AXIS_ZERO
         pairs = tuple((rules or {}).items())
         for name, rule in [*pairs, ("the batch", batch)]:
             _check_rule(name, rule, mesh)
-        return cls(mesh, pairs, batch)
+        return cls(mesh, pairs, batch, batch_axis)
 
     def _shard_count(self, mesh_axes: Any) -> int:
         """Into how many shards one entry of a spec cuts its axis: None, a name, or several."""
@@ -239,23 +249,27 @@ class ShardingPlan:
         """Into how many shards the examples of a batch are cut."""
         return self._shard_count(tuple(self.batch)[:1])
 
-    def batch_array_spec(self, shape: Shape) -> PartitionSpec:
+    def batch_array_spec(self, shape: Shape, examples_axis: int) -> PartitionSpec:
         """An array of a batch that does not divide evenly is replicated."""
-        spec = PartitionSpec(*tuple(self.batch)[: len(shape)])
+        axes_before = [None] * (0 if self.batch_axis == AXIS_ZERO else examples_axis)
+        spec = PartitionSpec(*[*axes_before, *self.batch][: len(shape)])
         return spec if self._divides(spec, shape) else REPLICATED
 
     def shard_batch(self, batch: Batch) -> Batch:
         """The batch on the mesh. An array that is on the mesh already stays as it is."""
 
-        def shard_leaf(leaf: Any) -> Any:
+        def shard_leaf(leaf: Any, axis: int | None) -> Any:
             if is_traced(leaf) or not hasattr(leaf, "shape"):
                 return leaf
             sharding = getattr(leaf, "sharding", None)
             if getattr(sharding, "mesh", None) == self.mesh:
                 return leaf
-            return device_put(leaf, NamedSharding(self.mesh, self.batch_array_spec(leaf.shape)))
+            spec = self.batch_array_spec(leaf.shape, axis or 0)
+            return device_put(leaf, NamedSharding(self.mesh, spec))
 
-        sharded: Batch = jax.tree.map(shard_leaf, batch)
+        leaves, structure = jax.tree.flatten(batch)
+        axes = self.batch_axis.of_leaves(batch)
+        sharded: Batch = jax.tree.unflatten(structure, map(shard_leaf, leaves, axes))
         return sharded
 
 

@@ -14,7 +14,7 @@ from pytreenet._base import check_int, check_key, is_array, is_traced, warn_if_d
 from pytreenet.checkpoint import PathLike, as_path
 from pytreenet.core import Buffer, Module, Resumable, Static
 from pytreenet.inspection import Globs, Inspection
-from pytreenet.training import debug, evaluation, fitting, members, resume
+from pytreenet.training import debug, evaluation, fitting, members, resume, rule_parts
 from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.compiled import Compiled
 from pytreenet.training.data import Arrays, Source, as_batch, as_source, holds_arrays
@@ -49,7 +49,7 @@ class Trainer(Resumable):
     microbatches, for one update in less memory. With a `mesh`, batches are split as
     `batch_sharding` says, by default over the axis "data" or else the first, and the model and
     the optimizer's state are sharded by the rules in `sharding` (see `ptn.shard`). With no rules,
-    the model stays sharded as it is.
+    the model stays sharded as it is. `whole_stacks` is as for `Optimizer`.
 
     >>> xs = jnp.linspace(-1, 1, 64)[:, None]
     >>> trainer = ptn.Trainer(nn.Linear(1, 1).init(0), optax.sgd(0.5), loss=F.mse_loss)
@@ -74,19 +74,20 @@ class Trainer(Resumable):
         sharding: Rules = None,
         batch_sharding: PartitionSpec | None = None,
         batch_axis: int | tuple[int, ...] | None = None,
+        whole_stacks: bool = False,
     ) -> None:
         if (loss is None) == (objective is None):
             raise TypeError("Trainer needs loss=fn(output, target) or objective=fn(model, *batch).")
         members.require_no_shared_parameters(model)
-        plan = None
+        axis, plan = BatchAxis.checked(batch_axis), None
         if mesh is not None:
             rules = current_rules(model, mesh) if sharding is None else sharding
-            plan = ShardingPlan.checked(mesh, rules, batch_sharding)
-            model, optimizer = plan.model_and_optimizer(model, tx)
+            plan = ShardingPlan.checked(mesh, rules, batch_sharding, axis)
+            model, optimizer = plan.model_and_optimizer(model, tx, whole_stacks=whole_stacks)
         elif sharding is not None or batch_sharding is not None:
             raise TypeError("sharding= and batch_sharding= name a mesh's axes. Pass mesh= too.")
         else:
-            optimizer = Optimizer(model, tx)
+            optimizer = Optimizer(model, tx, whole_stacks=whole_stacks)
         # Users' files and pickles hold these fields, so they keep their names and their order.
         self.model: Any = model
         self.optimizer = optimizer
@@ -97,7 +98,7 @@ class Trainer(Resumable):
         self.place = Buffer(jnp.asarray(resume.Cursor(), jnp.int32), cast=False)
         self.accumulate = check_int(accumulate, "accumulate")
         if batch_axis is not None:
-            self.batch_axis = BatchAxis.checked(batch_axis).given
+            self.batch_axis = axis.given
         self._plan = None if plan is None else _static(plan)
         self._compiled = _static(Compiled(plan))
         if plan is not None:
@@ -175,6 +176,7 @@ class Trainer(Resumable):
             checkpoint=None if checkpoint is None else as_path(checkpoint),
             checkpoint_every=checkpoint_every,
         )
+        rule_parts.warn_of_plateau_by_batch(self.optimizer.tx, arguments.source.length())
         trainer: Trainer = copy.copy(self)  # If `self` is a draft, the copy is frozen.
         trainer, history = fitting.fit(trainer, Trainer._compiled_functions, arguments)
         warn_if_discarded("fit", "trainer, history", "trainer")
