@@ -239,6 +239,57 @@ def test_a_lift_that_would_repeat_a_mask_is_refused():
         Runs(nn.Dropout(0.5), in_a_loop)(X, rng=0)
 
 
+def twice(jit, finish):
+    def program(layer, x):
+        lift = extend.Lift(layer)
+        run = jit(lambda arrays: lift.run(arrays, lambda inner: inner(x)))
+        (first, early), (second, late) = run(lift.arrays), run(lift.arrays)
+        finish(lift, early, late)
+        return first, second
+
+    return program
+
+
+@pytest.mark.parametrize("outer", [lambda function: function, jax.jit])
+@pytest.mark.parametrize("finish", [extend.Lift.finish, lambda lift, _, late: lift.finish(late)])
+def test_a_jitted_run_that_is_called_twice_is_refused(outer, finish):
+    with pytest.raises(ValueError, match=r"layer drew keys .* traced once and called again"):
+        outer(lambda model: model(X, rng=0))(Runs(nn.Dropout(), twice(jax.jit, finish)))
+    with pytest.raises(ValueError, match=r"lift\.updated"):
+        outer(lambda model: model.step(X))(Runs(nn.BatchNorm1d(4), twice(jax.jit, finish)).init(0))
+
+
+def test_a_new_function_for_each_call_draws_as_the_plain_layer_does():
+    def anew(function):
+        return lambda arrays: jax.jit(lambda arrays: function(arrays))(arrays)
+
+    lifted = Runs(nn.Dropout(), twice(anew, extend.Lift.finish))
+    plain = Runs(nn.Dropout(), lambda layer, x: (layer(x), layer(x)))
+    assert_close(lifted(X, rng=0), plain(X, rng=0))
+
+
+def test_changes_may_pass_through_several_transforms():
+    def nested(function):
+        inner = jax.jit(jax.checkpoint(function))
+        return lambda arrays: jax.tree.map(jnp.copy, jax.vjp(inner, arrays, has_aux=True)[::2])
+
+    lifted, plain = Runs(nn.Dropout(), once(nested)), Runs(nn.Dropout(), lambda layer, x: layer(x))
+    assert_close(*(jax.grad(lambda x, m=m: m(x, rng=0).sum())(X) for m in (lifted, plain)))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [jax.jit, jax.vmap, jax.checkpoint, lambda function: lambda x: jax.lax.map(function, x)],
+)
+def test_a_layer_that_a_transform_closes_over_can_neither_draw_nor_write(transform):
+    def program(layer, x):
+        return transform(lambda x: layer(x))(x)
+
+    for layer in (nn.Dropout(), nn.BatchNorm1d(4), nn.Remat(nn.Dropout())):
+        with pytest.raises(RuntimeError, match="inside an inner JAX transform"):
+            Runs(layer, program).init(0).step(jnp.ones((2, 4, 4)), rng=0)
+
+
 def test_a_lift_that_would_lose_a_write_is_refused():
     def never_finishes(layer, x):
         lift = extend.Lift(layer)

@@ -52,7 +52,28 @@ class _Unchanged:
     position: int
 
 
-@jax.tree_util.register_dataclass
+class _Deliveries:
+    """Notes each time that a transform hands out the changes of one traced run.
+
+    A jitted function is traced once, however often it is called, and so draws the same keys at each
+    call. But JAX builds the changes anew for each call. Passing them into another transform
+    flattens them and builds them anew too, so a delivery stops counting once it is flattened.
+    """
+
+    def __init__(self) -> None:
+        self.traces: dict[object, object] = {}  # by each delivery's ticket, the trace that got it
+
+    def is_repeated(self) -> bool:
+        traces = list(self.traces.values())
+        return any(traces.count(trace) > 1 for trace in traces)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Deliveries)  # Two branches of a `cond` must give one structure.
+
+    def __hash__(self) -> int:
+        return 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Changes:
     """What one run of a lift did besides giving its result. Users only pass it on."""
@@ -63,7 +84,28 @@ class Changes:
     # were stacked, and in which order. It is None if the run wrote, kept and drew nothing.
     probe: jax.Array | None
     # The indices that the run stood for. An int is one index, known while tracing.
-    indices: range | int | None = dataclasses.field(metadata={"static": True})
+    indices: range | int | None
+    deliveries: _Deliveries
+    ticket: object = dataclasses.field(default_factory=object)
+
+    def _flatten(self) -> tuple[Any, Any]:
+        self.deliveries.traces.pop(self.ticket, None)
+        return (self.written, self.found, self.probe), (self.indices, self.deliveries)
+
+    @staticmethod
+    def _unflatten(structure: Any, children: Any) -> "Changes":
+        (written, found, probe), (indices, deliveries) = children, structure
+        changes = Changes(written, found, probe, indices, deliveries)
+        if isinstance(probe, jax.Array) and probe.shape == changes.expected_shape():
+            deliveries.traces[changes.ticket] = get_opaque_trace_state()
+        return changes
+
+    def expected_shape(self) -> tuple[int, ...]:
+        """The shape of `probe` once the transform has made all the runs that it stood for."""
+        return (len(self.indices),) if isinstance(self.indices, range) else ()
+
+
+jax.tree_util.register_pytree_node(Changes, Changes._flatten, Changes._unflatten)
 
 
 class _Site(NamedTuple):
@@ -87,6 +129,8 @@ class _BaseLift:
         self._observer: Observer | None = None
         self._writers: list[range | int | None] = []  # the `indices` of each run that wrote
         self._has_drawn = self._is_finished = False
+        self._draws: list[_Deliveries] = []  # of each run that drew keys with no index in them
+        self._writes: list[_Deliveries] = []
         frozen = snapshot(module)
         if is_building():
             frozen = jax.tree.map(_stand_in, frozen, is_leaf=lambda x: isinstance(x, Undrawn))
@@ -131,8 +175,9 @@ class _BaseLift:
             del found[found_before:]
             raise
 
-        written = None
+        written, deliveries = None, _Deliveries()
         if scope.writes and not is_building():
+            self._writes.append(deliveries)
             self._writers.append(site.indices)
             given = {id(array): _Unchanged(position) for position, array in enumerate(arrays)}
             written = split_arrays(jax.tree.map(lambda leaf: given.get(id(leaf), leaf), module))
@@ -140,9 +185,11 @@ class _BaseLift:
         del found[found_before:]
         has_drawn = draws != [len(stream.log) for stream in streams]
         self._has_drawn |= has_drawn
+        if has_drawn and not site.folds_index:
+            self._draws.append(deliveries)
         probe = jnp.asarray(site.index, jnp.int32) if written or new_found or has_drawn else None
         kept = split_distinct_arrays(new_found) if new_found else None
-        return result, Changes(written, kept, probe, site.indices)
+        return result, Changes(written, kept, probe, site.indices, deliveries)
 
     def _stream_inside(self, stream: KeyStream, scope: Scope, site: _Site) -> KeyStream:
         """A copy of the stream that shares its counts, so that draws inside count outside too."""
@@ -159,13 +206,19 @@ class _BaseLift:
         """Check how the runs were stacked, sort them by their index, and hand on their blobs."""
         self._require_open()
         self._is_finished = True
+        if any(each.is_repeated() for each in self._draws):
+            raise ValueError(
+                f"{self._name} drew keys in a function that was traced once and called again, as a "
+                "jitted one is, so both calls got the same keys. Jit a new function for each call, "
+                "such as a lambda."
+            )
         received = []
         for each in changes:
             if not isinstance(each, Changes):
                 raise TypeError(
                     f"finish takes the changes that lift.run returns, not {describe(each)}."
                 )
-            expected = (len(each.indices),) if isinstance(each.indices, range) else ()
+            expected = each.expected_shape()
             if each.probe is not None and each.probe.shape != expected:
                 raise ValueError(
                     f"The changes of {self._name} came out of the transform with the leading axes "
@@ -279,7 +332,8 @@ class Lift(_BaseLift):
         if not self._writers:
             return
         written = [each.written for each in received if each.written is not None]
-        wrote_once = self._repeats is None and len(self._writers) == 1
+        wrote_once = self._repeats is None and len(self._writes) == 1
+        wrote_once = wrote_once and not self._writes[0].is_repeated()
         if arrays is not None and self._carried is not None:
             leaves = [
                 arrays[position] if position in self._carried else old
