@@ -55,6 +55,7 @@ from pytreenet.core.repr import (
     value_text,
 )
 from pytreenet.core.rng import BlockIndex, BlockStep, KeyStream, MemberStep, using_rng
+from pytreenet.core.signatures import signature_of
 from pytreenet.core.stacked import (
     Members,
     Stacked,
@@ -184,6 +185,7 @@ __all__ = [
     "shown_arrays",
     "shown_modules",
     "shown_path",
+    "signature_of",
     "size_of_stack",
     "snapshot",
     "split_arrays",

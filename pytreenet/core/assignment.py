@@ -12,11 +12,14 @@ from jax.extend.core import get_opaque_trace_state
 
 from pytreenet._base import describe, is_array, to_jax
 from pytreenet.core.classes import declared_role, wants_array
+from pytreenet.core.constants import CannotFreeze, freeze
 from pytreenet.core.drafts import MAX_DEPTH, Draft, Entry, Mode, blank, draft_of, link, thaw
 from pytreenet.core.fields import Declared, Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Packed, Rank, Settings, Slot
+from pytreenet.core.objects import find_inside
+from pytreenet.core.pytorch import refuse_torch_module, with_torch_role
 from pytreenet.core.reading import is_atom, refuse_later_changes, stack_axes
-from pytreenet.core.static import Static, find_inside, freeze
+from pytreenet.core.static import Static
 
 _NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
@@ -171,6 +174,8 @@ def _classify(draft: Draft, key: Hashable, value: Any, old: Entry | None) -> Ent
     """
     name, cls = draft.name(key), type(draft.node)
     role = old.slot.role if old else _default_role(draft, key)
+    if not role.buffer:
+        value = with_torch_role(value)
     declared = isinstance(value, Declared)
     if declared:
         if old is None or draft.scope.mode is Mode.EDIT or old.value is None:
@@ -283,20 +288,19 @@ def _container(
 
 def _static(value: Any, name: str) -> Static:
     hidden = find_inside(value, is_dynamic)
+    refuse_torch_module(value, name, holds_array=hidden is not None)
     if hidden is not None:
         raise TypeError(
             f"{name} is a static {type(value).__name__} that holds {describe(hidden)}, which jit "
             "and grad could not see. Assign the array or module to a field of its own."
         )
-    value = freeze(value)
     try:
-        hash(value)
-    except TypeError:
+        return Static(freeze(value))
+    except CannotFreeze as error:
         raise TypeError(
-            f"{name} is static, so it must be hashable, and this {type(value).__name__} is not. "
-            "Use a tuple or a frozen dataclass."
+            f"{name} is static, so it must be hashable or plain data, and the "
+            f"{type(error.args[0]).__name__} in it is neither. Use a tuple or a dataclass."
         ) from None
-    return Static(value)
 
 
 def _refuse_cycle(draft: Draft, name: str, value: Node) -> None:

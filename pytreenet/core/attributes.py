@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytreenet._base import nearest
-from pytreenet.core.assignment import assign, holds_dynamic, remove, writable
+from pytreenet.core.assignment import assign, holds_dynamic, is_dynamic, remove, writable
 from pytreenet.core.classes import check_name, declared_role, expose, wants_array
+from pytreenet.core.constants import is_config
 from pytreenet.core.drafts import Entry, Mode, draft_of, snapshot
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Kind, Layout, Node, Packed, Slot, Unbuilt, assemble
 from pytreenet.core.reading import keys_of, read, settings_of
 from pytreenet.core.static import Static
+from pytreenet.core.untied import note_assigned, note_read
 
 
 def get_attribute(node: Node, name: str) -> Any:
@@ -24,7 +26,9 @@ def get_attribute(node: Node, name: str) -> Any:
             raise AttributeError(f"This {type(node).__name__} was not made by its constructor.")
         return snapshot(node)._state
     if name in keys_of(node):
-        return read(node, name)
+        value = read(node, name)
+        note_read(value)
+        return value
     if isinstance(getattr(type(node), name, None), property | functools.cached_property):
         return object.__getattribute__(node, name)  # This raises the property's own error.
     if name.startswith("_"):
@@ -56,8 +60,7 @@ def set_attribute(node: Node, name: str, value: Any) -> None:
         expose(cls, name)
     vars(node).pop(name, None)
     is_leaf = wants_array(cls, name) or (old is not None and old.slot.kind is Kind.LEAF)
-    may_still_change = isinstance(value, list | dict | set | types.FunctionType) and not is_leaf
-    if draft.scope.mode is Mode.EDIT and may_still_change:
+    if draft.scope.mode is Mode.EDIT and not is_leaf and _may_still_change(value):
         # The constructor may still fill this list or rebind what this lambda captures, so the value
         # stays an ordinary attribute until `settle`. An empty entry holds its place in the order.
         vars(node)[name] = value
@@ -65,10 +68,18 @@ def set_attribute(node: Node, name: str, value: Any) -> None:
             empty = Slot(Kind.STATIC, declared_role(cls, name), Static(None))
             draft.entries[name] = Entry(empty, None)
         return
+    if old is None or old.value is not value:
+        note_assigned(value)
     assign(draft, name, value)
     field = getattr(cls, "__dataclass_fields__", {}).get(name)
     if field and value is field.default and holds_dynamic(value):
         _give_own_origins(draft.entries[name], object())
+
+
+def _may_still_change(value: Any) -> bool:
+    if isinstance(value, list | dict | set | types.FunctionType):
+        return True
+    return not is_dynamic(value) and is_config(value) and not holds_dynamic(value)
 
 
 def _give_own_origins(entry: Entry, mark: object) -> None:

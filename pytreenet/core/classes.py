@@ -16,6 +16,9 @@ from pytreenet.core.drafts import MAX_DEPTH, Mode, Scope, blank, draft_of
 from pytreenet.core.fields import Declared, Role
 from pytreenet.core.layout import Node, Settings, Unbuilt, register
 from pytreenet.core.reading import keys_of, read
+from pytreenet.core.recompiling import drop_old_code
+from pytreenet.core.signatures import annotations_of, signature_of
+from pytreenet.core.untied import warn_about_untied, watching_arrays
 
 # The ways to write the type of an array, where an annotation is a string.
 _ARRAY = re.compile(r"((jax\.)?Array|(jnp|jax\.numpy)\.ndarray|[\w.]+\[(jax\.)?Array, *['\"].*)")
@@ -38,19 +41,22 @@ class ModuleMeta(abc.ABCMeta):
                 raise _endless_construction(callers)
             token = _under_construction.set((*callers, cls.__name__))
             try:
-                with Scope(Mode.EDIT) as scope:
-                    unbuilt = Unbuilt() if overrides(cls, "build") else None
-                    module = blank(cls, scope, (), Settings(unbuilt=unbuilt))
-                    scope.owner, scope.constructing = module, True
-                    module.__init__(*args, **kwargs)
-                    _fill_defaults(module, dataclasses.fields(cls))
+                with watching_arrays():
+                    with Scope(Mode.EDIT) as scope:
+                        unbuilt = Unbuilt() if overrides(cls, "build") else None
+                        module = blank(cls, scope, (), Settings(unbuilt=unbuilt))
+                        scope.owner, scope.constructing = module, True
+                        module.__init__(*args, **kwargs)
+                        _fill_defaults(module, dataclasses.fields(cls))
+                    warn_about_untied(module)
             finally:
                 _under_construction.reset(token)
+            drop_old_code(cls)
             return module
 
         @property
         def __signature__(cls):
-            signature = inspect.signature(cls.__init__)
+            signature = signature_of(cls.__init__)
             return signature.replace(parameters=[*signature.parameters.values()][1:])
 
 
@@ -102,7 +108,7 @@ def check_name(cls: type, name: str) -> None:
 
 def prepare(cls: Any, init: bool, kw_only: bool) -> None:
     """Set up a new subclass of `Module`."""
-    annotated = inspect.get_annotations(cls)
+    annotated = annotations_of(cls)
     _check_class(cls, annotated)
     _make_dataclass(cls, annotated, init, kw_only)
     _expose_fields(cls, annotated)
@@ -159,7 +165,7 @@ def _expose_fields(cls: Any, annotated: dict[str, Any]) -> None:
 
 
 def refuse_rng(function: Callable[..., Any]) -> None:
-    if "rng" in inspect.signature(function).parameters:
+    if "rng" in signature_of(function).parameters:
         raise TypeError(
             f"{getattr(function, '__qualname__', function)} has an argument named rng, but rng= "
             "is never passed on. Remove it and draw keys with self.next_key()."
@@ -173,7 +179,7 @@ def _extend_init(cls: Any, parent: Any) -> Callable[..., None]:
     """
     added = [f for f in dataclasses.fields(cls) if f.name not in parent.__dataclass_fields__]
     names = [field.name for field in added if field.init]
-    signature = inspect.signature(parent.__init__)
+    signature = signature_of(parent.__init__)
     # A generated `__init__` further up ends by calling `__post_init__`, which must not run twice.
     post_init_runs = "__init__" in parent.__init__.__code__.co_names and any(
         vars(base).get("_init_is_generated") and hasattr(base, "__post_init__")
@@ -226,6 +232,8 @@ def wants_array(cls: Any, key: Hashable) -> bool:
 
 
 def _names_array(annotation: Any) -> bool:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
         text = annotation.strip("'\"").removeprefix("typing.")
         if text.startswith("Optional["):

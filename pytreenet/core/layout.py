@@ -15,9 +15,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from pytreenet._base import KeyPath, dotted, is_array
 from pytreenet.core.fields import Role
+from pytreenet.core.objects import package_of
+from pytreenet.core.recompiling import NO_TRACE, note_trace
 from pytreenet.core.static import Static
 
 
@@ -132,9 +135,10 @@ class Layout:
 
     `twins` pairs the paths of undrawn copies of one module, which `init` gives equal arrays.
     `positions` tells where each field that is not static lies in the tuple of children.
+    `live` has the static values that reach something mutable.
     """
 
-    __slots__ = ("_key", "leaf_keys", "positions", "settings", "slots", "ties", "twins")
+    __slots__ = ("_key", "leaf_keys", "live", "positions", "settings", "slots", "ties", "twins")
 
     def __init__(
         self,
@@ -147,6 +151,9 @@ class Layout:
         dynamic = [key for key, slot in slots.items() if slot.kind is not Kind.STATIC]
         self.positions = {key: position for position, key in enumerate(dynamic)}
         self.leaf_keys = [key for key in dynamic if slots[key].kind is Kind.LEAF]
+        statics = [slot.static for slot in slots.values()]
+        statics += [hook.function for hook in settings.hooks]
+        self.live = [static for static in statics if static and static.can_go_stale]
         self._key = tuple(slots.items()), settings, ties, twins
 
     def __eq__(self, other: object) -> bool:
@@ -212,6 +219,13 @@ class Node:
             return jax.tree_util.SequenceKey(int(str(key)))
         return jax.tree_util.GetAttrKey(str(key))
 
+    def __statics__(self) -> tuple[Any, ...]:
+        """What a fingerprint looks into if a function reads this module as a global."""
+        if self._draft:
+            return ()
+        values, layout = self._state
+        return *layout.live, *(value for value in values if isinstance(value, Node))
+
     def _settle(self, final: bool) -> None:
         """Turn what a constructor has left in `__dict__` into fields. See `attributes.settle`."""
 
@@ -235,12 +249,21 @@ def assemble(cls: type[Node], layout: Layout, values: tuple[Any, ...]) -> Any:
 
 def register(cls: type[Node]) -> None:
     """Make `cls` a pytree."""
-    new = object.__new__
+    new, is_users_class = object.__new__, package_of(cls) != "pytreenet"
 
     # This repeats `assemble`, because it runs for every module that any jitted function returns.
     def unflatten(layout: Layout, values: Any) -> Node:
         node = new(cls)
         set_state(node, (tuple(values), layout))
+        if is_users_class or layout.live:
+            trace = get_opaque_trace_state()
+            if trace == NO_TRACE:
+                return node
+            # This is how an argument enters a transform, which may keep the code that it traces.
+            if is_users_class:
+                note_trace(cls, trace)
+            for static in layout.live:
+                static.note_trace()
         return node
 
     def flatten_with_keys(node: Node) -> tuple[list[tuple[Any, Any]], Layout]:

@@ -170,3 +170,47 @@ def test_apply_writes_through_a_tie_and_warns_if_a_wrapper_undoes_it():
     assert is_tied(tied.apply(reset)) and tied.apply(reset).b.w == 5
     with pytest.warns(UserWarning, match=r"untied b\.w"):
         _ = tied.apply(lambda m: nn.Sequential(m) if isinstance(m, Scale) else None)
+
+
+class Shares(ptn.Module):
+    def __init__(self, share, drawn):
+        self.embed, self.head = nn.Embedding(3, 2), nn.Linear(2, 3)
+        if drawn:
+            self.init(0)
+        share(self)
+
+
+def as_in_pytorch(model):
+    model.head.weight = model.embed.weight
+
+
+def through_a_constructor(model):
+    model.head = Scale(model.embed.weight)
+
+
+@pytest.mark.parametrize("drawn", [False, True])
+@pytest.mark.parametrize("share", [as_in_pytorch, through_a_constructor])
+def test_sharing_a_weight_by_assignment_warns_and_names_tie(share, drawn):
+    with pytest.warns(UserWarning, match=r"self\.tie\('head\.w\w*', 'embed\.weight'\)") as caught:
+        Two(Shares(share, drawn), Count())
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.parametrize("drawn", [False, True])
+def test_a_weight_that_is_then_tied_or_frozen_or_is_meant_as_a_copy_gives_no_warning(drawn):
+    def tied(model):
+        as_in_pytorch(model)
+        model.tie("head.weight", "embed.weight")
+
+    def frozen(model):
+        as_in_pytorch(model)
+        model.requires_grad_(False, at="head.weight")
+
+    def copied(model):
+        model.head.weight = ptn.Parameter(model.embed.weight)
+        model.first = model.second = jnp.zeros(model.embed.weight.shape)
+        model.target = model.embed
+
+    models = [Shares(share, drawn) for share in (tied, frozen, copied)]
+    models = models if drawn else [model.init(0) for model in models]
+    assert [len(model.trainable_parameters()) for model in models] == [2, 2, 6]

@@ -1,0 +1,368 @@
+"""Fingerprints: summaries of all that a value can reach, equal only if the values compute alike.
+
+Two runs of `lambda x: x * CFG.scale` make two function objects. Both have the fingerprint (the
+code, the class `CFG`, the value of its `scale`), so they are equal while `scale` stays the same.
+
+| value | compared by |
+|---|---|
+| a number, string, tuple, frozen dataclass or `Constant` | its contents |
+| a function | its code, defaults and attributes, and what it reads from outside |
+| a class or a Python module | identity and attributes. Of an installed one, only the constants |
+| any other object | identity, contents and class |
+| something too large or too opaque to compare | nothing: it equals no other fingerprint |
+
+A mutable object needs its identity as well, because a jitted function returns the static values of
+the first model that it was given.
+"""
+
+import collections
+import contextlib
+import contextvars
+import enum
+import hashlib
+import inspect
+import io
+import logging
+import math
+import pickle
+import threading
+import types
+import weakref
+from collections.abc import Collection, Hashable, Iterable, MappingView
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pytreenet.core.bytecode import Use, uses_in
+from pytreenet.core.names import (
+    MISSING,
+    constants_in,
+    members_of_classes,
+    root_of,
+    stored_attribute,
+    without_caches,
+    without_notes,
+    wrapped_by,
+    written_objects,
+)
+from pytreenet.core.objects import (
+    PLAIN,
+    attributes_of,
+    closure_of,
+    dict_of,
+    is_installed,
+    is_installed_class,
+    is_native,
+    package_of,
+)
+
+_MOST_ITEMS = 100_000  # We do not compare a value that reaches more, and assume that it changed.
+_LARGE_ARRAY = 1_000_000  # An array with more elements takes too long to read again and again.
+
+# These hold nothing that a computation depends on, so their identity is enough.
+_OPAQUE = (
+    logging.Logger,
+    io.IOBase,
+    threading.Thread,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
+_COLLECTIONS = (list, set, collections.deque, MappingView)
+_REFERENCES = (weakref.ref, contextvars.ContextVar, types.MappingProxyType)
+_CONSTRUCTORS = ("__init__", "__post_init__", "build")
+_JITTED: Any = type(jax.jit(abs))
+_MAPPINGS = (collections.OrderedDict, dict, types.MappingProxyType)
+
+
+class Constant:
+    """The base of a container or object that cannot change, and so compares by its contents."""
+
+    __slots__ = ()
+
+
+class Fingerprint(NamedTuple):
+    key: Hashable
+    can_go_stale: bool  # whether it reaches something mutable, and is cheap enough to take again
+
+
+def fingerprint(value: Any) -> Fingerprint:
+    if type(value) in PLAIN or type(value) is float:
+        return Fingerprint(_plain(value), False)
+    walk = _Walk(reads_large_arrays=True)
+    try:
+        walk.visit(value)
+    except (_Incomparable, RecursionError):
+        return Fingerprint(object(), False)
+    return Fingerprint(tuple(walk.parts), walk.is_mutable and not walk.has_large_array)
+
+
+def fingerprint_of_methods(cls: type) -> Hashable:
+    """What the methods of a module's class read from outside the module, once it is built."""
+    walk = _Walk(reads_large_arrays=False)
+    walk.seen[id(cls)] = cls, "the class itself"
+    bases = [base for base in cls.__mro__[:-1] if package_of(base) != "pytreenet"]
+    try:
+        members = [pair for pair in members_of_classes(bases) if pair[0] not in _CONSTRUCTORS]
+        return walk.named(members), tuple(walk.parts)
+    except (_Incomparable, RecursionError):
+        return object()
+
+
+class _Incomparable(Exception):
+    """The walk has met something whose contents it cannot read, or too many things."""
+
+
+class _Identity:
+    """Compares an object by identity. It keeps the object alive, so that its id stays unique."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _plain(value: Any) -> Hashable:
+    # By their repr, NaN equals itself, and -0.0 differs from 0.0.
+    kind: Any = type(value)
+    return kind, repr(value) if kind is float else value
+
+
+class _Walk:
+    """Numbers the distinct parts of a value. Each part names the parts inside it by number.
+
+    So `((1, 2), (1, 2))` has two parts, `(tuple, 1, 2)` and `(tuple, part 0, part 0)`, whether its
+    two items are one object or not.
+    """
+
+    def __init__(self, reads_large_arrays: bool) -> None:
+        self.reads_large_arrays = reads_large_arrays
+        self.parts: dict[Hashable, int] = {}
+        self.seen: dict[int, tuple[Any, Hashable]] = {}  # by id: the object, and its stand-in
+        self.items = self.depth = 0
+        self.is_mutable = self.has_large_array = False
+
+    def visit(self, value: Any) -> Hashable:
+        """What stands for `value` in the part that holds it."""
+        if type(value) in PLAIN or type(value) is float:
+            return _plain(value)
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value, ("cycle", self.depth)
+            self.depth += 1
+            part = self._describe(value)
+            self.depth -= 1
+            self.seen[id(value)] = value, self.parts.setdefault(part, len(self.parts))
+        return self.seen[id(value)][1]
+
+    def each(self, items: Collection[Any]) -> tuple[Hashable, ...]:
+        self.items += len(items)
+        if self.items > _MOST_ITEMS:
+            raise _Incomparable
+        return tuple(map(self.visit, tuple(items)))
+
+    def named(self, pairs: Iterable[tuple[str, Any]]) -> Hashable:
+        listed = list(pairs)
+        return tuple(name for name, _ in listed), self.each([value for _, value in listed])
+
+    def _mutable(self, value: Any) -> Hashable:
+        self.is_mutable = True
+        return _Identity(value)
+
+    def _describe(self, value: Any) -> Hashable:
+        kind: Any = type(value)
+        if kind is tuple:
+            return kind, self.each(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, types.ModuleType):
+            return self._python_module(value)
+        if isinstance(value, _OPAQUE) or issubclass(kind, jax.Array | jax.core.Tracer):
+            return _Identity(value)
+        if isinstance(value, complex | np.inexact):
+            return kind, repr(value)
+        if kind is inspect.Signature:  # It only repeats the code of the function that has it.
+            return kind
+        if (wrapped := wrapped_by(value)) is not None:
+            return kind, self.each(wrapped)
+        of_class = kind if is_installed_class(kind) else self.visit(kind)
+        if hasattr(kind, "__statics__"):
+            return _Identity(value), of_class, self.each(value.__statics__())
+        if package_of(kind) in ("jax", "jaxlib"):
+            return kind, self._part_of_jax(value)
+        return of_class, self._instance(value)
+
+    def _function(self, function: types.FunctionType) -> Hashable:
+        if is_installed(function.__globals__):
+            outside = self._read_by_library(function)
+        else:
+            self.is_mutable = True
+            uses = [self._use(function, use) for use in uses_in(function.__code__) if use.reads]
+            outside = tuple(uses), tuple(map(_Identity, written_objects(function)))
+        defaults = self.each(function.__defaults__ or ())
+        keywords = self.named((function.__kwdefaults__ or {}).items())
+        attributes = self.named(without_notes(vars(function)))
+        return function.__code__, defaults, keywords, attributes, outside
+
+    def _read_by_library(self, function: types.FunctionType) -> Hashable:
+        """What an installed function captures, and the constants that it names. We stop there."""
+        scope, captured = function.__globals__, closure_of(function).items()
+        is_jax = str(scope["__name__"]).startswith("jax.")  # Its public dicts are registries.
+        names = () if is_jax else function.__code__.co_names
+        return (
+            self.named((name, item) for name, item in captured if not _owns(item, function)),
+            self.named(constants_in({name: scope[name] for name in names if name in scope})),
+        )
+
+    def _use(self, function: types.FunctionType, use: Use) -> Hashable:
+        """What one name reads. For `CFG.scale` that is `scale` alone, and not all of `CFG`."""
+        value, holders = root_of(function, use), []
+        for name in use.names[1:]:
+            attribute = stored_attribute(value, name)
+            if attribute is MISSING:
+                break
+            from_library = isinstance(value, types.ModuleType) and is_installed(vars(value))
+            if from_library and callable(attribute) and not _is_definition(attribute):
+                return _Identity(attribute)  # `np.random.rand` holds a state that always changes.
+            if not _is_constant(value):
+                holders.append(_Identity(value))
+            value = attribute
+        return None if value is MISSING else (tuple(holders), self.visit(value))
+
+    def _class(self, cls: type) -> Hashable:
+        if is_installed_class(cls):
+            return _Identity(cls), self.named(constants_in(vars(cls)))
+        own = [base for base in cls.__mro__ if not is_installed_class(base)]
+        return self._mutable(cls), self.named(members_of_classes(own))
+
+    def _python_module(self, module: types.ModuleType) -> Hashable:
+        if is_installed(vars(module)):
+            return _Identity(module), self.named(constants_in(vars(module)))
+        return self._mutable(module), self.named(without_notes(vars(module)))
+
+    def _part_of_jax(self, value: Any) -> Hashable:
+        """JAX's wrappers compare by what they wrap, because `==` tells one from its deep copy."""
+        kind: Any = type(value)
+        if kind is _JITTED:
+            # A copy has lost the attributes that JAX set, and has a cache of its own.
+            state = [item for item in value.__getstate__().values() if inspect.isfunction(item)]
+            return self.each(state), self.named(constants_in(vars(value)))
+        attributes = without_notes(dict_of(value))
+        if isinstance(value, jax.custom_jvp | jax.custom_vjp):
+            return self.named(pair for pair in attributes if not pair[0].startswith("_"))
+        if isinstance(value, jnp.ufunc):
+            return self.named(
+                (name, tuple(item.items()) if type(item) is dict else item)
+                for name, item in attributes
+            )
+        if _has_own_hash(kind):
+            return _equality_of(value)
+        if not is_native(kind) and not attributes_of(value):
+            return None  # It is a marker, and its class says all.
+        return _Identity(value), self.visit(dict_of(value).get("__wrapped__"))
+
+    def _instance(self, value: Any) -> Hashable:
+        kind: Any = type(value)
+        attributes = attributes_of(value)
+        if isinstance(value, enum.Enum):
+            own = [(name, item) for name, item in attributes.items() if not name.startswith("_")]
+            return _Identity(value), self.visit(value.value), self.named(own)
+        if _is_constant(value):
+            if not isinstance(value, Constant):
+                attributes = without_caches(kind, attributes)
+            return self._items(value), self.named(attributes.items())
+        if isinstance(value, np.generic):
+            return _equality_of(value)
+        if hasattr(kind, "__array__") and isinstance(getattr(value, "shape", None), tuple):
+            return self._mutable(value), self._array(value)
+        if _has_own_hash(kind) and is_installed_class(kind) and not isinstance(value, _REFERENCES):
+            # This is a value such as a path or a dtype, and its slots are mostly caches.
+            return _equality_of(value), self.named(without_caches(kind, dict_of(value)).items())
+        self.is_mutable = True
+        return _equality_of(value), self._items(value), self.named(attributes.items())
+
+    def _items(self, value: Any) -> Hashable:
+        """What the object holds apart from its attributes."""
+        kind: Any = type(value)
+        if isinstance(value, dict | types.MappingProxyType):
+            base: Any = next(base for base in _MAPPINGS if isinstance(value, base))
+            factory = value.default_factory if isinstance(value, collections.defaultdict) else None
+            return self.each(base.keys(value)), self.each(base.values(value)), self.visit(factory)
+        if isinstance(value, frozenset):
+            return frozenset(self.each(value))
+        if isinstance(value, (tuple, *_COLLECTIONS)):
+            return self.each(value)  # type: ignore[arg-type]
+        if isinstance(value, threading.local):
+            return self.named(vars(value).items())
+        if isinstance(value, weakref.ref):
+            return self.visit(value())
+        if isinstance(value, contextvars.ContextVar):
+            with contextlib.suppress(LookupError):  # It has no value yet.
+                return self.visit(value.get())
+            return None
+        if isinstance(value, int | float | str | bytes):
+            return repr(value)
+        if is_native(kind) and "__wrapped__" not in dict_of(value):
+            return _digest_of_pickle(value)
+        return None
+
+    def _array(self, array: Any) -> Hashable:
+        if math.prod(array.shape) > _LARGE_ARRAY:
+            self.has_large_array = True
+            if not self.reads_large_arrays:
+                return None
+        if type(array) not in (np.ndarray, np.memmap):
+            return _digest_of_pickle(array)
+        if array.dtype.hasobject:
+            return array.shape, self.each(array.ravel().tolist())
+        digest = hashlib.sha256()
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        for start in range(0, array.size, _LARGE_ARRAY):  # A memmap may not fit in memory.
+            digest.update(flat[start : start + _LARGE_ARRAY].tobytes())
+        return array.shape, array.dtype, digest.digest()
+
+
+def _owns(value: Any, rule: types.FunctionType) -> bool:
+    """Whether `value` has this derivative rule. A copy's rule still captures the original."""
+    return isinstance(value, jax.custom_jvp) and value.jvp is rule
+
+
+def _is_definition(value: Any) -> bool:
+    return isinstance(value, type | types.FunctionType)
+
+
+def _is_constant(value: Any) -> bool:
+    options = getattr(type(value), "__dataclass_params__", None)
+    return isinstance(value, tuple | frozenset | Constant) or bool(options and options.frozen)
+
+
+def _has_own_hash(kind: Any) -> bool:
+    return kind.__hash__ not in (None, object.__hash__)
+
+
+def _equality_of(value: Any) -> Hashable:
+    """The value itself, to be compared by its own `==`, or its identity if it has no hash."""
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return value  # type: ignore[no-any-return]
+
+
+def _digest_of_pickle(value: Any) -> bytes:
+    try:
+        return hashlib.sha256(pickle.dumps(value)).digest()
+    except Exception:  # A class may raise anything to refuse pickling.
+        raise _Incomparable from None
