@@ -18,7 +18,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", targets: lint typing test test-long }
-          - { python: "3.13", targets: test test-long }
+          - { python: "3.14", targets: test test-long }
           - { python: "3.11", targets: parity pretrained notebooks }
           - { python: "3.11", targets: installs }
     env:
