@@ -19,6 +19,7 @@ from pytreenet.core.layout import Example, Node, Unbuilt
 from pytreenet.core.mutators import configure
 from pytreenet.core.partition import with_ordered_dicts, with_plain_dicts
 from pytreenet.core.rng import derive_key
+from pytreenet.core.signatures import signature_of
 from pytreenet.core.traversal import array_places, own_children, walk_arrays, walk_nodes
 
 # The positional and the keyword arguments of a call.
@@ -238,13 +239,13 @@ def _origin(draft: Draft) -> Hashable:
 
 def _accepts_nothing(model: Any) -> bool:
     """Whether the model is a source, such as a data layer, that is called with no input."""
-    methods = (inspect.signature(model.forward), inspect.signature(model.call))
+    methods = (signature_of(model.forward), signature_of(model.call))
     return any(not signature.parameters for signature in methods)
 
 
 def _accepted(build: Callable[..., None], inputs: Inputs) -> Inputs:
     """The inputs that `build` has arguments for: it need not repeat all of `forward`'s."""
-    parameters = inspect.signature(build).parameters
+    parameters = signature_of(build).parameters
     if next(iter(parameters), None) == "input_shape":
         raise TypeError(
             f"{build.__qualname__} takes input_shape, as in Keras, but it is given the input "

@@ -5,8 +5,6 @@ Users' pickles name `Keys`, `Call` and `Found`, and store their fields by positi
 
 import collections
 import fnmatch
-import inspect
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -32,6 +30,7 @@ from pytreenet.core import (
     forward_of,
     members_of,
     outside_paths_of,
+    signature_of,
     split_arrays,
 )
 from pytreenet.inspection.observer import Args, Kwargs, Observer, layer_of, row_of_member
@@ -230,22 +229,13 @@ def _keys_as_they_were(stream: KeyStream, draws: int) -> Keys:
     return Keys(stream.key, stream.path, counts)
 
 
-def _signature_of(function: Any) -> inspect.Signature:
-    """The signature, even if an annotation has a name that was imported only for type checkers."""
-    if sys.version_info >= (3, 14):
-        import annotationlib
-
-        return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
-    return inspect.signature(function)
-
-
 def argument_names(model: Any, count: int) -> list[str]:
     """The names of the first `count` positional arguments of the model's `forward`.
 
     For `forward(self, x, *masks)` and a count of 3, they are "x", "masks[0]" and "masks[1]".
     """
     named, starred = [], "input"
-    for parameter in _signature_of(forward_of(model)).parameters.values():
+    for parameter in signature_of(forward_of(model)).parameters.values():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             named.append(parameter.name)
         elif parameter.kind is parameter.VAR_POSITIONAL:

@@ -1,7 +1,6 @@
 """The loops that evaluate and predict on a data set, and the checks of one before training."""
 
 import collections
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet._base import describe, is_inexact, pieces_of, warn_user
-from pytreenet.core import Module, forward_of, with_plain_dicts
+from pytreenet.core import Module, forward_of, signature_of, with_plain_dicts
 from pytreenet.training import members
 from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.checks import TimeFirstWatch
@@ -154,7 +153,7 @@ def _without_target(model: Module, batch: Batch) -> Batch:
     For `forward(x, mask=None)`, a batch of one item is all inputs, and a batch of three ends in a
     target. A batch of two is an error, because its last item could be either.
     """
-    parameters = inspect.signature(forward_of(model)).parameters.values()
+    parameters = signature_of(forward_of(model)).parameters.values()
     if any(each.kind is each.VAR_POSITIONAL for each in parameters):
         return batch
     positional = [

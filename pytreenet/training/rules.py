@@ -3,7 +3,6 @@
 A rule is two closures, so we tell what it is made of from the classes in its state.
 """
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from pytreenet._base import warn_user
+from pytreenet.core import signature_of
 
 Arrays = dict[str, Any]
 
@@ -67,7 +67,7 @@ def _takes_keywords(tx: Any, state: Any) -> bool:
     return (
         isinstance(tx, optax.GradientTransformationExtraArgs)
         or isinstance(state, optax.MultiStepsState)
-        or "value" in inspect.signature(tx.update).parameters
+        or "value" in signature_of(tx.update).parameters
     )
 
 

@@ -6,6 +6,7 @@ import typing
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import pytreenet as ptn
@@ -47,3 +48,20 @@ def test_annotations_may_use_names_imported_only_for_typing():
     assert model.shift.dtype == model.gain.dtype == jnp.float32
     assert model.grow(1.0)(2.0) == 6
     assert list(inspect.signature(Base).parameters) == ["w"]
+
+
+def test_the_tools_that_read_a_signature_take_such_names():
+    class Lazy(ptn.Module):
+        def build(self, x: Array) -> None:
+            self.w = jnp.ones(x.shape[-1])
+
+        def forward(self, x: Array) -> Array:
+            return x @ self.w
+
+    x = jnp.ones((3, 2))
+    with pytest.raises(Exception, match="example"):
+        _ = Lazy().init(0)
+    model = Lazy().init(0, x)
+    assert "x" in ptn.inspect(model, x).blobs and ptn.summary(model, x).flops == 12
+    trainer = ptn.Trainer(model, optax.sgd(0.1), loss=nn.MSELoss())
+    assert trainer.predict([(x, x[:, 0])]).tolist() == [2, 2, 2]
