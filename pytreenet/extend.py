@@ -19,6 +19,8 @@ from pytreenet._base import (
     loss_mean,
     loss_sum,
     note_binary_logits,
+    note_class_scores,
+    note_sequences,
     require_indices,
 )
 from pytreenet.core import (
@@ -79,6 +81,8 @@ __all__ = [
     "loss_mean",
     "loss_sum",
     "note_binary_logits",
+    "note_class_scores",
+    "note_sequences",
     "rematerialize",
     "require_indices",
     "require_initialised",

@@ -87,7 +87,7 @@ def checked_numpy(value: Any, name: str) -> np.ndarray:
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # PyTorch converts this only as its bits.
             bits = np.asarray(value.view(sys.modules["torch"].int16))
-            return bits.view(np.dtype(jnp.bfloat16))
+            return np.asarray(bits.view(jnp.bfloat16))
     array = _numbers(value, name)
     dtype = dtype_in_jax(array)
     if dtype.itemsize == array.dtype.itemsize:

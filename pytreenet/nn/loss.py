@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pytreenet._base import describe, is_array, is_inexact, nan_where, note_class_scores, widened
+from pytreenet._base import describe, is_array, is_inexact, nan_where, widened
 from pytreenet.extend import (
     Buffer,
     Module,
@@ -18,6 +18,7 @@ from pytreenet.extend import (
     loss_mean,
     loss_sum,
     note_binary_logits,
+    note_class_scores,
     require_indices,
 )
 from pytreenet.nn._inputs import broadcasts_to, require_rank

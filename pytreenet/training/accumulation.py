@@ -69,7 +69,7 @@ def accumulated(
             after, report = run(model.with_arrays(parameters), microbatch, key)
             tally = report.tallies["loss"]
             products = jax.tree.map(jnp.multiply, tally, {each: slopes[each] for each in tally})
-            return sum(jax.tree.leaves(products)), (after, report)
+            return functools.reduce(jnp.add, jax.tree.leaves(products)), (after, report)
 
         grads, (after, report) = jax.grad(share_of_loss, has_aux=True)(parameters)
         return (jax.tree.map(jnp.add, sums, grads), after), report
