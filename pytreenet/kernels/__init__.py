@@ -15,11 +15,13 @@ from pytreenet.kernels.convolution.functions import conv, conv_algorithms, conv_
 from pytreenet.kernels.convolution.settings import use_conv_algorithm
 from pytreenet.kernels.linear import dense
 from pytreenet.kernels.linear import fusing_dense as fusing_dense
+from pytreenet.kernels.nans import nan_where as nan_where
 from pytreenet.kernels.normalize import group_norm as group_norm
 from pytreenet.kernels.normalize import layer_norm as layer_norm
 from pytreenet.kernels.normalize import local_response_norm as local_response_norm
 from pytreenet.kernels.normalize import rms_norm as rms_norm
 from pytreenet.kernels.operation import usable_target as usable_target
+from pytreenet.kernels.origins import note_padding as note_padding
 from pytreenet.kernels.pool import max_pool, sum_pool
 from pytreenet.kernels.recurrent import Inputs as Inputs
 from pytreenet.kernels.recurrent import State as State

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from pytreenet.kernels.fusing import fused
 from pytreenet.kernels.llvm.activations import Activation
+from pytreenet.kernels.nans import relu
+from pytreenet.kernels.origins import note_same_padding
 
 
 def _gelu(z: Array) -> Array:
@@ -18,7 +20,7 @@ def _gelu(z: Array) -> Array:
 
 
 IN_JAX: dict[Activation, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
+    "relu": relu,
     "silu": jax.nn.silu,
     "gelu": _gelu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
@@ -28,7 +30,7 @@ IN_JAX: dict[Activation, Callable[[Array], Array]] = {
 def activate(activation: Activation, z: Array) -> Array:
     """`activation(z)`, as a part of the kernel that made z if that kernel offers it."""
     y = fused(activation, z)
-    return IN_JAX[activation](z) if y is None else y
+    return note_same_padding(IN_JAX[activation](z) if y is None else y, z)
 
 
 def each_activation(step: Callable[[Activation], Array | None]) -> dict[str, Callable[[], Any]]:

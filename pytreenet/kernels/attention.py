@@ -8,6 +8,9 @@ them.
 
 A mask broadcasts to `(*batch, heads, queries, keys)`. A float mask is added to the scores, and a
 boolean mask is true where a key may be seen. A query that sees no key has weights of zero.
+
+A hidden key has no effect, whatever it holds. Under a mask or `causal`, a NaN or an infinity in a
+value makes the whole output NaN for each query that sees its key.
 """
 
 import functools

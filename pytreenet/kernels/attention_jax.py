@@ -68,6 +68,9 @@ def output(
     q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
 ) -> Array:
     """The weighted sum of the values for each query."""
+    if masks or options.causal:
+        v, spoiled = _finite_values(v)
+        masks = [_for_each_head(spoiled, q), *masks]
     k, v = _for_each_head(k, q), _for_each_head(v, q)
 
     def of_block(queries: _Queries) -> Array:
@@ -96,6 +99,16 @@ def statistics(q: Array, k: Array, masks: Sequence[Array], options: Options) -> 
 
     both = _in_blocks(of_block, _queries(q, masks, None), k.shape[-2])
     return both[..., 0], both[..., 1]
+
+
+def _finite_values(v: Array) -> tuple[Array, Array]:
+    """v with zeros for NaN and infinity, and a float mask that is NaN at the keys that had any.
+
+    A hidden key has a weight of zero, but zero times NaN is NaN. In the scores, the NaN reaches
+    only the queries that see its key.
+    """
+    zero_if_finite = (lax.stop_gradient(v) * 0).sum(-1)
+    return jnp.where(jnp.isfinite(v), v, 0), zero_if_finite[..., None, :]
 
 
 def _is_long(queries: Any, keys: Any) -> bool:
@@ -152,7 +165,10 @@ def _scores(queries: _Queries, k: Array, options: Options) -> Array:
     scores = jnp.einsum("...le,...se->...ls", queries.vectors, k, preferred_element_type=wide)
     scores *= options.scale
     for mask in queries.masks:
-        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
+        if mask.dtype == bool:
+            scores = jnp.where(mask, scores, -jnp.inf)
+        else:  # A key that -inf hides stays hidden if its score is NaN or infinite.
+            scores = jnp.where(mask == -jnp.inf, 0, scores) + mask
     if options.causal:
         keys = lax.broadcasted_iota(jnp.int32, (1, k.shape[-2]), 1)
         seen = (keys <= queries.positions) | (keys >= k.shape[-2] - options.open_keys)
@@ -169,10 +185,11 @@ def _weights(queries: _Queries, k: Array, options: Options) -> Array:
 
 def _dropped(shares: Array, noise: Noise, rate: float) -> Array:
     if rate == 1:
-        return jnp.zeros_like(shares)
+        return shares * 0
     keys = lax.broadcasted_iota(jnp.uint32, shares.shape, shares.ndim - 1)
     bits = _scramble(_scramble(noise.starts + keys * np.uint32(POSITION_STEP)) ^ noise.salts)
-    return jnp.where(bits >= np.uint32(rate * 2**32), shares * (1 / (1 - rate)), 0)
+    # As in PyTorch, a NaN is never dropped.
+    return jnp.where(bits >= np.uint32(rate * 2**32), shares * (1 / (1 - rate)), shares * 0)
 
 
 def _scramble(x: Array) -> Array:
@@ -185,8 +202,9 @@ def _softmax_parts(scores: Array) -> tuple[Array, Array, Array]:
     """`exp(scores - top)`, each row's highest score `top`, and one over each row's sum."""
     top = jnp.max(scores, -1, keepdims=True, initial=np.finfo(scores.dtype).min)
     powers = jnp.exp(scores - top)
+    sums = jnp.sum(powers, -1, keepdims=True)
     # A row that is not all -inf holds exp(0), so the floor changes only a sum of zero.
-    return powers, top, 1 / jnp.maximum(jnp.sum(powers, -1, keepdims=True), 1)
+    return powers, top, 1 / jnp.where(sums < 1, 1, sums)
 
 
 @jax.custom_jvp

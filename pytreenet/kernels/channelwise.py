@@ -57,7 +57,7 @@ class Channelwise(Operation):
         z = self.affine(*inputs)
         taps, (best, source) = pool.winners(z, self.windows, (z, x))
         if self.activation:
-            taps = jnp.where(best > 0, taps, self.windows.taps)
+            taps = jnp.where(best <= 0, self.windows.taps, taps)
         return (taps,) if var is None else (taps, source)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Any:

@@ -16,7 +16,10 @@ Pairs = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Geometry:
-    """Sliding windows over the spatial axes of a channels-last array `(N, *size, C)`."""
+    """Sliding windows over the spatial axes of a channels-last array `(N, *size, C)`.
+
+    Along the `time_axes`, no value from outside a window may enter its result in any way.
+    """
 
     size: Ints
     kernel: Ints
@@ -24,6 +27,7 @@ class Geometry:
     padding: Pairs
     dilation: Ints
     groups: int = 1
+    time_axes: Ints = ()
 
     def __post_init__(self) -> None:
         """A compiled kernel trusts these numbers to keep it within its arrays."""

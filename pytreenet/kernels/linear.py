@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
+from pytreenet.kernels import nans
 from pytreenet.kernels.activations import activate, each_activation
 from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.channelwise import add_bias, has_kernels
@@ -99,7 +100,7 @@ class _Dense(Operation):
 
     def reference(self, *inputs: Any) -> tuple[Array, ...]:
         y = _dense_in_jax(*inputs)
-        return (jax.nn.relu(y) if self.relu else y,)
+        return (nans.relu(y) if self.relu else y,)
 
     def suits(self, target: Target, *inputs: Any) -> bool:
         x, weight, bias = inputs
@@ -132,7 +133,7 @@ class _Dense(Operation):
         x, weight, _ = inputs
         dy = cotangents[0].astype(jnp.float32)
         if self.relu:
-            dy = jnp.where(results[0] > 0, dy, 0)
+            dy = jnp.where(results[0] <= 0, 0, dy)
         found = dense_gradients(target, dy, x, weight, wanted, has_zeros=self.relu)
         return [
             d.astype(v.dtype) if w else None for d, v, w in zip(found, inputs, wanted, strict=True)

@@ -15,6 +15,7 @@ Convolutions and pools in JAX both compute their input gradients in this way.
 import itertools
 from collections.abc import Iterable, Iterator
 
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jax import Array
@@ -30,6 +31,15 @@ def shifts(g: Geometry) -> dict[Ints, npt.NDArray[np.int32]]:
         phase = tuple(n % s for n, s in zip(offset, g.stride, strict=True))
         found.setdefault(shift, np.full(g.stride, g.taps, np.int32))[phase] = tap
     return found
+
+
+def where_tapped(term: Array, table: npt.NDArray[np.int32], g: Geometry) -> Array:
+    """One shift's `term`, with zeros at the phases that have no tap, even if y is NaN.
+
+    `table` is that shift's entry in `shifts`, shaped to broadcast against the term.
+    """
+    has_tap = table < g.taps
+    return term if has_tap.all() else jnp.where(has_tap, term, 0)
 
 
 def cells(g: Geometry) -> Ints:

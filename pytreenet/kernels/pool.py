@@ -22,6 +22,7 @@ from pytreenet.kernels.llvm import pool as compiled
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
 from pytreenet.kernels.operation import Arrays, Operation, usable_target
+from pytreenet.kernels.origins import note_same_padding
 from pytreenet.kernels.sharding import batch_parallel
 
 _FEWEST_ELEMENTS = 8192  # On a smaller input, a kernel does not repay its compilation.
@@ -38,7 +39,7 @@ def max_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs, dilation: 
     """
     g = Geometry(x.shape[2:], window, stride, padding, dilation)
     y = fused("max_pool", x, windows=g)
-    return _max_pool(x, g) if y is None else y
+    return note_same_padding(_max_pool(x, g) if y is None else y, x)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels import phases
+from pytreenet.kernels import nans, phases
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.xla_loops import materialize, total
 
@@ -122,7 +122,7 @@ def _merge_flat(x: Array, g: Geometry, channels: int) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _max(x: Array, g: Geometry) -> Array:
-    return reduce(jnp.maximum, g.shifted(g.padded(x, fill=lowest(x))))
+    return reduce(nans.maximum, g.shifted(g.padded(x, fill=lowest(x))))
 
 
 @_max.defjvp

@@ -18,6 +18,7 @@ from pytreenet.kernels.linear import dense_gradients
 from pytreenet.kernels.llvm import recurrent as compiled
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.nans import relu
 from pytreenet.kernels.operation import Arrays, Operation
 
 State = tuple[jax.Array, ...]
@@ -166,7 +167,7 @@ def cell(mode: str, matrix: jax.Array, inputs: Inputs) -> State:
         candidate = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
         new = (candidate + jax.nn.sigmoid(x_keep + h_keep) * (state[0] - candidate),)
     else:
-        new = (jnp.tanh(gates) if mode == "RNN_TANH" else jax.nn.relu(gates),)
+        new = (jnp.tanh(gates) if mode == "RNN_TANH" else relu(gates),)
     return tuple(part.astype(state[0].dtype) for part in new)
 
 

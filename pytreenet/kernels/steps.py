@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from pytreenet.kernels.backends import current_target, may_compile
 from pytreenet.kernels.llvm.launch import result_type
 from pytreenet.kernels.llvm.target import Target
+from pytreenet.kernels.nans import checkable
 
 Arrays = Sequence[Any]  # Each item is an array or None.
 
@@ -77,7 +78,8 @@ class Step(abc.ABC):
     def __call__(self, *arguments: Any, results: Sequence[Any]) -> list[Array]:
         """Apply the step. Its results have the shapes and dtypes of `results`."""
         leaves, tree = _flatten(arguments)
-        return [*_step_p.bind(*leaves, step=self, tree=tree, results=_types(results))]
+        found = _step_p.bind(*leaves, step=self, tree=tree, results=_types(results))
+        return [checkable(y) for y in found]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from pytreenet.extend import (
     declare_parameter,
     require_indices,
 )
-from pytreenet.kernels import activate
+from pytreenet.kernels import activate, nan_where
 from pytreenet.nn._arguments import check_axis, resolve_axis, warns_about_inplace
 from pytreenet.nn._inputs import float32_under_autocast, require_rank
 from pytreenet.nn._spatial import as_floating, wrong_channels_error
@@ -38,7 +38,8 @@ def relu(input: Any, inplace: bool = False) -> jax.Array:
 @warns_about_inplace
 def relu6(input: Any, inplace: bool = False) -> jax.Array:
     """`min(max(x, 0), 6)`."""
-    return jax.nn.relu6(as_array(input))
+    x = as_array(input)
+    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x))
 
 
 @warns_about_inplace
@@ -186,7 +187,7 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
             num_classes = max(int(labels.max()), 0) + 1
     require_indices(labels, "label", check_int(num_classes, "num_classes"))
     rows = jax.nn.one_hot(labels.astype(int), num_classes, dtype=jnp.float32)
-    return jnp.where(rows.any(-1, keepdims=True), rows, jnp.nan)
+    return nan_where(~rows.any(-1, keepdims=True), rows)
 
 
 def _check_non_zero(value: Any, argument: str) -> float:

@@ -152,7 +152,9 @@ def _p_norm(x: jax.Array, p: float, axes: list[int]) -> jax.Array:
     """
     magnitude = jnp.abs(jnp.where(x == 0, 1, x))
     if p == jnp.inf:
-        return jnp.where(x == 0, 0, magnitude).max(axes, keepdims=True)
+        largest = jnp.where(x == 0, 0, magnitude).max(axes, keepdims=True)
+        # On JAX 0.10, a maximum over a large array can miss a NaN.
+        return kernels.nan_where(jnp.isnan(x).any(axes, keepdims=True), largest)
     powers = jnp.where(x == 0, 0, magnitude * magnitude if p == 2 else magnitude**p)
     total = powers.sum(axes, keepdims=True)
     non_zero = jnp.where(total == 0, 1, total)

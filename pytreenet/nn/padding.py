@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet.extend import as_array, check_choice
+from pytreenet.kernels import note_padding
 from pytreenet.nn._arguments import check_axis
 
 
@@ -45,10 +46,11 @@ def pad_edges(
         raise ValueError(f"The padding crops more than an input of shape {x.shape} holds.")
     if mode == "constant":
         fill = jnp.asarray(0 if value is None else value, x.dtype)
-        return jax.lax.pad(x, fill, [(low, high, 0) for low, high in edges])
+        padded = jax.lax.pad(x, fill, [(low, high, 0) for low, high in edges])
+        return note_padding(padded, tuple(edges))
     for axis, (low, high) in enumerate(edges):
         if low or high:
-            x = _pad_axis(x, axis, low, high, mode)
+            x = note_padding(_pad_axis(x, axis, low, high, mode), tuple(edges))
     return x
 
 

@@ -18,7 +18,7 @@ from pytreenet.extend import (
     check_number,
     declare_parameter,
 )
-from pytreenet.kernels import State
+from pytreenet.kernels import State, nan_where
 from pytreenet.nn._arguments import changed_options
 from pytreenet.nn._inputs import require_rank
 from pytreenet.nn._parameters import uniform
@@ -378,7 +378,7 @@ def _mask_padding(x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Arra
     """
     bad = (lengths < 1) | (lengths > len(x))
     running = jnp.arange(len(x))[:, None, None] < lengths
-    return jnp.where(bad, jnp.nan, jnp.where(running, x, 0)), running | bad
+    return nan_where(bad, jnp.where(running, x, 0)), running | bad
 
 
 class RNN(_SequenceLayer):

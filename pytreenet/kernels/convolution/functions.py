@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pytreenet.kernels.convolution.causality import time_axes
 from pytreenet.kernels.convolution.primitives import bind
 from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.convolution.registry import Name, choose
@@ -22,6 +24,8 @@ from pytreenet.kernels.geometry import (
     channels_last,
     taps_first,
 )
+from pytreenet.kernels.nans import checkable
+from pytreenet.kernels.origins import noted_padding
 from pytreenet.kernels.sharding import batch_parallel
 
 
@@ -33,7 +37,6 @@ class ConvAlgorithms(NamedTuple):
     weight_grad: Name
 
 
-@partial(jax.jit, static_argnames=("stride", "padding", "dilation", "groups"))
 def conv(
     x: Array,
     weight: Array,
@@ -53,6 +56,11 @@ def conv(
     g = Geometry(x.shape[2:], weight.shape[2:], stride, padding, dilation, groups)
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ValueError(_shape_error(x, weight, g))
+    return _forward(_with_time_axes(g, noted_padding(x)), x, weight, bias)
+
+
+@partial(jax.jit, static_argnums=0)
+def _forward(g: Geometry, x: Array, weight: Array, bias: Array | None) -> Array:
     return _apply("forward", g, x, weight, bias)
 
 
@@ -82,7 +90,7 @@ def conv_transpose(
     g = Geometry(size, weight.shape[2:], stride, edges, dilation, groups)
     if x.shape[1] != weight.shape[0] or weight.shape[0] % groups:
         raise ValueError(_shape_error(x, weight, g))
-    return _apply("input_grad", g, x, weight, bias)
+    return _apply("input_grad", _with_time_axes(g), x, weight, bias)
 
 
 def conv_algorithms(
@@ -99,16 +107,25 @@ def conv_algorithms(
     """The algorithms that `conv` and its gradients use here for these shapes and arguments.
 
     It heeds `use_backend`, `use_conv_algorithm` and `jax.default_matmul_precision`. The platform
-    is `"cpu"`, `"gpu"` or `"tpu"`; by default JAX's own.
+    is `"cpu"`, `"gpu"` or `"tpu"`; by default JAX's own. The answer is for an input of unknown
+    origin, which the caller may have padded.
     """
     outputs, inputs, *kernel = weight_shape
     g = Geometry(tuple(x_shape[2:]), tuple(kernel), stride, padding, dilation, groups)
+    g = _with_time_axes(g)
     platform = platform or jax.default_backend()
     settings, sizes = Settings.current(), (x_shape[0], inputs, outputs // groups)
     target = settings.target if platform == "cpu" else None
     problem = Problem(g, *sizes, jnp.dtype(dtype), platform, target, settings.precision)
     roles = ConvAlgorithms._fields
     return ConvAlgorithms(*(choose(role, problem, settings.override).name for role in roles))
+
+
+def _with_time_axes(g: Geometry, earlier: Pairs | None = None) -> Geometry:
+    """g with the axes that may be time. A user who asks for Winograd gets its fastest tiles."""
+    if Settings.current().override == "winograd":
+        return g
+    return replace(g, time_axes=time_axes(g, earlier))
 
 
 def _shape_error(x: Array, weight: Array, g: Geometry) -> str:
@@ -124,7 +141,7 @@ def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) 
 
     def run(x: Array, weight: Array, bias: Array | None) -> Array:
         w = taps_first(weight)
-        y = bind(role, channels_last(x), w, geometry=g, settings=Settings.current())
+        y = checkable(bind(role, channels_last(x), w, geometry=g, settings=Settings.current()))
         return channels_first(y if bias is None else _add_bias(y, bias))
 
     return batch_parallel(run, x, weight, bias)

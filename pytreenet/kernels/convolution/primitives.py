@@ -26,6 +26,7 @@ from pytreenet.kernels.convolution.execute import OPERANDS, Members, execute, re
 from pytreenet.kernels.convolution.settings import Settings
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.launch import result_type
+from pytreenet.kernels.nans import checkable
 
 _PRIMITIVES = {role: Primitive(f"conv_{role}") for role in OPERANDS}
 _RESULT = {"forward": "y", "input_grad": "x", "weight_grad": "w"}
@@ -71,7 +72,7 @@ def _transpose(
         result = bind(transposed, other, cotangent, members=levels, **params)
     # An operand that the members share gets the sum of their cotangents.
     shared = tuple(axis for axis, has in enumerate(members) if not has[wanted])
-    return result.sum(shared) if shared else result
+    return result.sum(shared) if shared else checkable(result)
 
 
 def _batch(

@@ -53,7 +53,7 @@ def pull_back(activation: Activation | None, z: Vector, dy: Vector) -> Vector:
     """`dy * activation'(z)`."""
     match activation:
         case "relu":
-            return where(z > 0.0, dy, 0.0)
+            return where(z <= 0.0, 0.0, dy)
         case "silu":
             gate = sigmoid(z)
             return dy * gate * (z * (1.0 - gate) + 1.0)

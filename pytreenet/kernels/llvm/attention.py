@@ -39,7 +39,7 @@ from pytreenet.kernels.llvm.attention_blocks import (
     write_rows,
 )
 from pytreenet.kernels.llvm.attention_scores import Dropout, Scores, powers
-from pytreenet.kernels.llvm.functions import maximum, sum_of_lanes
+from pytreenet.kernels.llvm.functions import has_nan, maximum, sum_of_lanes
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, ravel, unravel, where
@@ -82,6 +82,7 @@ class _Pass:
         self.gain = 1 / (1 - options.rate)
         self.plan = plan = Plan(p, self.q, self.k, options)
         self.scores = Scores(p, plan, masks, options)
+        self.hides_keys = bool(masks) or options.causal
         self.queries = scratch(p, plan.span, self.q.size)
         self.queries_t = scratch(p, plan.panels * self.q.size, plan.panel)
         self.keys = scratch(p, plan.block + SPARE_ROWS, self.k.size)
@@ -111,6 +112,23 @@ class _Pass:
         key_head = (*head[:-1], head[-1] // self.group)
         for block, source in ((self.keys, self.k), (self.values, self.v)):
             copy_rows(self.p, block, source.of(key_head).below(keys.first), keys.count)
+        if self.hides_keys:
+            self.move_nans_to_keys(keys.count)
+
+    def move_nans_to_keys(self, count: Int) -> None:
+        """Set to zero each of the block's values that is not finite, and set its key to NaN.
+
+        A hidden key has a weight of zero, but zero times NaN is NaN. From the key, the NaN reaches
+        only the queries that see that key.
+        """
+        p = self.p
+        with p.loop(count) as key:
+            values, zero_if_finite = self.values.row(key), p.variable()
+            for column, lanes in vectors_of(p, self.v.size):
+                zero_if_finite.value += values.load(column, lanes) * 0.0
+            with p.when(has_nan(zero_if_finite.value)):
+                clear(self.values.below(key), 1)
+                self.keys.row(key).store(0, p.vector(math.nan), 1)
 
     def compute_scores(self, head: Sequence[Int], panel: Int, queries: Range, keys: Range) -> None:
         queries_t = self.queries_t.below(panel * self.q.size)

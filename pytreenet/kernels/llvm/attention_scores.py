@@ -55,8 +55,10 @@ class Scores:
             row = self.matrix.row(key)
             for lane in self._plan.lanes:
                 score, entry = row.load(lane), entries(key, lane)
-                is_boolean = mask.dtype == bool
-                row.store(lane, where(entry > 0, score, -math.inf) if is_boolean else score + entry)
+                if mask.dtype == bool:
+                    row.store(lane, where(entry > 0, score, -math.inf))
+                else:  # A key that -inf hides stays hidden if its score is NaN or infinite.
+                    row.store(lane, where(entry.equals(-math.inf), entry, score + entry))
 
     def _entries(
         self, mask: Buffer, head: Sequence[Int], queries: Range, keys: Range

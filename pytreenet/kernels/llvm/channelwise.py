@@ -113,7 +113,7 @@ def _pooled(p: Program, x: Buffer, affine: _Affine, relu: bool, g: Geometry, sav
         z, source, tap = pool.window_maximum(p, g, x, spot, affine.at(spot.channel, spot.lanes))
         y.store(spot.offset, functions.relu(z) if relu else z, spot.lanes)
         if winners is not None:
-            winners.store(spot.offset, where(z > 0.0, tap, g.taps) if relu else tap, spot.lanes)
+            winners.store(spot.offset, where(z <= 0.0, g.taps, tap) if relu else tap, spot.lanes)
         if sources is not None:
             sources.store(spot.offset, source, spot.lanes)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from pytreenet.kernels.llvm.values import Real, Vector, where
+from pytreenet.kernels.llvm.values import Condition, Real, Vector, where
 
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -60,6 +60,13 @@ def across_lanes(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vect
 
 def sum_of_lanes(x: Vector) -> Vector:
     return across_lanes(Vector.__add__, x)
+
+
+def has_nan(x: Vector) -> Condition:
+    """Whether any lane is NaN, as one truth for a branch."""
+    code = x.code
+    function = f"llvm.vector.reduce.or.v{code.target.width}i1"
+    return Condition(code, code.call("i1", function, (code.mask, x.is_nan().name)))
 
 
 def total(terms: Sequence[Vector]) -> Vector:

@@ -76,7 +76,7 @@ def _rnn_tanh(gates: Vectors, bypass: Vectors, state: Vectors) -> tuple[Vectors,
 
 
 def _rnn_relu(gates: Vectors, bypass: Vectors, state: Vectors) -> tuple[Vectors, PullBack]:
-    return (relu(gates[0]),), lambda d_new: ((where(gates[0] > 0.0, d_new[0], 0.0),), (), (0.0,))
+    return (relu(gates[0]),), lambda d_new: ((where(gates[0] <= 0.0, 0.0, d_new[0]),), (), (0.0,))
 
 
 _CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN_TANH": _rnn_tanh, "RNN_RELU": _rnn_relu}

@@ -19,6 +19,7 @@ from jax import Array
 
 from pytreenet.kernels.convolution.algorithms import winograd
 from pytreenet.kernels.convolution.algorithms.split import Map
+from pytreenet.kernels.convolution.causality import is_plainly_causal
 from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.phases import interleave
@@ -34,7 +35,9 @@ def wins(role: str, p: Problem) -> bool:
         return False
     if g.kernel == g.stride:  # The result is a single product, and no input is copied twice.
         return True
-    if winograd.may_be_causal(g):  # Folding multiplies later inputs by zeros, and may use Winograd.
+    # A zero tap reads an input after its window, and would pass on a NaN from there.
+    has_zero_tap_in_time = any(g.kernel[axis] % g.stride[axis] for axis in g.time_axes)
+    if is_plainly_causal(g) or (has_zero_tap_in_time and role != "weight_grad"):
         return False
     overlaps = all(k >= 2 * s for k, s in zip(g.kernel, g.stride, strict=True))
     if role == "input_grad" and overlaps and p.outputs <= 16:  # XLA's convolution is slowest here.
@@ -57,7 +60,7 @@ def geometry(g: Geometry) -> Geometry:
     """The windows of the convolution of stride 1."""
     kernel = tuple(math.ceil(k / s) for k, s in zip(g.kernel, g.stride, strict=True))
     size = tuple(out + k - 1 for out, k in zip(g.out, kernel, strict=True))
-    return Geometry(size, kernel, (1,) * g.rank, ((0, 0),) * g.rank, g.dilation, g.groups)
+    return replace(g, size=size, kernel=kernel, stride=(1,) * g.rank, padding=((0, 0),) * g.rank)
 
 
 def with_stride(run: Map, role: str) -> Map:

@@ -140,7 +140,11 @@ def input_grad(y: Array, w: Array, g: Geometry) -> Array:
     table = np.stack(list(phases.shifts(g).values()))
     w = jnp.pad(w, ((0, 1), (0, 0), (0, 0)))[table.ravel()]  # A phase with no tap gets a zero tap.
     columns = (rows @ w.reshape(-1, outputs).T).reshape(*y.shape[:-1], len(table), -1)
-    x = total(part[..., shift, :] for shift, part in enumerate(phases.reads(columns, g)))
+    taps = table.reshape(len(table), *[1] * (2 * g.rank + 1), -1).repeat(inputs, -1)
+    x = total(
+        phases.where_tapped(part[..., shift, :], taps[shift], g)
+        for shift, part in enumerate(phases.reads(columns, g))
+    )
     x = x.reshape(len(y), *phases.cells(g), *g.stride, inputs)
     order = phases.interleave(range(1, g.rank + 1), range(g.rank + 1, 2 * g.rank + 1))
     return phases.merge(x.transpose(0, *order, x.ndim - 1), g)

@@ -60,9 +60,14 @@ def input_grad(y: Array, w: Array, g: Geometry) -> Array:
     shape = (outputs, 1, *phases.interleave((1,) * g.rank, g.stride), g.groups, inputs)
     shifts = phases.shifts(g)
     table = w[:, np.stack(list(shifts.values())).reshape(len(shifts), -1)]
+    parts = zip(shifts.values(), phases.reads(_grouped(y, g.groups), g), strict=True)
     x = total(
-        _channel(part, output) * table[:, shift].reshape(shape)[output]
-        for shift, part in enumerate(phases.reads(_grouped(y, g.groups), g))
+        phases.where_tapped(
+            _channel(part, output) * table[:, shift].reshape(shape)[output],
+            taps.reshape(*shape[1:-2], 1, 1),
+            g,
+        )
+        for shift, (taps, part) in enumerate(parts)
         for output in range(outputs)
     )
     return phases.merge(x, g).reshape(len(y), *g.size, g.groups * inputs)

@@ -15,7 +15,8 @@ It wins from about 16 channels, given enough tiles to pay for transforming the w
 Below, `m` is the number of outputs in a tile along each axis.
 
 The error in float32 is about 1e-5 of the largest result, and not relative to each element. A NaN or
-an infinity spreads to the whole of each tile that reads it.
+an infinity spreads to the whole of each tile that reads it, except along an axis that may be time:
+see `../causality.py`.
 """
 
 import itertools
@@ -29,6 +30,7 @@ from jax import Array, lax
 
 from pytreenet.kernels.convolution.algorithms import split
 from pytreenet.kernels.convolution.algorithms.split import by_groups
+from pytreenet.kernels.convolution.causality import is_plainly_causal, longest_tiles
 from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry, Ints, flipped, pad, window
 from pytreenet.kernels.xla_loops import delay, materialize, total
@@ -45,35 +47,11 @@ def applies(role: str, p: Problem) -> bool:
     return plain and not p.needs_direct_arithmetic and 1 < max(g.kernel) < most_points(g)
 
 
-def may_be_causal(g: Geometry) -> bool:
-    """Whether a network may rely on this convolution's outputs not seeing later inputs.
-
-    Within a tile, later inputs do reach earlier outputs, through rounding errors and through NaN.
-    So a kernel that extends along one axis alone, or an input that is padded at its start alone,
-    gets this algorithm only on request.
-    """
-    one_sided = any(
-        k > 1 and edges == (k - 1, 0) for k, edges in zip(g.kernel, g.padding, strict=True)
-    )
-    return one_sided or _has_causal_stride(g) or sum(k > 1 for k in g.kernel) < 2
-
-
-def _has_causal_stride(g: Geometry) -> bool:
-    """Whether some axis is padded so that each window ends with the last input of its own stride.
-
-    If all axes are padded so, no axis stands for time. That is the padding of the usual transposed
-    convolution, which doubles an image with a kernel of 3 and an output padding of 1.
-    """
-    axes = zip(g.kernel, g.stride, g.padding, strict=True)
-    causal = [k > stride and edges == (k - stride, 0) for k, stride, edges in axes if k > 1]
-    return any(causal) and not all(causal)
-
-
 def gain(p: Problem) -> float:
     """How many times less work this is than direct arithmetic, with the transforms counted."""
     g = p.geometry
     direct = p.windows * g.taps
-    if may_be_causal(g):
+    if is_plainly_causal(g):
         return 0
     if direct * p.inputs * p.outputs * g.groups < 1e7:  # A dozen passes need more work to pay.
         return 0
@@ -118,8 +96,9 @@ def most_points(g: Geometry) -> int:
 
 
 def tile(g: Geometry, batch: int) -> Ints:
-    """The tile with the least `work`. It has at most 4 outputs along an axis."""
-    longest = [min(4, most_points(g) + 1 - k) if k > 1 else 1 for k in g.kernel]
+    """The tile with the least `work`."""
+    axes = zip(longest_tiles(g), g.kernel, strict=True)
+    longest = [min(most, most_points(g) + 1 - k) if k > 1 else 1 for most, k in axes]
     sizes = [range(1, n + 1) for n in longest]
     return min(itertools.product(*sizes), key=lambda m: work(g, batch, m))
 
@@ -145,14 +124,19 @@ def _tile_counts(g: Geometry, m: Ints) -> Ints:
     return tuple(math.ceil(out / n) for out, n in zip(g.out, m, strict=True))
 
 
-def _mix(matrix: Matrix, parts: list[Array], axis: int) -> Array:
-    """`matrix @ parts` as one fused loop, with the matrix's rows along a new `axis`."""
+def _mix(matrix: Matrix, parts: list[Array], axis: int, is_time: bool) -> Array:
+    """`matrix @ parts` as one fused loop, with the matrix's rows along a new `axis`.
+
+    Along time, a zero in the matrix leaves its term out, since zero times NaN would be NaN.
+    """
     shape = [-1 if i == axis else 1 for i in range(parts[0].ndim + 1)]
-    columns = matrix.T.astype(parts[0].dtype)
-    return total(
-        column.reshape(shape) * lax.expand_dims(part, [axis])
-        for column, part in zip(columns, parts, strict=True)
-    )
+
+    def term(column: Matrix, part: Array) -> Array:
+        factors = column.astype(part.dtype).reshape(shape)
+        product: Array = factors * lax.expand_dims(part, [axis])
+        return jnp.where(factors != 0, product, 0) if is_time and not factors.all() else product
+
+    return total(map(term, matrix.T, parts))
 
 
 def _to_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Array:
@@ -168,7 +152,7 @@ def _to_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> Ar
             lax.slice_in_dim(x, i, i + step * (count - 1) + 1, step, axis=2 * done + 1)
             for i in range(matrix.shape[1])
         ]
-        x = _mix(matrix, parts, done)
+        x = _mix(matrix, parts, done, done in g.time_axes)
     return x.reshape(math.prod(_points(g, m)), -1, x.shape[-1])
 
 
@@ -186,7 +170,7 @@ def _from_points(x: Array, matrices: Iterable[Matrix], g: Geometry, m: Ints) -> 
         terms = []
         for later, block in enumerate(blocks):  # This block's rows land `later` tiles further on.
             edges = [(0, 0)] * (tile_axis - 1) + [(later, len(blocks) - 1 - later)]
-            terms.append(pad(_mix(block, list(x), tile_axis + 1), edges))
+            terms.append(pad(_mix(block, list(x), tile_axis + 1, done in g.time_axes), edges))
         x = materialize(total(terms))
     size = [x.shape[2 * axis + 1] * step for axis, step in enumerate(m)]
     return x.reshape(len(x), *size, x.shape[-1])

@@ -14,7 +14,8 @@ from functools import partial
 
 from jax import Array
 
-from pytreenet.kernels.convolution.algorithms.winograd import may_be_causal, most_points
+from pytreenet.kernels.convolution.algorithms.winograd import most_points
+from pytreenet.kernels.convolution.causality import is_plainly_causal
 from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv import direct, weights
@@ -62,7 +63,7 @@ def applies(role: str, problem: Problem) -> bool:
 
 def wins(role: str, problem: Problem) -> bool:
     g, backward = problem.geometry, role == "input_grad"
-    if may_be_causal(g):
+    if is_plainly_causal(g):
         return False
     channels, columns = problem.inputs, problem.outputs
     if backward:

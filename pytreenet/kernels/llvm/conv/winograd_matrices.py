@@ -45,6 +45,8 @@ def transforms(tile: int, kernel: int) -> Transforms:
     points = [0.0] if count % 2 == 0 else []
     for point in _PAIRS[(count - 1) // 2]:
         points += [point, -point]
+    if tile == 2 and count % 2:  # Without zero, the second output would read the first input.
+        points = [0.0, *points[:-1]]
 
     def evaluation(terms: int) -> Matrix:
         """From a polynomial's coefficients to its values. The last row is for infinity."""

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from pytreenet.kernels.convolution.algorithms.winograd import most_points
+from pytreenet.kernels.convolution.causality import longest_tiles
 from pytreenet.kernels.geometry import Geometry, Ints
 from pytreenet.kernels.llvm.conv.weights import COLUMNS
 from pytreenet.kernels.llvm.conv.windows import Reach
@@ -12,7 +13,6 @@ from pytreenet.kernels.llvm.conv.winograd_matrices import Axis, Transforms, alon
 from pytreenet.kernels.llvm.values import ceil_div, round_up
 
 MOST_POINTS = 216  # A tile with more points in all would not stay in the cache.
-_LONGEST_TILE = 4
 TILES_FOR_A_PANEL = 128  # About so many tiles share one transform of the weights.
 _CYCLES_FOR_A_PRODUCT = 0.55
 _CYCLES_FOR_A_TRANSFORM = 3  # This is for one vector at one point, along one axis.
@@ -39,8 +39,8 @@ class Tiling:
         cls, g: Geometry, backward: bool, batch: int, channels: int, columns: int, lanes: int
     ) -> "Tiling":
         lengths = [
-            range(1, min(_LONGEST_TILE, most_points(g) + 1 - taps) + 1) if taps > 1 else [1]
-            for taps in taps_of_a_phase(g)
+            range(1, min(longest, most_points(g) + 1 - taps) + 1) if taps > 1 else [1]
+            for longest, taps in zip(longest_tiles(g), taps_of_a_phase(g), strict=True)
         ]
         tilings = [
             cls(g, backward, batch, channels, columns, lanes, tile)
