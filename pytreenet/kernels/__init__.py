@@ -16,6 +16,7 @@ from pytreenet.kernels.convolution.settings import use_conv_algorithm
 from pytreenet.kernels.linear import dense
 from pytreenet.kernels.linear import fusing_dense as fusing_dense
 from pytreenet.kernels.nans import nan_where as nan_where
+from pytreenet.kernels.nans import relu as relu
 from pytreenet.kernels.normalize import group_norm as group_norm
 from pytreenet.kernels.normalize import layer_norm as layer_norm
 from pytreenet.kernels.normalize import local_response_norm as local_response_norm

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pytreenet import kernels
 from pytreenet._base import describe, gathered, is_traced, nearest, widened
 from pytreenet.extend import (
     Module,
@@ -18,7 +19,6 @@ from pytreenet.extend import (
     declare_parameter,
     require_indices,
 )
-from pytreenet.kernels import activate, nan_where
 from pytreenet.nn._arguments import check_axis, resolve_axis, warns_about_inplace
 from pytreenet.nn._inputs import float32_under_autocast, require_rank
 from pytreenet.nn._spatial import as_floating, wrong_channels_error
@@ -32,14 +32,14 @@ def _as_float_array(input: Any, dtype: Any = None) -> jax.Array:
 @warns_about_inplace
 def relu(input: Any, inplace: bool = False) -> jax.Array:
     """`max(x, 0)`."""
-    return activate("relu", as_array(input))
+    return kernels.activate("relu", as_array(input))
 
 
 @warns_about_inplace
 def relu6(input: Any, inplace: bool = False) -> jax.Array:
     """`min(max(x, 0), 6)`."""
-    x = as_array(input)
-    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x))
+    y: jax.Array = kernels.relu(as_array(input), ceiling=6)
+    return y
 
 
 @warns_about_inplace
@@ -84,13 +84,13 @@ def gelu(input: Any, approximate: str = "none") -> jax.Array:
     """`x * Phi(x)`, where Phi is the standard normal CDF. See `nn.GELU` for `approximate`."""
     x = _as_float_array(input)
     is_exact = _check_approximation(approximate) == "none"
-    return activate("gelu" if is_exact else "gelu_tanh", widened(x)).astype(x.dtype)
+    return kernels.activate("gelu" if is_exact else "gelu_tanh", widened(x)).astype(x.dtype)
 
 
 @warns_about_inplace
 def silu(input: Any, inplace: bool = False) -> jax.Array:
     """`x * sigmoid(x)`, also called swish."""
-    return activate("silu", _as_float_array(input))
+    return kernels.activate("silu", _as_float_array(input))
 
 
 @warns_about_inplace
@@ -187,7 +187,7 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
             num_classes = max(int(labels.max()), 0) + 1
     require_indices(labels, "label", check_int(num_classes, "num_classes"))
     rows = jax.nn.one_hot(labels.astype(int), num_classes, dtype=jnp.float32)
-    return nan_where(~rows.any(-1, keepdims=True), rows)
+    return kernels.nan_where(~rows.any(-1, keepdims=True), rows)
 
 
 def _check_non_zero(value: Any, argument: str) -> float:

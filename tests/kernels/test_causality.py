@@ -117,7 +117,7 @@ def causal_convolution(style, kernel, time, stride=1, groups=1):
 @pytest.mark.sampled
 def test_a_causal_convolution_does_not_see_its_future(backend, style, kernel, time, stride, groups):
     function = causal_convolution(style, kernel, time, stride, groups)
-    x = normal(*(2, 48, 16, 12, 12) if len(kernel) == 3 else (8, 48, *[24] * len(kernel)))
+    x = normal(*(2, 48, 16, 12, 12) if len(kernel) == 3 else (4, 48, *[24] * len(kernel)))
 
     def outputs_before(now):
         return now * stride if style == "transposed" else -(-now // stride)

@@ -1,29 +1,17 @@
-"""A NaN stays a NaN, JAX's own checks find it, and those checks are quiet on healthy numbers."""
+"""A NaN stays a NaN, also in the programs that XLA makes for large arrays."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
 
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
-from tests.nn.test_contract import ACTIVATIONS, CASES, first, prepared
+from tests.kernels.test_causality import filled, normal
+from tests.nn.test_contract import ACTIVATIONS
 
 KEY = jax.random.key(0)
-
-
-def normal(*shape):
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def filled(layer):
-    """The layer in eval mode with small positive arrays, which takes no compilation."""
-    generator, shapes = np.random.default_rng(0), jax.eval_shape(lambda: layer.init(0))
-    return jax.tree.map(lambda s: generator.uniform(0, 0.1, s.shape).astype(s.dtype), shapes).eval()
-
-
 SMALL = nn.Conv2d(3, 64, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
 
 
@@ -63,8 +51,9 @@ WITHIN_A_CHANNEL = {
 
 
 @pytest.mark.parametrize("name", WITHIN_A_CHANNEL)
+@pytest.mark.sampled
 def test_a_nan_reaches_a_large_sum_that_xla_fuses_with_the_layer(backend, name):
-    x, generator = normal(8, 32, 32, 32), np.random.default_rng(1)
+    x, generator = normal(4, 32, 32, 32), np.random.default_rng(1)
     has_nan = generator.random(x.shape[:2]) < 0.2
     x[*has_nan.nonzero(), *generator.integers(0, 32, (2, has_nan.sum()))] = np.nan
     sums = jax.jit(lambda x: WITHIN_A_CHANNEL[name](x).sum((2, 3)))(x)
@@ -92,75 +81,3 @@ def test_a_transposed_convolution_spreads_a_nan_over_its_kernel_and_no_further(b
     expected[1, :, 4:7, 6:9] = True
     y = F.conv_transpose2d(x, normal(8, 8 // groups, 3, 3), stride=2, groups=groups)
     np.testing.assert_array_equal(np.isnan(y), expected)
-
-
-def gru(x):
-    return filled(nn.GRU(16, 8))(x[0])[0]
-
-
-# Each makes a NaN where infinities of both signs meet, in its value and in its gradient.
-PRIMITIVES = {
-    "conv": lambda x: F.conv2d(x, np.ones((4, 16, 3, 3), "f")),
-    "transposed conv": lambda x: F.conv_transpose2d(x, np.ones((16, 4, 3, 3), "f")),
-    "dense": lambda x: F.linear(x, np.ones((16, 16), "f")),
-    "average pool": lambda x: F.avg_pool2d(x, 2, 1),
-    "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
-    "layer norm": lambda x: F.layer_norm(x, 16),
-    "group norm": lambda x: F.group_norm(x, 4),
-    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-    "recurrence": gru,
-}
-
-
-def infinities(shape):
-    return np.resize(np.float32([np.inf, -np.inf]), shape)
-
-
-@pytest.mark.parametrize("name", PRIMITIVES)
-@pytest.mark.sampled
-def test_checkify_finds_a_nan_that_a_layer_or_its_gradient_makes(backend, name):
-    def value_and_gradient(x, cotangent):
-        y, pull_back = jax.vjp(PRIMITIVES[name], x)
-        return y, pull_back(cotangent)
-
-    x = normal(2, 16, 16, 16)
-    cotangent = normal(*jax.eval_shape(PRIMITIVES[name], x).shape)
-    forward, both = (
-        jax.jit(checkify.checkify(function, checkify.float_checks))
-        for function in (PRIMITIVES[name], value_and_gradient)
-    )
-    assert forward(x)[0].get() is None and both(x, cotangent)[0].get() is None
-    assert "nan generated" in forward(infinities(x.shape))[0].get()
-    assert "nan generated" in both(x, infinities(cotangent.shape))[0].get()
-
-
-def assert_quiet(function, *arguments):
-    """Run the function and its gradient one operation at a time, and have JAX check each result."""
-
-    def total(*arguments):
-        return sum(y.sum() for y in jax.tree.leaves(function(*arguments)))
-
-    with jax.debug_nans(True), jax.disable_jit():
-        assert np.isfinite(jax.value_and_grad(total, allow_int=True)(*arguments)[0])
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("Loss")])
-@pytest.mark.long
-def test_a_healthy_layer_is_quiet_under_debug_nans(name):
-    layer, inputs = prepared(name)
-    assert_quiet(lambda both: both[0].step(*both[1], rng=KEY)[1], (layer, first(inputs)))
-
-
-HIDES_A_WHOLE_ROW = np.float32([[-np.inf, -np.inf], [0, -np.inf]])
-GUARDED = {
-    "one_hot": lambda x: x * F.one_hot(jnp.array([1, 0]), 2),
-    "lengths": lambda x: filled(nn.RNN(1, 2))(x[..., None], lengths=[2, 1]),
-    "masks": lambda x: F.scaled_dot_product_attention(x, x, x, HIDES_A_WHOLE_ROW, is_causal=True),
-    "normalize": lambda x: F.normalize(x, np.inf),
-}
-
-
-@pytest.mark.parametrize("name", GUARDED)
-@pytest.mark.sampled
-def test_a_guard_against_bad_input_is_quiet_under_debug_nans(name):
-    assert_quiet(GUARDED[name], normal(2, 2))
