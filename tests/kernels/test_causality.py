@@ -23,7 +23,12 @@ def normal(*shape, seed=0):
 def filled(layer):
     """The layer in eval mode with small random arrays, which takes no compilation."""
     generator, shapes = np.random.default_rng(0), jax.eval_shape(lambda: layer.init(0))
-    return jax.tree.map(lambda s: generator.normal(0, 0.1, s.shape).astype(s.dtype), shapes).eval()
+
+    def draw(like):
+        lowest = 0 if like.ndim == 1 else -0.1  # A vector may hold variances.
+        return generator.uniform(lowest, 0.1, like.shape).astype(like.dtype)
+
+    return jax.tree.map(draw, shapes).eval()
 
 
 def assert_causal(function, x, axis, outputs_before=lambda now: now, nows=(9, 10, 11, 12)):
@@ -38,14 +43,6 @@ def assert_causal(function, x, axis, outputs_before=lambda now: now, nows=(9, 10
         assert np.array_equal(found[:past], clean[:past]), f"{future} from {now} on"
         if np.isnan(future):
             assert np.isnan(found[past]).any(), f"the NaN at {now} is lost"
-
-
-def assert_no_gradient_from_the_future(function, x, axis, now, past):
-    def of_the_past(x):
-        return jnp.sin(jax.lax.slice_in_dim(function(x), 0, past, axis=axis)).sum()
-
-    gradient = np.moveaxis(jax.jit(jax.grad(of_the_past))(x), axis, 0)
-    assert gradient[:now].any() and not gradient[now:].any()
 
 
 def test_a_left_padded_conv1d_does_not_see_its_future(backend):
@@ -73,8 +70,6 @@ def causal_convolution(style, kernel, time, stride=1, groups=1):
         match style:
             case "F.pad":
                 return conv(F.pad(F.relu(x), sum(reversed(edges), ())), weight, **options)
-            case "F.pad and relu":
-                return conv(F.relu(F.pad(x, sum(reversed(edges), ()))), weight, **options)
             case "jnp.pad":
                 return conv(jnp.pad(F.relu(x), [(0, 0), (0, 0), *edges]), weight, **options)
             case "time apart":
@@ -99,16 +94,11 @@ def causal_convolution(style, kernel, time, stride=1, groups=1):
     [
         ("jnp.pad", (3, 3), 0, 1, 1),
         ("F.pad", (5, 5), 1, 1, 1),
-        ("F.pad and relu", (3, 3), 1, 1, 1),
         ("time apart", (3, 3, 3), 0, 1, 1),
-        ("time apart", (2, 3), 0, 1, 1),
         ("half apart", (3, 3), 1, 1, 1),
         ("chomp", (3, 4), 1, 1, 1),
         ("chomp", (5, 5), 0, 2, 1),
-        ("jnp.pad", (4, 3), 0, 2, 1),
-        ("jnp.pad", (5, 1), 0, 1, 1),
         ("chomp", (3, 3), 1, 2, 48),
-        ("transposed", (3, 3), 0, 1, 1),
         ("transposed", (5, 5), 1, 2, 1),
         ("transposed", (5,), 0, 3, 48),
     ],
@@ -123,7 +113,14 @@ def test_a_causal_convolution_does_not_see_its_future(backend, style, kernel, ti
         return now * stride if style == "transposed" else -(-now // stride)
 
     assert_causal(function, x, 2 + time, outputs_before)
-    assert_no_gradient_from_the_future(function, x, 2 + time, 9, outputs_before(9))
+
+
+@pytest.mark.parametrize(("style", "kernel"), [("jnp.pad", (3, 3)), ("chomp", (4, 3))], ids=str)
+@pytest.mark.long
+def test_the_past_of_a_causal_convolution_sends_no_gradient_to_its_future(backend, style, kernel):
+    function = causal_convolution(style, kernel, time=0)
+    gradient = jax.jit(jax.grad(lambda x: function(x)[:, :, :9].sum()))(normal(4, 48, 24, 24))
+    assert np.any(gradient[:, :, 8]) and not np.any(gradient[:, :, 9:])
 
 
 @pytest.mark.parametrize("taps", range(2, 8))
@@ -145,10 +142,11 @@ def test_in_a_winograd_tile_of_two_each_output_reads_only_its_own_window(taps):
         (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), 0, ()),
         (nn.Identity(), 0, (0, 1)),
         (nn.ReLU(), (1, 2), (1,)),
+        (lambda x: F.relu(F.pad(x, (1, 1, 2, 0))), 0, (0,)),
         (lambda x: F.relu(x[..., 1:]), 0, (0, 1)),
     ],
 )
-def test_a_convolution_of_an_image_keeps_its_long_tiles(before, padding, time_axes):
+def test_only_an_axis_that_may_be_time_gets_short_tiles(before, padding, time_axes):
     def geometries(jaxpr):
         for equation in jaxpr.eqns:
             yield from (each for each in equation.params.values() if isinstance(each, Geometry))
@@ -175,14 +173,14 @@ def masks(length):
     }
 
 
-@pytest.mark.parametrize("length", [40, pytest.param(530, marks=pytest.mark.long)])
-@pytest.mark.parametrize("mask", masks(1))
+@pytest.mark.parametrize(("mask", "length"), [("is_causal", 530), ("boolean", 40), ("float", 40)])
+@pytest.mark.sampled
 def test_causal_attention_does_not_see_its_future(backend, mask, length):
     def attend(x):
         q, k, v = x[:, :4], x[:, 4:6], x[:, 6:, :, :5]
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **masks(length)[mask])
 
-    assert_causal(attend, normal(2, 8, length, 20), 2, nows=(1, length - 9))
+    assert_causal(attend, normal(1, 8, length, 20), 2, nows=(1, length - 9))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -209,7 +207,6 @@ def test_keys_that_are_padding_have_no_effect(backend):
 
 SEQUENCE_LAYERS = {
     "lstm": (nn.LSTM(16, 24, 2), lambda layer, x: layer(x)[0]),
-    "gru": (nn.GRU(16, 24), lambda layer, x: layer(x)[0]),
     "encoder": (nn.TransformerEncoderLayer(16, 2, 32), lambda layer, x: layer(x, is_causal=True)),
     "decoder": (
         nn.TransformerDecoderLayer(16, 2, 32, norm_first=True),

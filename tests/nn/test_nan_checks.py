@@ -73,7 +73,9 @@ def assert_quiet(function, *arguments):
 
 
 # Each operation is compiled alone, so one layer stands for all that share its code.
-SHARES_ITS_CODE = r".*[23]d|.*Loss|.*Cell|Lazy.*|Transformer.*|Dense|Ensemble|Scan|Sequential"
+SHARES_ITS_CODE = (
+    r".*[23]d|.*Loss|.*Cell|Lazy.*|Transformer.*|Dense|Identity|RNN|Ensemble|Scan|Sequential"
+)
 
 
 @pytest.mark.parametrize(
