@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pytreenet as ptn
-from pytreenet import nn
+from pytreenet import kernels, nn
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv.winograd_matrices import transforms
 from pytreenet.nn import functional as F
@@ -115,12 +115,21 @@ def test_a_causal_convolution_does_not_see_its_future(backend, style, kernel, ti
     assert_causal(function, x, 2 + time, outputs_before)
 
 
-@pytest.mark.parametrize(("style", "kernel"), [("jnp.pad", (3, 3)), ("chomp", (4, 3))], ids=str)
 @pytest.mark.long
-def test_the_past_of_a_causal_convolution_sends_no_gradient_to_its_future(backend, style, kernel):
-    function = causal_convolution(style, kernel, time=0)
-    gradient = jax.jit(jax.grad(lambda x: function(x)[:, :, :9].sum()))(normal(4, 48, 24, 24))
-    assert np.any(gradient[:, :, 8]) and not np.any(gradient[:, :, 9:])
+def test_short_tiles_are_right_and_send_no_gradient_to_the_future(backend):
+    x, w, dy = normal(4, 64, 23, 20), normal(64, 64, 4, 3, seed=1), normal(4, 64, 26, 20, seed=2)
+    dy[:, :, 9:] = 0
+    options = {"stride": (1, 1), "padding": ((3, 3), (1, 1)), "dilation": (1, 1), "groups": 1}
+    assert set(kernels.conv_algorithms(x.shape, w.shape, **options)) == {"winograd"}
+
+    def three_maps(conv):
+        return jax.jit(lambda x, w, dy: (conv(x, w), *jax.vjp(conv, x, w)[1](dy)))(x, w, dy)
+
+    ours = three_maps(lambda x, w: kernels.conv(x, w, **options))
+    theirs = three_maps(lambda x, w: jax.lax.conv(x, w, (1, 1), options["padding"]))
+    for found, wanted in zip(ours, map(np.array, theirs), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4 * abs(wanted).max())
+    assert not np.array(ours[1])[:, :, 9:].any()
 
 
 @pytest.mark.parametrize("taps", range(2, 8))

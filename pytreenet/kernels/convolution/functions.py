@@ -56,7 +56,8 @@ def conv(
     g = Geometry(x.shape[2:], weight.shape[2:], stride, padding, dilation, groups)
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ValueError(_shape_error(x, weight, g))
-    return _forward(_with_time_axes(g, noted_padding(x)), x, weight, bias)
+    y: Array = _forward(_with_time_axes(g, noted_padding(x)), x, weight, bias)
+    return y
 
 
 @partial(jax.jit, static_argnums=0)
