@@ -18,6 +18,10 @@ from jax import Array, lax
 _MOST_SCORES = 512 * 512
 _BLOCK = 128
 
+# For so few queries, as in text generation, a copy of the values costs several times the attention.
+# So the values are cleared of NaN only if the result shows one.
+_FEW_QUERIES = 3
+
 # Dropout hashes the position of each weight as `nn.Dropout` does, and so draws the same mask.
 POSITION_STEP = 0x9E3779B9
 HASH_FACTORS = 0x85EBCA6B, 0xC2B2AE35
@@ -67,10 +71,25 @@ def draw_noise(key: Array, shape: tuple[int, ...], keys: int) -> Noise:
 def output(
     q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
 ) -> Array:
-    """The weighted sum of the values for each query."""
-    if masks or options.causal:
-        v, spoiled = _finite_values(v)
-        masks = [_for_each_head(spoiled, q), *masks]
+    """The weighted sum of the values for each query, on which a hidden key has no effect."""
+    if not masks and not options.causal:
+        return _weighted_sum(q, k, v, masks, noise, options)
+
+    def with_finite_values() -> Array:
+        finite, spoiled = _finite_values(v)
+        return _weighted_sum(q, k, finite, [_for_each_head(spoiled, q), *masks], noise, options)
+
+    has_few_queries = isinstance(q.shape[-2], int) and q.shape[-2] <= _FEW_QUERIES
+    if not has_few_queries or jax.default_backend() != "cpu":
+        return with_finite_values()
+    y = _weighted_sum(q, k, v, masks, noise, options)
+    checked: Array = lax.cond(jnp.isfinite(y).all(), lambda: y, with_finite_values)
+    return checked
+
+
+def _weighted_sum(
+    q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
+) -> Array:
     k, v = _for_each_head(k, q), _for_each_head(v, q)
 
     def of_block(queries: _Queries) -> Array:
@@ -184,12 +203,12 @@ def _weights(queries: _Queries, k: Array, options: Options) -> Array:
 
 
 def _dropped(shares: Array, noise: Noise, rate: float) -> Array:
+    """As in PyTorch, a weight is dropped by multiplying it by zero, so a NaN stays."""
     if rate == 1:
         return shares * 0
     keys = lax.broadcasted_iota(jnp.uint32, shares.shape, shares.ndim - 1)
     bits = _scramble(_scramble(noise.starts + keys * np.uint32(POSITION_STEP)) ^ noise.salts)
-    # As in PyTorch, a NaN is never dropped.
-    return jnp.where(bits >= np.uint32(rate * 2**32), shares * (1 / (1 - rate)), shares * 0)
+    return shares * jnp.where(bits >= np.uint32(rate * 2**32), 1 / (1 - rate), 0)
 
 
 def _scramble(x: Array) -> Array:

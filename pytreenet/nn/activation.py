@@ -38,7 +38,7 @@ def relu(input: Any, inplace: bool = False) -> jax.Array:
 @warns_about_inplace
 def relu6(input: Any, inplace: bool = False) -> jax.Array:
     """`min(max(x, 0), 6)`."""
-    y: jax.Array = kernels.relu(as_array(input), ceiling=6)
+    y: jax.Array = kernels.relu(as_array(input), ceiling=6.0)
     return y
 
 

@@ -40,13 +40,13 @@ def _random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("p", "rank"))
 def _apply_dropout(x: jax.Array, key: jax.Array, p: float, rank: int) -> jax.Array:
-    dropped = x * 0  # As in PyTorch, a NaN is never dropped.
+    """As in PyTorch, a value is dropped by multiplying it by zero, so a NaN stays."""
     if p == 1:
-        return dropped
+        return x * 0
     mask_shape = x.shape[: x.ndim - rank] + (1,) * rank
     keep = _random_bits(key, mask_shape) >= np.uint32(p * 2**32)
     # The scaling is in float32, because bfloat16 rounds 1 / 0.9 by 0.2% and would bias the result.
-    return jnp.where(keep, (widened(x) * (1 / (1 - p))).astype(x.dtype), dropped)
+    return (widened(x) * jnp.where(keep, 1 / (1 - p), 0)).astype(x.dtype)
 
 
 def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.Array:

@@ -202,9 +202,10 @@ def test_a_bad_value_spoils_just_the_queries_that_see_its_key(backend, value):
     np.testing.assert_array_equal(np.isnan(y), expected)
 
 
-@pytest.mark.long
-def test_keys_that_are_padding_have_no_effect(backend):
-    layer, query = filled(nn.MultiheadAttention(16, 2)), normal(24, 4, 16)
+@pytest.mark.parametrize("queries", [1, 24])
+@pytest.mark.sampled
+def test_keys_that_are_padding_have_no_effect(backend, queries):
+    layer, query = filled(nn.MultiheadAttention(16, 2)), normal(queries, 4, 16)
     is_padding = np.broadcast_to(np.arange(30) >= 21, (4, 30))
     attend = jax.jit(lambda memory: layer(query, memory, memory, is_padding))
     memory = normal(30, 4, 16, seed=1)
