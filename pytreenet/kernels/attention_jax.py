@@ -74,17 +74,33 @@ def output(
     """The weighted sum of the values for each query, on which a hidden key has no effect."""
     if not masks and not options.causal:
         return _weighted_sum(q, k, v, masks, noise, options)
-
-    def with_finite_values() -> Array:
-        finite, spoiled = _finite_values(v)
-        return _weighted_sum(q, k, finite, [_for_each_head(spoiled, q), *masks], noise, options)
-
     has_few_queries = isinstance(q.shape[-2], int) and q.shape[-2] <= _FEW_QUERIES
-    if not has_few_queries or jax.default_backend() != "cpu":
-        return with_finite_values()
+    is_on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (q, k, v))
+    if not has_few_queries or is_on_a_mesh or jax.default_backend() != "cpu":
+        return _sum_of_finite_values(q, k, v, masks, noise, options)
+
+    # A matrix product drops batch axes of size 1. If the branch below kept them, XLA would copy a
+    # cache of keys at every step of a loop.
+    unit_axes = [axis for axis, size in enumerate(q.shape[:-3]) if size == 1]
+    q, k, v, masks, noise = jax.tree.map(
+        lambda x: lax.squeeze(x, unit_axes), (q, k, v, masks, noise)
+    )
     y = _weighted_sum(q, k, v, masks, noise, options)
-    checked: Array = lax.cond(jnp.isfinite(y).all(), lambda: y, with_finite_values)
-    return checked
+    again = functools.partial(_sum_of_finite_values, q, k, v, masks, noise, options)
+    return lax.expand_dims(lax.cond(jnp.isfinite(y).all(), lambda: y, again), unit_axes)
+
+
+def _sum_of_finite_values(
+    q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
+) -> Array:
+    """`_weighted_sum`, with each NaN or infinity of the values moved to its key's scores.
+
+    A hidden key has a weight of zero, but zero times NaN is NaN. From the scores, the NaN reaches
+    only the queries that see its key.
+    """
+    zero_if_finite = (lax.stop_gradient(v) * 0).sum(-1, v.dtype)
+    masks = [_for_each_head(zero_if_finite[..., None, :], q), *masks]
+    return _weighted_sum(q, k, jnp.where(jnp.isfinite(v), v, 0), masks, noise, options)
 
 
 def _weighted_sum(
@@ -118,16 +134,6 @@ def statistics(q: Array, k: Array, masks: Sequence[Array], options: Options) -> 
 
     both = _in_blocks(of_block, _queries(q, masks, None), k.shape[-2])
     return both[..., 0], both[..., 1]
-
-
-def _finite_values(v: Array) -> tuple[Array, Array]:
-    """v with zeros for NaN and infinity, and a float mask that is NaN at the keys that had any.
-
-    A hidden key has a weight of zero, but zero times NaN is NaN. In the scores, the NaN reaches
-    only the queries that see its key.
-    """
-    zero_if_finite = (lax.stop_gradient(v) * 0).sum(-1)
-    return jnp.where(jnp.isfinite(v), v, 0), zero_if_finite[..., None, :]
 
 
 def _is_long(queries: Any, keys: Any) -> bool:
