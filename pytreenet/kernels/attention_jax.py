@@ -18,6 +18,10 @@ from jax import Array, lax
 _MOST_SCORES = 512 * 512
 _BLOCK = 128
 
+# For so few queries, as in text generation, a copy of the values costs several times the attention.
+# So the values are cleared of NaN only if the result shows one.
+_FEW_QUERIES = 3
+
 # Dropout hashes the position of each weight as `nn.Dropout` does, and so draws the same mask.
 POSITION_STEP = 0x9E3779B9
 HASH_FACTORS = 0x85EBCA6B, 0xC2B2AE35
@@ -67,7 +71,41 @@ def draw_noise(key: Array, shape: tuple[int, ...], keys: int) -> Noise:
 def output(
     q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
 ) -> Array:
-    """The weighted sum of the values for each query."""
+    """The weighted sum of the values for each query, on which a hidden key has no effect."""
+    if not masks and not options.causal:
+        return _weighted_sum(q, k, v, masks, noise, options)
+    has_few_queries = isinstance(q.shape[-2], int) and q.shape[-2] <= _FEW_QUERIES
+    is_on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (q, k, v))
+    if not has_few_queries or is_on_a_mesh or jax.default_backend() != "cpu":
+        return _sum_of_finite_values(q, k, v, masks, noise, options)
+
+    # A matrix product drops batch axes of size 1. If the branch below kept them, XLA would copy a
+    # cache of keys at every step of a loop.
+    unit_axes = [axis for axis, size in enumerate(q.shape[:-3]) if size == 1]
+    q, k, v, masks, noise = jax.tree.map(
+        lambda x: lax.squeeze(x, unit_axes), (q, k, v, masks, noise)
+    )
+    y = _weighted_sum(q, k, v, masks, noise, options)
+    again = functools.partial(_sum_of_finite_values, q, k, v, masks, noise, options)
+    return lax.expand_dims(lax.cond(jnp.isfinite(y).all(), lambda: y, again), unit_axes)
+
+
+def _sum_of_finite_values(
+    q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
+) -> Array:
+    """`_weighted_sum`, with each NaN or infinity of the values moved to its key's scores.
+
+    A hidden key has a weight of zero, but zero times NaN is NaN. From the scores, the NaN reaches
+    only the queries that see its key.
+    """
+    zero_if_finite = (lax.stop_gradient(v) * 0).sum(-1, v.dtype)
+    masks = [_for_each_head(zero_if_finite[..., None, :], q), *masks]
+    return _weighted_sum(q, k, jnp.where(jnp.isfinite(v), v, 0), masks, noise, options)
+
+
+def _weighted_sum(
+    q: Array, k: Array, v: Array, masks: Sequence[Array], noise: Noise | None, options: Options
+) -> Array:
     k, v = _for_each_head(k, q), _for_each_head(v, q)
 
     def of_block(queries: _Queries) -> Array:
@@ -152,7 +190,10 @@ def _scores(queries: _Queries, k: Array, options: Options) -> Array:
     scores = jnp.einsum("...le,...se->...ls", queries.vectors, k, preferred_element_type=wide)
     scores *= options.scale
     for mask in queries.masks:
-        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
+        if mask.dtype == bool:
+            scores = jnp.where(mask, scores, -jnp.inf)
+        else:  # A key that -inf hides stays hidden if its score is NaN or infinite.
+            scores = jnp.where(mask == -jnp.inf, 0, scores) + mask
     if options.causal:
         keys = lax.broadcasted_iota(jnp.int32, (1, k.shape[-2]), 1)
         seen = (keys <= queries.positions) | (keys >= k.shape[-2] - options.open_keys)
@@ -168,11 +209,12 @@ def _weights(queries: _Queries, k: Array, options: Options) -> Array:
 
 
 def _dropped(shares: Array, noise: Noise, rate: float) -> Array:
+    """As in PyTorch, a weight is dropped by multiplying it by zero, so a NaN stays."""
     if rate == 1:
-        return jnp.zeros_like(shares)
+        return shares * 0
     keys = lax.broadcasted_iota(jnp.uint32, shares.shape, shares.ndim - 1)
     bits = _scramble(_scramble(noise.starts + keys * np.uint32(POSITION_STEP)) ^ noise.salts)
-    return jnp.where(bits >= np.uint32(rate * 2**32), shares * (1 / (1 - rate)), 0)
+    return shares * jnp.where(bits >= np.uint32(rate * 2**32), 1 / (1 - rate), 0)
 
 
 def _scramble(x: Array) -> Array:
@@ -185,8 +227,9 @@ def _softmax_parts(scores: Array) -> tuple[Array, Array, Array]:
     """`exp(scores - top)`, each row's highest score `top`, and one over each row's sum."""
     top = jnp.max(scores, -1, keepdims=True, initial=np.finfo(scores.dtype).min)
     powers = jnp.exp(scores - top)
+    sums = jnp.sum(powers, -1, keepdims=True)
     # A row that is not all -inf holds exp(0), so the floor changes only a sum of zero.
-    return powers, top, 1 / jnp.maximum(jnp.sum(powers, -1, keepdims=True), 1)
+    return powers, top, 1 / jnp.where(sums < 1, 1, sums)
 
 
 @jax.custom_jvp
