@@ -40,6 +40,16 @@ def detach(value: Any) -> Any:
     return jax.lax.stop_gradient(value) if is_traced(value) and is_inexact(value) else value
 
 
+def nan_where(is_bad: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, with NaN in its value and its gradient wherever `is_bad`.
+
+    `where(is_bad, nan, x)` would make an array of NaN even if nothing is bad, and `jax.debug_nans`
+    would stop at that. This makes each NaN from 0 / 0.
+    """
+    zero_or_one = jnp.where(is_bad, 0, jnp.ones((), x.dtype))
+    return x * zero_or_one / zero_or_one
+
+
 def zero_gradient(value: Any) -> Any:
     """What `jax.grad` gives for a leaf that the loss does not depend on."""
     return jnp.zeros_like(value) if is_inexact(value) else np.zeros(value.shape, jax.dtypes.float0)

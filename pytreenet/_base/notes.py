@@ -131,15 +131,6 @@ def note_class_scores(scores: Any) -> None:
     current_notes().class_scores.append(scores)
 
 
-def nan_where(condition: jax.Array, values: jax.Array) -> jax.Array:
-    """`values`, with NaN in the value and the gradient wherever `condition` holds.
-
-    `where(condition, nan, values)` would make an array of NaN even if the condition never held,
-    and `jax.debug_nans` would stop at that. This makes each NaN as the root of -1.
-    """
-    return values * jnp.sqrt(jnp.where(condition, -1, 1).astype(values.dtype))
-
-
 def note_binary_logits() -> None:
     """Say that the running loss reads the output as binary logits, so that "accuracy" can too."""
     current_notes().binary_logits = True

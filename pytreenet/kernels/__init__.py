@@ -15,7 +15,6 @@ from pytreenet.kernels.convolution.functions import conv, conv_algorithms, conv_
 from pytreenet.kernels.convolution.settings import use_conv_algorithm
 from pytreenet.kernels.linear import dense
 from pytreenet.kernels.linear import fusing_dense as fusing_dense
-from pytreenet.kernels.nans import nan_where as nan_where
 from pytreenet.kernels.nans import relu as relu
 from pytreenet.kernels.normalize import group_norm as group_norm
 from pytreenet.kernels.normalize import layer_norm as layer_norm

@@ -41,11 +41,6 @@ def maximum(first: Array, second: Array) -> Array:
     return jnp.where((first >= second) | jnp.isnan(first), first, second)
 
 
-def nan_where(is_bad: Array, x: Array) -> Array:
-    """x, with NaN where `is_bad`. It holds no NaN constant, which `jax.debug_nans` would report."""
-    return jnp.where(is_bad, 0, x) / jnp.where(is_bad, 0, jnp.ones((), x.dtype))
-
-
 def checkable(y: Array) -> Array:
     """The result y of one of our primitives, such that `checkify` reports a NaN in it.
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet import kernels
-from pytreenet._base import describe, gathered, is_traced, nearest, widened
+from pytreenet._base import describe, gathered, is_traced, nan_where, nearest, widened
 from pytreenet.extend import (
     Module,
     as_array,
@@ -187,7 +187,7 @@ def one_hot(tensor: Any, num_classes: int = -1) -> jax.Array:
             num_classes = max(int(labels.max()), 0) + 1
     require_indices(labels, "label", check_int(num_classes, "num_classes"))
     rows = jax.nn.one_hot(labels.astype(int), num_classes, dtype=jnp.float32)
-    return kernels.nan_where(~rows.any(-1, keepdims=True), rows)
+    return nan_where(~rows.any(-1, keepdims=True), rows)
 
 
 def _check_non_zero(value: Any, argument: str) -> float:

@@ -18,6 +18,7 @@ from pytreenet.extend import (
     check_key,
     check_number,
     declare_parameter,
+    note_sequences,
 )
 from pytreenet.kernels import Options, attend, attention_weights, usable_target
 from pytreenet.nn._arguments import changed_options
@@ -229,6 +230,8 @@ class MultiheadAttention(Module):
         """
         inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
         batch, num_queries, num_keys = self._check_input_shapes(*inputs)
+        if batch:
+            note_sequences(type(self).__name__, num_queries, batch[0])
         masks = self._check_masks(key_padding_mask, attn_mask, batch, num_queries, num_keys)
         require_rank(self.in_proj_weight, 2, "in_proj_weight")
         require_rank(self.in_proj_bias, 1, "in_proj_bias")

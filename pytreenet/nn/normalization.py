@@ -9,7 +9,7 @@ import numpy as np
 from jax.nn.initializers import ones, zeros
 
 from pytreenet import kernels
-from pytreenet._base import gathered, widened
+from pytreenet._base import gathered, nan_where, widened
 from pytreenet.extend import (
     Module,
     as_array,
@@ -154,7 +154,7 @@ def _p_norm(x: jax.Array, p: float, axes: list[int]) -> jax.Array:
     if p == jnp.inf:
         largest = jnp.where(x == 0, 0, magnitude).max(axes, keepdims=True)
         # On JAX 0.10, a maximum over a large array can miss a NaN.
-        return kernels.nan_where(jnp.isnan(x).any(axes, keepdims=True), largest)
+        return nan_where(jnp.isnan(x).any(axes, keepdims=True), largest)
     powers = jnp.where(x == 0, 0, magnitude * magnitude if p == 2 else magnitude**p)
     total = powers.sum(axes, keepdims=True)
     non_zero = jnp.where(total == 0, 1, total)

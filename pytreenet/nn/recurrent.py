@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import describe, is_traced
+from pytreenet._base import describe, is_traced, nan_where
 from pytreenet.extend import (
     Module,
     as_array,
@@ -17,8 +17,9 @@ from pytreenet.extend import (
     check_int,
     check_number,
     declare_parameter,
+    note_sequences,
 )
-from pytreenet.kernels import State, nan_where
+from pytreenet.kernels import State
 from pytreenet.nn._arguments import changed_options
 from pytreenet.nn._inputs import require_rank
 from pytreenet.nn._parameters import uniform
@@ -314,6 +315,8 @@ class _SequenceLayer(_Recurrent):
         if len(x) == 0:
             raise ValueError("Expected a sequence of at least one step, got an empty one.")
         batch = x.shape[1:-1]
+        if batched:
+            note_sequences(type(self).__name__, len(x), batch[0], has_state=hx is not None)
         state = self._check_state(hx, (self.num_layers * self._num_directions(), *batch))
         if not batched:
             x = x[:, None]

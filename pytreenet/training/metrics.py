@@ -75,8 +75,7 @@ def _label_accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _right_or_nan(is_right: jax.Array, has_nan: jax.Array) -> jax.Array:
-    # XLA would turn a product with `is_right` into a choice of zero, and so lose the NaN.
-    return is_right + nan_where(has_nan, jnp.zeros(is_right.shape, jnp.float32))
+    return nan_where(has_nan, is_right.astype(jnp.float32))
 
 
 def require_classes_on_axis_one(loss: Callable[[Any, Any], Any], output: Any, target: Any) -> None:
