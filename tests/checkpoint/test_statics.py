@@ -180,7 +180,7 @@ def test_fit_warns_when_it_resumes_another_model_but_not_another_way_of_training
         return trainer.fit((X, X), epochs=epochs, checkpoint=path)
 
     fit(0.1, epochs=1)
-    fit(0.1, epochs=2, accumulate=2, loss=nn.HuberLoss(delta=2.0))
+    fit(0.1, epochs=2, loss=nn.HuberLoss(delta=2.0))
     assert ": 1.negative_slope is 0.1" in warning_of(path, after_linear(nn.LeakyReLU(0.2)))
     with pytest.warns(UserWarning, match=r"model\.1\.negative_slope is 0\.1 in the file and 0\.2"):
         fit(0.2, epochs=3)
