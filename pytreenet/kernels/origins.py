@@ -9,10 +9,13 @@ import weakref
 
 from jax import Array
 
-from pytreenet.kernels.geometry import Pairs
+from pytreenet.kernels.geometry import Geometry, Pairs
 
 # For each noted array that is still alive, by its `id`: the padding of each of its axes.
 _noted: dict[int, Pairs] = {}
+
+# A convolution's result has this note. It counts as unpadded only after an activation or a pool.
+_CONVOLVED: Pairs = ()
 
 
 def note_padding(y: Array, edges: Pairs) -> Array:
@@ -23,15 +26,29 @@ def note_padding(y: Array, edges: Pairs) -> Array:
     return y
 
 
-def note_same_padding(y: Array, source: Array) -> Array:
-    """Give back y, which an activation or a pool has made from `source`.
+def note_convolved(y: Array, source: Array, g: Geometry) -> Array:
+    """Give back y, which a convolution has made from `source`, and note any padding that is left.
 
-    Such a step passes on the padding that is noted for its source. With no note, it counts as none.
+    A causal network may pad its input once for several layers.
     """
-    return note_padding(y, _noted.get(id(source), ((0, 0),) * y.ndim))
+    edges = noted_padding(source) or ((0, 0),) * g.rank
+    axes = zip(edges, g.kernel, g.dilation, g.stride, strict=True)
+    left = [max(low - (k - 1) * dilation, 0) // stride for (low, _), k, dilation, stride in axes]
+    return note_padding(y, tuple((low, 0) for low in (0, 0, *left)) if any(left) else _CONVOLVED)
+
+
+def note_normalized(y: Array, source: Array) -> Array:
+    """Give back y, which a norm has made from `source`, and pass on the source's note."""
+    return note_padding(y, _noted[id(source)]) if id(source) in _noted else y
+
+
+def note_same_padding(y: Array, source: Array) -> Array:
+    """Give back y, which an activation or a pool has made from `source`, with its padding."""
+    if id(source) not in _noted:
+        return y
+    return note_padding(y, _noted[id(source)] or ((0, 0),) * y.ndim)
 
 
 def noted_padding(x: Array) -> Pairs | None:
     """The padding of the spatial axes of x `(N, C, *size)`, or None if the origin is unknown."""
-    edges = _noted.get(id(x))
-    return None if edges is None else edges[2:]
+    return _noted.get(id(x), _CONVOLVED)[2:] or None

@@ -142,17 +142,29 @@ def test_in_a_winograd_tile_of_two_each_output_reads_only_its_own_window(taps):
     np.testing.assert_allclose(found, np.correlate(x, w), atol=1e-5)
 
 
+def convolved(x):
+    return F.conv2d(x, normal(2, 2, 3, 3))
+
+
+def normalized(x):
+    return F.batch_norm(x, np.zeros(2, np.float32), np.ones(2, np.float32))
+
+
 @pytest.mark.parametrize(
     ("before", "padding", "time_axes"),
     [
         (nn.Identity(), 1, ()),
-        (nn.ReLU(), 0, ()),
-        (nn.MaxPool2d(2), 0, ()),
+        (lambda x: F.relu(convolved(x)), 0, ()),
+        (lambda x: F.max_pool2d(F.relu(normalized(convolved(x))), 2), 0, ()),
+        (nn.ReLU(), 0, (0, 1)),
+        (lambda x: F.relu(2 * F.pad(x, (1, 1, 2, 0))), 0, (0, 1)),
+        (lambda x: F.relu(normalized(F.pad(x, (1, 1, 2, 0)))), 0, (0,)),
+        (lambda x: F.relu(convolved(F.pad(x, (3, 1, 4, 0)))), 0, (0,)),
         (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), 0, ()),
         (nn.Identity(), 0, (0, 1)),
         (nn.ReLU(), (1, 2), (1,)),
         (lambda x: F.relu(F.pad(x, (1, 1, 2, 0))), 0, (0,)),
-        (lambda x: F.relu(x[..., 1:]), 0, (0, 1)),
+        (lambda x: F.relu(convolved(x[..., 1:])), 0, (0, 1)),
     ],
 )
 def test_only_an_axis_that_may_be_time_gets_short_tiles(before, padding, time_axes):
@@ -164,7 +176,7 @@ def test_only_an_axis_that_may_be_time_gets_short_tiles(before, padding, time_ax
 
     weight = normal(2, 2, 3, 3)
     jaxpr = jax.make_jaxpr(lambda x: F.conv2d(before(x), weight, padding=padding))
-    assert [g.time_axes for g in geometries(jaxpr(normal(1, 2, 8, 8)))] == [time_axes]
+    assert [g.time_axes for g in geometries(jaxpr(normal(1, 2, 8, 8)))][-1] == time_axes
 
 
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])

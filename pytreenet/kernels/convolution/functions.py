@@ -25,7 +25,7 @@ from pytreenet.kernels.geometry import (
     taps_first,
 )
 from pytreenet.kernels.nans import checkable
-from pytreenet.kernels.origins import noted_padding
+from pytreenet.kernels.origins import note_convolved, noted_padding
 from pytreenet.kernels.sharding import batch_parallel
 
 
@@ -57,7 +57,7 @@ def conv(
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ValueError(_shape_error(x, weight, g))
     y: Array = _forward(_with_time_axes(g, noted_padding(x)), x, weight, bias)
-    return y
+    return note_convolved(y, x, g)
 
 
 @partial(jax.jit, static_argnums=0)
