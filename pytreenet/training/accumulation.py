@@ -46,13 +46,13 @@ def accumulated(
     loss_scale: jax.Array | None,
 ) -> tuple[Gradients, Module, Report]:
     """`gradients.gradients`, for a batch that is cut into `criterion.microbatches` parts."""
-    groups = _groups(criterion, plan, batch, key)
+    groups = _groups(criterion.for_batch(model, batch, key), plan, batch, key)
     parameters = model.trainable_parameters()
 
     @functools.partial(jax.jit, inline=True)  # The two passes then share one trace.
     def run(model: Module, microbatch: Batch, key: jax.Array) -> tuple[Module, Report]:
         measure = functools.partial(criterion.measure_model, model, key=key)
-        report, after = criterion.report(measure, microbatch)
+        report, after = criterion.report(measure, model, microbatch, key)
         return after, report
 
     _, first_pass = _scan(run, model, groups)

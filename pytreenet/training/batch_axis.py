@@ -1,6 +1,5 @@
 """Which axis of each array in a batch holds the examples."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
@@ -23,6 +22,7 @@ class BatchAxis:
     """
 
     given: int | tuple[int, ...] | None = None
+    prefers_first: bool = False  # whether such an array has them first if both lengths fit
 
     @classmethod
     def checked(cls, given: Any) -> Self:
@@ -48,10 +48,23 @@ class BatchAxis:
                 "Name an axis that they have."
             )
 
-        def axis_of(shape: tuple[int, ...]) -> int:
-            return axis if len(shape) > axis and shape[axis] == lengths[0] else 0
+        axes: list[int | None] = []
+        for shape in shapes:
+            fits = len(shape) > axis and shape[axis] == lengths[0]
+            if fits and self.prefers_first and axis in axes:
+                fits = shape[0] != lengths[0]
+            axes.append(None if not shape else axis if fits else 0)
+        return axes
 
-        return [axis_of(shape) if shape else None for shape in shapes]
+    def resolved(self, function: Callable[[Batch], object], batch: Batch) -> Self:
+        """If an array fits both axes, the reading with which `function` takes a larger batch too.
+
+        In a batch of three, a target of `(3, 3)` may be `(time, batch)` or `(batch, classes)`.
+        """
+        readings = [dataclasses.replace(self, prefers_first=each) for each in (False, True)]
+        if readings[0].of_leaves(batch) == readings[1].of_leaves(batch):
+            return self
+        return next((each for each in readings if each.trace_doubled(function, batch)), self)
 
     @staticmethod
     def _by_item(given: tuple[int, ...], batch: Batch) -> list[int | None]:
@@ -91,14 +104,17 @@ class BatchAxis:
         shapes: Batch = jax.tree.unflatten(structure, leaves)
         return shapes
 
-    def trace_doubled(self, function: Callable[[Batch], object], batch: Batch) -> None:
+    def trace_doubled(self, function: Callable[[Batch], object], batch: Batch) -> bool:
         """Trace `function` on twice as many examples, to see which sizes follow their number.
 
-        Nothing is computed. A model that works at only one batch size leaves the trace unfinished.
+        Nothing is computed. The result is false if the function does not take that batch.
         """
 
         def run(other_batch: Batch) -> None:
             function(other_batch)
 
-        with contextlib.suppress(TypeError, ValueError, IndexError, AssertionError):
+        try:
             jax.eval_shape(run, self.doubled(batch))
+        except Exception:  # A model that works at only one batch size may raise anything.
+            return False
+        return True

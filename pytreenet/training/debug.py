@@ -1,6 +1,5 @@
 """Looking inside the next training step: for `Trainer.inspect`, and to explain a NaN."""
 
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +26,7 @@ from pytreenet.training.history import NonFiniteError
 from pytreenet.training.loss import Criterion, Report
 from pytreenet.training.sharding import ShardingPlan, run_on_mesh
 from pytreenet.training.tally import Tally, has_mean_of_nothing, on_host
-from pytreenet.training.tracing import Values, with_tallies
+from pytreenet.training.tracing import Values, follow
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -72,7 +71,7 @@ def _inspect(
     """The microbatches run in a Python loop, so that each one is a further call of each layer."""
     microbatches = [(batch, key)]
     if criterion.microbatches > 1:
-        microbatches = microbatches_and_keys(criterion, batch, key)
+        microbatches = microbatches_and_keys(criterion.for_batch(model, batch, key), batch, key)
 
     def program(draft: Module) -> Outcome:
         with collect_notes():
@@ -100,11 +99,10 @@ def _tallies(
         def measure(batch: Batch) -> tuple[Values, Any]:
             return lift.run(lift.arrays, lambda inner: criterion.measure(inner, batch))
 
-        unwatched = functools.partial(criterion.measure_model, model, key=key)
-        _, tallies, changes = with_tallies(measure, microbatch, criterion.batch_axis, unwatched)
+        found, changes = follow(measure, microbatch)
         lift.finish(changes)
     _detach_buffers(draft)
-    return tallies
+    return criterion.tallies(found, model, microbatch, key)
 
 
 def _detach_buffers(draft: Module) -> None:

@@ -1,6 +1,7 @@
 """The loops that evaluate and predict on a data set, and the checks of one before training."""
 
 import collections
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +16,7 @@ from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.checks import TimeFirstWatch
 from pytreenet.training.compiled import Compiled
 from pytreenet.training.data import Arrays, Batch, Loader, Source
-from pytreenet.training.inference import carried_on
+from pytreenet.training.inference import Writes, carried_on
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.tally import RunningTallies
@@ -61,9 +62,10 @@ def evaluate(
     trainer: "Trainer", compiled: Compiled, source: Source, metrics: Metrics
 ) -> dict[str, Any]:
     def reports(trainer: "Trainer") -> Iterator[Report]:
-        watch = TimeFirstWatch()
+        watch, writes = TimeFirstWatch(), None
         for index, batch in enumerate(source.batches()):
-            report, writes = compiled.evaluate(trainer, batch, index, metrics)
+            with _noting_state(writes):
+                report, writes = compiled.evaluate(trainer, batch, index, metrics)
             report.checks.enforce(batch)
             if isinstance(source, Loader):
                 watch.add(report.checks)
@@ -79,6 +81,20 @@ def evaluate(
     if np.isnan(result["loss"]).any() and isinstance(source, Arrays) and _has_nan(source.columns):
         warn_user("The loss is NaN, and the data holds NaN. Clean the data.")
     return result
+
+
+@contextlib.contextmanager
+def _noting_state(writes: Writes) -> Iterator[None]:
+    """A state that the batch before has left may not fit a shorter batch."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if writes is not None:
+            error.add_note(
+                "The model goes on from the buffers that it wrote in the batch before. If a state "
+                "has a row for each example, use batches of one size, or reset it in forward."
+            )
+        raise
 
 
 def _on_host(results: Iterable[T]) -> Iterator[T]:
@@ -100,10 +116,12 @@ def predict(trainer: "Trainer", compiled: Compiled, source: Source) -> Any:
     axes: list[int] = []
 
     def outputs(trainer: "Trainer") -> Iterator[Any]:
+        writes = None
         for index, batch in enumerate(source.batches()):
             if isinstance(source, Loader):
                 batch = _without_target(members.called_module(trainer.model), batch)
-            output, checks, writes = compiled.predict(trainer, batch, index)
+            with _noting_state(writes):
+                output, checks, writes = compiled.predict(trainer, batch, index)
             checks.enforce(batch)
             if index == 0:
                 axes.extend(_example_axes(trainer, compiled, batch, output))

@@ -60,5 +60,5 @@ def gradients(
         grads, (values, after) = jax.grad(loss_of, has_aux=True)(parameters, batch)
         return values, (grads, after)
 
-    report, (grads, after) = criterion.report(measure, batch)
+    report, (grads, after) = criterion.report(measure, model, batch, key)
     return grads, after, report

@@ -20,7 +20,6 @@ from pytreenet.training.checks import Checks, with_checks
 from pytreenet.training.gradients import criterion_of, require_one_trainer
 from pytreenet.training.loss import Report, stepping
 from pytreenet.training.metrics import Metrics
-from pytreenet.training.tracing import Values
 from pytreenet.training.update import model_for_evaluation
 
 if TYPE_CHECKING:
@@ -47,10 +46,9 @@ def evaluate_batch(
     criterion = criterion_of(trainer)._replace(metrics=metrics).in_eval_mode()
 
     def run(model: Module, batch: Batch, rng: jax.Array) -> tuple[Report, Writes]:
-        def measure(batch: Batch) -> tuple[Values, Writes]:
-            return _with_writes(model, _inference_key(rng, index), criterion.measure, batch)
-
-        return criterion.report(measure, batch)
+        key = _inference_key(rng, index)
+        measure = functools.partial(_with_writes, model, key, criterion.measure)
+        return criterion.report(measure, model, batch, key)
 
     require_one_trainer(trainer)
     return members.for_each(run, model_for_evaluation(trainer), batch, trainer.rng)

@@ -12,8 +12,10 @@ from pytreenet.core import Mode, Module, Static, draft_of, running, with_plain_d
 from pytreenet.training.batch_axis import Batch, BatchAxis
 from pytreenet.training.checks import Checks, with_checks
 from pytreenet.training.metrics import Metrics, accuracy, require_classes_on_axis_one
+from pytreenet.training.pooling import tallies_of
 from pytreenet.training.tally import Tally
-from pytreenet.training.tracing import Measure, Values, with_averages, with_tallies
+from pytreenet.training.terms import Kind, Term
+from pytreenet.training.tracing import Measure, Values, follow
 
 M = TypeVar("M", bound=Module)
 T = TypeVar("T")
@@ -70,17 +72,48 @@ class Criterion(NamedTuple):
             values = self.measure(draft, batch)
         return values, draft
 
-    def report(self, measure: Measure[T], batch: Batch) -> tuple[Report, T]:
-        """The report on the values that `measure(batch)` gives, and its other result."""
+    def for_batch(self, model: Module, batch: Batch, key: jax.Array) -> Self:
+        """The criterion with a batch axis that leaves no doubt about this batch's arrays."""
+        axis = self.batch_axis.resolved(self._trial(model, key), batch)
+        return self._replace(batch_axis=axis)
+
+    def _trial(self, model: Module, key: jax.Array) -> Measure[None]:
+        """`measure_model` for a further trace, whose notes must not reach the trainer."""
+
+        def measure(batch: Batch) -> tuple[Values, None]:
+            with collect_notes():
+                return self.measure_model(model, batch, key)[0], None
+
+        return measure
+
+    def report(
+        self, measure: Measure[T], model: Module, batch: Batch, key: jax.Array
+    ) -> tuple[Report, T]:
+        """The report on `measure(batch)`, and its other result.
+
+        `measure` gives the values of `measure_model` for these arguments, and anything besides.
+        """
 
         def checked(batch: Batch) -> tuple[Values, tuple[T, Checks]]:
             (values, other), checks = with_checks(measure, batch, self.batch_axis)
             return values, (other, checks)
 
         is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        run = _with_real_values if is_jit_disabled else with_tallies
-        values, tallies, (other, checks) = run(checked, batch, self.batch_axis)
-        return Report(values, tallies, checks), other
+        found, (other, checks) = (_follow_eagerly if is_jit_disabled else follow)(checked, batch)
+        tallies = self.tallies(found, model, batch, key, knows_examples=not checks.time_first)
+        return Report({name: term.value for name, term in found.items()}, tallies, checks), other
+
+    def tallies(
+        self,
+        found: dict[str, Term],
+        model: Module,
+        batch: Batch,
+        key: jax.Array,
+        knows_examples: bool = True,
+    ) -> dict[str, Tally]:
+        """The tallies of the terms that `follow` has found for these arguments."""
+        axis = self.for_batch(model, batch, key).batch_axis
+        return tallies_of(found, self._trial(model, key), batch, axis, knows_examples)
 
     def _run_loss(self, draft: Any, batch: Batch) -> tuple[Any, Mapping[str, Any]]:
         assert self.loss is not None
@@ -111,15 +144,13 @@ def stepping(model: M, key: jax.Array) -> Iterator[M]:
         current_notes().has_written = bool(draft_of(draft).scope.writes)
 
 
-def _with_real_values(
-    measure: Measure[T], batch: Batch, batch_axis: BatchAxis
-) -> tuple[Values, dict[str, Tally], T]:
-    """`with_tallies` under `jax.disable_jit`, where the user's code expects to see real values."""
-    untraced = with_averages(measure, batch, batch_axis)
+def _follow_eagerly(measure: Measure[T], batch: Batch) -> tuple[dict[str, Term], T]:
+    """`follow` under `jax.disable_jit`, where the user's code expects to see real values."""
+    values, other = measure(batch)
     try:
-        return with_tallies(measure, batch, batch_axis)
+        return follow(measure, batch)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It cannot do without them.
-        return untraced
+        return {name: Term(value, Kind.UNKNOWN) for name, value in values.items()}, other
 
 
 def _run_objective(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import collect_notes, current_notes, loss_mean, nan_where, nearest
+from pytreenet._base import collect_notes, current_notes, loss_mean, nan_where, nearest, warn_user
 from pytreenet.core import Static
 
 Metric = str | Callable[[Any, Any], Any]
@@ -83,6 +83,7 @@ def require_classes_on_axis_one(loss: Callable[[Any, Any], Any], output: Any, ta
 
     The shapes do not tell if both have one length. The loss does: either it gave the output to a
     cross-entropy as it is, or it still works with one more class on axis 1, but not on the last.
+    If it does not tell either, we only warn.
     """
     shape, target_shape = getattr(output, "shape", ()), getattr(target, "shape", ())
     is_ambiguous = len(shape) > 2 and shape[:1] + shape[2:] == target_shape == shape[:-1]
@@ -99,11 +100,17 @@ def require_classes_on_axis_one(loss: Callable[[Any, Any], Any], output: Any, ta
             return False
         return True
 
-    if takes_longer(-1) or not takes_longer(1):
-        raise ValueError(
-            f"accuracy takes the classes on axis 1, but in an output of shape {shape} they may be "
-            f"on the last axis. Name the axis yourself: {_OWN_ACCURACY}."
-        )
+    on_axis_one, on_last_axis = takes_longer(1), takes_longer(-1)
+    if on_axis_one and not on_last_axis:
+        return
+    message = (
+        f"accuracy takes the classes on axis 1, but in an output of shape {shape} they may be on "
+        f"the last axis. Name the axis yourself: {_OWN_ACCURACY}."
+    )
+    is_flattened = any(jnp.ndim(scores) == 2 for scores in current_notes().class_scores)
+    if not on_axis_one and (on_last_axis or is_flattened):
+        raise ValueError(message)
+    warn_user(message)
 
 
 _BY_NAME = {"accuracy": accuracy}

@@ -1,6 +1,7 @@
 """An optax rule and its state, as one value."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -20,13 +21,21 @@ from pytreenet._base import (
 )
 from pytreenet.core import Buffer, LoadingRules, Module, Static, fields_of, members_of, walk_arrays
 from pytreenet.kernels import updated
-from pytreenet.training import blocks, loss_scale, master_weights, members, rule_parts, rules
+from pytreenet.training import (
+    blocks,
+    loss_scale,
+    master_weights,
+    members,
+    rule_parts,
+    rules,
+    trained_weights,
+)
 from pytreenet.training.rules import Arrays
 
 M = TypeVar("M", bound=Module)
 
 _HOW_TO_INJECT = " Make the rule with optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)."
-_OPTIONAL_FIELDS = ("master", "loss_scale")
+_OPTIONAL_FIELDS = ("master", "loss_scale", "marks")
 
 
 class _Held(NamedTuple):
@@ -92,6 +101,9 @@ class Optimizer(LoadingRules, Module):
             ensemble = members_of(model)
             scale = loss_scale.unchosen_scale(() if ensemble is None else (ensemble.n,))
             self.loss_scale: Any = Buffer(scale, cast=False)
+        if rules.is_evaluated_elsewhere(self.state):
+            marks = self._mapped(trained_weights.marks_of)(parameters)
+            self.marks: Any = Buffer(jnp.zeros_like(marks), cast=False)
 
     @property
     def state(self) -> Any:
@@ -134,7 +146,9 @@ class Optimizer(LoadingRules, Module):
         except (TypeError, ValueError) as error:
             rules.explain_error(error, self.state, extra | own_extra)
             raise
-        changes = {"optax": _hold(state)}
+        changes: dict[str, Any] = {"optax": _hold(state)}
+        if has_field(self, "marks"):
+            changes["marks"] = self._mapped(trained_weights.marks_of)(after)
         if masters:
             changes["master"] = _Held({name: after[name] for name in masters})
         warn_if_discarded("step", "opt, model", "opt")
@@ -144,15 +158,24 @@ class Optimizer(LoadingRules, Module):
         """The model to validate, test and ship: in eval mode, at the rule's evaluation point.
 
         That is the average of a schedule-free rule, the slow weights of `lookahead`, and the last
-        true update of `sam`. With any other rule, this is `model.eval()`.
+        true update of `sam`. With any other rule, this is `model.eval()`. So it is if `model`
+        does not have the weights that this optimizer has just given.
         """
         if not rules.is_evaluated_elsewhere(self.state):
             return model.eval()
         parameters = model.trainable_parameters()
         trained = self._as_rule_sees(model, parameters)
-        self._require_same_names(trained)
+        if trained.keys() != set(self.names):
+            return model.eval()
         precise = master_weights.precise(trained, self._masters())
-        found = self._mapped(rules.evaluation_point)(self.state, precise)
+
+        def choose(state: Any, weights: Arrays, marks: jax.Array | None) -> Any:
+            point = rules.evaluation_point(state, weights)
+            is_ours = marks is None or trained_weights.are_as_marked(weights, marks)
+            return jax.tree.map(functools.partial(jnp.where, is_ours), point, weights)
+
+        marks = self.marks if has_field(self, "marks") else None  # An older pickle has none.
+        found = self._mapped(choose)(self.state, precise, marks)
         return _with_parameters(model, parameters, trained, found).eval()
 
     def with_hyperparams(self, **values: Any) -> Self:
@@ -169,7 +192,7 @@ class Optimizer(LoadingRules, Module):
     # Files
 
     def optional_on_load(self) -> Iterable[str]:
-        """Older files have no loss scale and no float32 copies, which then start afresh."""
+        """Older files have no loss scale, float32 copies or marks, which then start afresh."""
         return [dotted(path) for path, _, _ in walk_arrays(self) if path[0] in _OPTIONAL_FIELDS]
 
     def rename_on_load(self, name: str) -> str | None:

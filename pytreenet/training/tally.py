@@ -54,12 +54,16 @@ _FUNCTION_NAMES = {
     "sub": "subtract",
     "tanh": "tanh",
 }
-OPERATIONS = {*_FUNCTION_NAMES, "select_n", "stop_gradient"}
+OPERATIONS = {*_FUNCTION_NAMES, "logistic", "rsqrt", "select_n", "stop_gradient"}
 
 
 def scalar_function(operation: str, numpy: ModuleType) -> Callable[..., Any]:
     if operation == "select_n":
         return lambda which, if_false, if_true: numpy.where(which, if_true, if_false)
+    if operation == "logistic":
+        return lambda x: (1 + numpy.tanh(x / 2)) / 2
+    if operation == "rsqrt":
+        return lambda x: 1 / numpy.sqrt(x)
     if operation == "stop_gradient":
         return jax.lax.stop_gradient if numpy is jnp else np.asarray
     function: Callable[..., Any] = getattr(numpy, _FUNCTION_NAMES[operation])

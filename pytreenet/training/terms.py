@@ -16,35 +16,19 @@ The average is right for a mean over the examples, and is the best that we can d
 
 import dataclasses
 import enum
-import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from pytreenet._base import widened
-from pytreenet.training.tally import OPERATIONS, PLAIN_MEAN, Tally
+from pytreenet.training.formulas import Step, scaled
+from pytreenet.training.tally import OPERATIONS, scalar_function
 
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 
 # The divisor of a masked mean is often kept from zero with one of these.
 _GUARDS = {"max", "min", "select_n", *_COMPARISONS}
-
-_counter = itertools.count()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Step:
-    """A step of a formula, which leads to all the steps before it through its operands.
-
-    Three steps have no operands, but a `value`: a "number", and a batch's scalar that is either
-    "summed" or "averaged" over the batches.
-    """
-
-    operation: str
-    operands: tuple["Step", ...] = ()
-    value: Any = None
-    order: int = dataclasses.field(default_factory=_counter.__next__)
 
 
 class Kind(enum.Enum):
@@ -64,7 +48,7 @@ class Term:
     | `exact` | the formula of an EXACT term, or of a plain number |
     | `from_sums` | if it is made of sums, the formula on the whole data's sums |
     | `as_total` | if it is linear in a loss with `reduction="sum"`, the formula that adds that up |
-    | `origin` | for a FIXED term, a hash of how it was made; with `as_total`, that of its factors |
+    | `origin` | for a FIXED term, a hash of how it was made |
     | `elements` | for a vector that was stacked from scalars, those scalars |
     """
 
@@ -75,6 +59,11 @@ class Term:
     as_total: Step | None = None
     origin: Hashable = None
     elements: tuple["Term", ...] | None = None
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether this is FIXED, but may differ between batches, as a draw or a parameter does."""
+        return self.kind is Kind.FIXED and self.exact is None
 
     def on_whole_data(self) -> Step:
         return self.exact or Step("averaged", value=self.value)
@@ -99,17 +88,30 @@ def sum_of_array(value: Any, is_declared: bool) -> Term:
     Any other sum could be a mean in disguise, as `(losses / len(losses)).sum()` is, so we add it up
     over the batches only where it is divided by another sum, or is beside a declared one.
     """
-    summed = Step("summed", value=value)
+    summed = Step("summed", value=value, is_by_hand=not is_declared)
     return Term(value, Kind.SUM, from_sums=summed, as_total=summed if is_declared else None)
 
 
+def fixed_term(value: Any, operation: str, operands: Sequence[Term]) -> Term:
+    """The term for an operation on FIXED scalars. Numbers give a number."""
+    if operation in OPERATIONS and not any(operand.may_vary for operand in operands):
+        numbers = [operand.on_whole_data().value for operand in operands]
+        with np.errstate(all="ignore"):
+            return dataclasses.replace(
+                number(scalar_function(operation, np)(*numbers)), value=value
+            )
+    return Term(value, Kind.FIXED, origin=hash((operation, *(each.origin for each in operands))))
+
+
 def scalar_term(value: Any, operation: str, operands: Sequence[Term]) -> Term:
-    """The term for an operation on real scalars, at least one of which is not FIXED."""
+    """The term for an operation on real scalars."""
+    kinds = {operand.kind for operand in operands} - {Kind.FIXED}
+    if not kinds:
+        return fixed_term(value, operation, operands)
     if operation not in OPERATIONS:
         return Term(value, Kind.UNKNOWN)
-    kinds = {operand.kind for operand in operands} - {Kind.FIXED}
     is_linear = _is_linear(operation, operands)
-    from_sums = _from_sums(operation, operands)
+    from_sums = _formula(operation, operands, _on_whole_sums)
 
     # This is a masked mean that was written by hand, such as `(mask * losses).sum() / mask.sum()`.
     is_quotient = operation == "div" and all(operand.from_sums for operand in operands)
@@ -120,17 +122,16 @@ def scalar_term(value: Any, operation: str, operands: Sequence[Term]) -> Term:
     if is_linear or operation in _GUARDS:
         term.from_sums = from_sums
     if is_linear and any(operand.as_total for operand in operands):
-        term.as_total = Step(operation, tuple(map(_beside_total, operands)))
-        term.origin = _origin_of_factors(operation, operands)
+        term.as_total = _formula(operation, operands, _beside_total)
 
     if is_linear and Kind.EXACT not in kinds:
         term.kind = _kind_of_linear(operation, kinds)
     elif is_linear or kinds <= {Kind.EXACT, Kind.MEAN}:
+        term.exact = _formula(operation, operands, Term.on_whole_data)
+    elif operation in _COMPARISONS and any(map(_is_zero, operands)):
+        term.exact = from_sums  # This asks whether anything has counted, as in `mask.sum() > 0`.
+    if term.exact is not None:
         term.kind = Kind.EXACT
-        term.exact = Step(operation, tuple(operand.on_whole_data() for operand in operands))
-    elif operation in _COMPARISONS and from_sums and any(map(_is_zero, operands)):
-        # This asks whether anything has counted, as in `where(mask.sum() > 0, mean, 0)`.
-        term.kind, term.exact = Kind.EXACT, from_sums
     return term
 
 
@@ -151,14 +152,36 @@ def _kind_of_linear(operation: str, kinds: set[Kind]) -> Kind:
     return Kind.MEAN if kinds == {Kind.MEAN} else Kind.UNKNOWN
 
 
-def _from_sums(operation: str, operands: Sequence[Term]) -> Step | None:
-    steps = []
-    for operand in operands:
-        step = operand.on_whole_data() if operand.kind is Kind.FIXED else operand.from_sums
-        if step is None:
-            return None
-        steps.append(step)
-    return Step(operation, tuple(steps))
+def _formula(
+    operation: str, operands: Sequence[Term], step_of: Callable[[Term], Step | None]
+) -> Step | None:
+    """The operation on the operands' steps, or None if that is not its value on the whole data."""
+    if not any(each.may_vary for each in operands) or operation in ("add", "sub"):
+        return _step(operation, [step_of(operand) for operand in operands])
+
+    def times(term: Term, factor: Any, source: Term) -> Step | None:
+        step = step_of(term)
+        return step and scaled(step, factor, source.origin)
+
+    first, last = operands[0], operands[-1]
+    if operation == "mul":
+        term, factor = (last, first) if first.may_vary else (first, last)
+        return times(term, factor.value, factor)
+    if operation == "div" and last.may_vary:
+        return times(first, 1 / last.value, last)
+    if operation == "select_n" and first.may_vary:
+        is_on = jnp.asarray(first.value, float)
+        return _step("add", [times(operands[1], 1 - is_on, first), times(last, is_on, first)])
+    return None
+
+
+def _step(operation: str, operands: list[Step | None]) -> Step | None:
+    known = tuple(operand for operand in operands if operand is not None)
+    return Step(operation, known) if len(known) == len(operands) else None
+
+
+def _on_whole_sums(operand: Term) -> Step | None:
+    return operand.exact if operand.kind is Kind.FIXED else operand.from_sums
 
 
 def _beside_total(operand: Term) -> Step:
@@ -167,56 +190,5 @@ def _beside_total(operand: Term) -> Step:
     return operand.as_total or own_sum or operand.on_whole_data()
 
 
-def _origin_of_factors(operation: str, operands: Sequence[Term]) -> Hashable:
-    """None, for as long as no declared sum has been scaled."""
-    scales = operation in ("mul", "div")
-    origins = [operand.origin for operand in operands if scales or operand.as_total]
-    has_no_factor = not scales and all(origin is None for origin in origins)
-    return None if has_no_factor else hash((operation, *origins))
-
-
 def _is_zero(term: Term) -> bool:
     return term.exact is not None and term.exact.operation == "number" and term.exact.value == 0
-
-
-def tally_of(last: Step, examples: int) -> Tally:
-    """The tally of the formula that ends in `last`, on a batch of that many examples."""
-    count = Step("summed", value=examples)
-    if last.operation == "averaged":
-        return {PLAIN_MEAN: (_as_sum(last, examples), _as_sum(count, examples))}
-
-    steps = _in_order(last)
-    if [step.operation for step in steps] == ["summed", "summed", "div"]:
-        return {PLAIN_MEAN: tuple(_as_sum(step, examples) for step in last.operands)}
-
-    batch_steps = [step for step in steps if step.operation in ("summed", "averaged")]
-    sum_index = {step: index for index, step in enumerate([*batch_steps, count])}
-    lines: list[str] = []
-    line_of: dict[Step, int] = {}
-    for step in steps:
-        if step.operation == "number":
-            lines.append(f"number {step.value!r}")
-        elif step in sum_index:
-            lines.append(f"sum {sum_index[step]}")
-            if step.operation == "averaged":
-                lines += [f"sum {sum_index[count]}", f"div {len(lines) - 1} {len(lines)}"]
-        else:
-            operands = [str(line_of[operand]) for operand in step.operands]
-            lines.append(" ".join([step.operation, *operands]))
-        line_of[step] = len(lines) - 1
-    return {"; ".join(lines): tuple(_as_sum(step, examples) for step in sum_index)}
-
-
-def _as_sum(step: Step, examples: int) -> Any:
-    value = widened(jnp.asarray(step.value))
-    return value * examples if step.operation == "averaged" else value
-
-
-def _in_order(last: Step) -> list[Step]:
-    """All steps that lead to `last`. We do not recurse, since a loss may add thousands of terms."""
-    found, to_visit = {last}, [last]
-    while to_visit:
-        new = set(to_visit.pop().operands) - found
-        found |= new
-        to_visit += new
-    return sorted(found, key=lambda step: step.order)

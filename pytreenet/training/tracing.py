@@ -1,4 +1,4 @@
-"""Finding the tallies of a loss and its metrics, by following how they are computed.
+"""Following how a loss and its metrics are computed.
 
 We trace the user's function to a jaxpr, and run that one equation at a time. The program that
 comes out is the same, but on the way we learn which scalars are sums and means: see `terms.py`.
@@ -6,7 +6,7 @@ comes out is the same, but on the way we learn which scalars are sums and means:
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,8 +17,8 @@ from jax.extend.core import JaxprEqn, Literal
 
 from pytreenet._base import MEAN_SCOPE, SUM_SCOPE, is_traced
 from pytreenet.training import terms
-from pytreenet.training.batch_axis import Batch, BatchAxis
-from pytreenet.training.tally import OPERATIONS, Tally, scalar_function
+from pytreenet.training.batch_axis import Batch
+from pytreenet.training.tally import OPERATIONS, scalar_function
 from pytreenet.training.terms import Kind, Term
 
 T = TypeVar("T")
@@ -32,54 +32,8 @@ Measure = Callable[[Batch], tuple[Values, T]]
 _KEEPS_A_NUMBER = {"broadcast_in_dim", "copy", "copy_p", "reduce_sum", "reshape", "squeeze"}
 
 
-def with_tallies(
-    measure: Measure[T], batch: Batch, batch_axis: BatchAxis, again: Measure[Any] | None = None
-) -> tuple[Values, dict[str, Tally], T]:
-    """The two results of `measure(batch)`, and between them a tally for each of the values.
-
-    We may need a second trace. If `measure` can run only once, `again` stands in for it there.
-    """
-    found, other = _follow(measure, batch)
-    is_total = _are_totals(found, again or measure, batch, batch_axis)
-    tallies = {}
-    for name, term in found.items():
-        formula = term.as_total if term.as_total and is_total[name] else term.on_whole_data()
-        tallies[name] = terms.tally_of(formula, batch_axis.count(batch))
-    return {name: term.value for name, term in found.items()}, tallies, other
-
-
-def with_averages(
-    measure: Measure[T], batch: Batch, batch_axis: BatchAxis
-) -> tuple[Values, dict[str, Tally], T]:
-    """`with_tallies` for a function that cannot be traced. Each value counts by the examples."""
-    values, other = measure(batch)
-    tallies = {
-        name: terms.tally_of(Term(value, Kind.UNKNOWN).on_whole_data(), batch_axis.count(batch))
-        for name, value in values.items()
-    }
-    return values, tallies, other
-
-
-def _are_totals(
-    found: Mapping[str, Term], measure: Measure[Any], batch: Batch, batch_axis: BatchAxis
-) -> dict[str, bool]:
-    """Whether each value, if it has a summed loss in it, grows with the number of examples.
-
-    `total / 32` does. `total / len(x)` does not, but it looks the same in a batch of 32. So we
-    trace a batch of another size too, and see whether the factor has changed.
-    """
-    other_origins = {}
-
-    def trace(other_batch: Batch) -> None:
-        others, _ = _follow(measure, other_batch)
-        other_origins.update({name: term.origin for name, term in others.items()})
-
-    if any(term.as_total and term.origin is not None for term in found.values()):
-        batch_axis.trace_doubled(trace, batch)
-    return {name: term.origin == other_origins.get(name) for name, term in found.items()}
-
-
-def _follow(measure: Measure[T], batch: Batch) -> tuple[dict[str, Term], T]:
+def follow(measure: Measure[T], batch: Batch) -> tuple[dict[str, Term], T]:
+    """`measure(batch)`, with a term in the place of each value."""
     names: list[str] = []
     structures = []
 
@@ -158,6 +112,10 @@ def _known_term(equation: JaxprEqn, value: Any, operands: list[Term]) -> Term | 
     if _keeps_numbers(operation, value, first):
         return _with_value(first, value)
     if any(operand.elements for operand in operands) or operation == "stack":
+        if operation == "slice" and first.elements:
+            (start,), (stop,) = equation.params["start_indices"], equation.params["limit_indices"]
+            (stride,) = equation.params["strides"] or (1,)
+            return _stacked(value, first.elements[start:stop:stride])
         return _term_of_vectors(operation, value, operands)
     if np.ndim(value) > 0:
         return None
@@ -165,13 +123,12 @@ def _known_term(equation: JaxprEqn, value: Any, operands: list[Term]) -> Term | 
     scopes = str(equation.source_info.name_stack)
     if operation == "div" and MEAN_SCOPE in scopes:
         return terms.declared_mean(value, *operands)
-    if _are_fixed(operands):
-        return None
-    if operation == "reduce_sum":
-        return terms.sum_of_array(value, is_declared=SUM_SCOPE in scopes)
+    if any(np.ndim(operand.value) for operand in operands):
+        is_sum = operation in ("reduce_sum", "dot_general") and not _are_fixed(operands)
+        return terms.sum_of_array(value, is_declared=SUM_SCOPE in scopes) if is_sum else None
     if operation == "integer_pow":
         return terms.scalar_term(value, "pow", [first, terms.number(equation.params["y"])])
-    is_integer_division = operation == "div" and not _is_float(value)
+    is_integer_division = operation in ("div", "pow") and not _is_float(value)
     is_many_way_choice = operation == "select_n" and len(operands) != 3
     if is_integer_division or is_many_way_choice:
         return None
@@ -249,6 +206,4 @@ def _total(value: Any, scalars: Sequence[Term]) -> Term:
 def _computed(operation: str, operands: Sequence[Term]) -> Term:
     """A scalar that the user's function computes only as part of a vector."""
     value = scalar_function(operation, jnp)(*(operand.value for operand in operands))
-    if _are_fixed(operands):
-        return Term(value, Kind.FIXED, origin=hash(tuple(each.origin for each in operands)))
     return terms.scalar_term(value, operation, operands)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import dotted, warn_user, widened
-from pytreenet.core import Module, walk_arrays
+from pytreenet.core import Module, settings_of, walk_arrays, walk_nodes
 from pytreenet.training import loss_scale, members, rules
 from pytreenet.training.data import Batch
 from pytreenet.training.gradients import (
@@ -36,6 +36,8 @@ def update_trainer(
     require_one_trainer(trainer)
     _check_optimizer(trainer.optimizer, trainer.model)
 
+    is_scaled = has_field(trainer.optimizer, "loss_scale") and _can_scale(trainer.model)
+
     def run(
         model: Module, batch: Batch, rng: jax.Array, optimizer: Optimizer
     ) -> tuple[Optimizer, Module, Report]:
@@ -44,7 +46,6 @@ def update_trainer(
         def differentiate(model: Module, loss_scale: jax.Array | None = None) -> Any:
             return gradients(criterion_of(trainer), plan, metrics, model, batch, key, loss_scale)
 
-        is_scaled = has_field(optimizer, "loss_scale")
         return (_scaled_update if is_scaled else _update)(differentiate, optimizer, model)
 
     # Under `for_each`, an ensemble's optimizer has the state of one member, and gets that member.
@@ -123,6 +124,18 @@ def _loss_function(differentiate: Differentiate, model: Module) -> Callable[[Gra
 
 
 # Loss scaling
+
+
+def _can_scale(model: Module) -> bool:
+    """A backward hook would see the scaled gradients, and one that clips would then stop them."""
+    hooks = [hook for _, node in walk_nodes(model) for hook in settings_of(node).hooks]
+    if not any(hook.when.startswith("backward") for hook in hooks):
+        return True
+    warn_user(
+        "The model has a backward hook, so its float16 loss is not scaled, and small gradients are "
+        "rounded to zero. Remove the hook, or use autocast(jnp.bfloat16)."
+    )
+    return False
 
 
 def _scaled_update(

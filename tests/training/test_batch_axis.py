@@ -63,6 +63,23 @@ def test_a_target_and_an_output_may_have_their_examples_first(batch_axis):
     close(last.evaluate((x, y), batch_size=3)["loss"], F.mse_loss(model(x), y))
 
 
+@pytest.mark.long
+def test_accumulate_finds_the_examples_of_a_square_target():
+    model, x, y = READER.replace(only_last=True), X[:, :3], Y[0, :3]
+    _, loss = trainer(model, batch_axis=1, accumulate=3).step(x, y)
+    close(loss, F.mse_loss(model(x), y))
+
+
+@pytest.mark.long
+def test_a_sum_over_the_batchs_size_is_no_total_when_time_comes_first():
+    def loss(output, y):
+        return F.mse_loss(output, y, reduction="sum") / y.shape[1]
+
+    x, y = X[:, :4], Y[:, :4]
+    scores = ptn.Trainer(READER, optax.sgd(0), loss=loss).evaluate([(x, y), (x, y)])
+    close(scores["loss"], loss(READER(x), y))
+
+
 CUTS_IN_TIME = {
     "a loader's uneven batches": lambda: trainer().evaluate(LOADER),
     "fit on those": lambda: trainer().fit(LOADER),
@@ -193,3 +210,14 @@ def test_fit_is_quiet_if_the_mode_changes_nothing_or_only_a_part_is_in_eval_mode
     partly = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.5).eval()).init(0)
     for model in (plain, partly):
         assert trainer(model).fit((X[0], Y[0]), epochs=0)[0].steps == 0
+
+
+def test_accuracy_only_warns_if_the_loss_does_not_tell_the_axis():
+    def loss(output, y):
+        return F.cross_entropy(output / 2, y, jnp.ones(4))
+
+    scored = ptn.Trainer(
+        nn.Sequential(PERFECT, lambda x: x.swapaxes(1, 2)), optax.sgd(0), loss=loss
+    )
+    with pytest.warns(UserWarning, match="may be on the last axis"):
+        assert scored.evaluate((TOKENS, TOKENS), metrics="accuracy")["accuracy"] == 1

@@ -66,6 +66,17 @@ MEANS = {
     "two means": lambda p: (p.errors * p.mask).mean() / p.mask.mean(),
     "where": lambda p: jnp.mean(p.errors, where=p.mask),
     "loss_mean": lambda p: extend.loss_mean(jnp.vdot(p.errors, p.mask), jnp.count_nonzero(p.mask)),
+    "by hand, from the size": lambda p: (p.errors * p.mask).sum() / (p.mask.size - (~p.mask).sum()),
+    "two means, guarded": lambda p: (p.errors * p.mask).mean() / jnp.maximum(p.mask.mean(), 1e-8),
+    "by a product": lambda p: p.errors.ravel() @ p.mask.ravel() / p.mask.sum(),
+    "a loop": lambda p: (
+        sum(F.masked_mean(*row) for row in zip(p.errors, p.mask, strict=True)) / p.examples
+    ),
+    "a loop, stacked": lambda p: jnp.stack([jnp.sqrt(row.mean()) for row in p.errors]).mean(),
+    "a loop of shares": lambda p: sum(jnp.sqrt(row.mean()) / p.examples for row in p.errors),
+    "beside a loop": lambda p: p.entropy() + 0.5 * MEANS["a loop"](p),
+    "switched": lambda p: jnp.where(p.model.bias[0] < 9, p.entropy(), p.entropy(p.second)),
+    "picked": lambda p: jax.nn.sigmoid(jnp.stack([p.errors.mean(), p.entropy()])[1]),
     "plain": lambda p: p.errors.mean(),
     "examples first": lambda p: p.errors.mean(0).sum(),
     "a mean in disguise": lambda p: (p.errors / p.examples).sum(),
@@ -88,6 +99,9 @@ SUMS = {
     "sum": lambda p: p.entropy(reduction="sum"),
     "scaled sum": lambda p: p.entropy(reduction="sum") / 4,
     "sum beside one by hand": lambda p: p.entropy(reduction="sum") - 0.5 * p.errors.sum(),
+    "sum and a mean": lambda p: (
+        p.entropy(reduction="sum") / p.examples + p.entropy(p.second, reduction="sum")
+    ),
     "sum and a penalty": lambda p: p.entropy(reduction="sum") + abs(p.model.weight).sum(),
 }
 TERMS = MEANS | SUMS
@@ -108,6 +122,21 @@ def test_evaluate_gives_each_kind_of_term_its_value_on_the_whole_data():
     scores = ptn.Trainer(MODEL, optax.sgd(0), objective=objective).evaluate(data, batch_size=4)
     del scores["loss"]
     assert scores == pytest.approx(jax.tree.map(float, wanted), rel=2e-5)
+
+
+@pytest.mark.long
+def test_evaluate_gives_random_pairs_of_terms_their_values_on_the_whole_data():
+    rng = np.random.default_rng(0)
+    names = list(MEANS)
+    pairs = {
+        f"{first} + {second}": lambda p, a=first, b=second: MEANS[a](p) - 0.3 * MEANS[b](p)
+        for first, second in zip(names, rng.permutation(names), strict=True)
+    }
+    data, objective = data_of(rng, 6), objective_of(MEANS["scaled"], pairs)
+    _, wanted = jax.jit(objective)(MODEL, *data)
+    scores = ptn.Trainer(MODEL, optax.sgd(0), objective=objective).evaluate(data, batch_size=3)
+    del scores["loss"]
+    assert scores == pytest.approx(jax.tree.map(float, wanted), rel=2e-5, abs=1e-5)
 
 
 def check_against_the_whole_batch(objective, data, accumulate, batch_size, batch_axis=0):
@@ -164,6 +193,38 @@ def test_each_member_of_an_ensemble_adds_up_its_own_terms():
     ensemble = nn.Ensemble(nn.Linear(4, 3), 2).init(0)
     scores = ptn.Trainer(ensemble, optax.sgd(0), objective=objective).evaluate(data, batch_size=2)
     close(scores["loss"], jax.vmap(lambda member: objective(member, *data)[0])(ensemble.members))
+
+
+def test_a_factor_that_each_batch_draws_stays_with_that_batch():
+    """Each step's own draw makes its loss 1. The mean draw times the mean term would be more."""
+
+    def objective(model, x):
+        share = jax.random.uniform(model.next_key(), minval=0.1)
+        return share * F.masked_mean(1 / share + 0 * model(x), jnp.ones((1, 1), bool))
+
+    trainer = ptn.Trainer(MODEL, optax.sgd(0), objective=objective, accumulate=2)
+    _, history = trainer.fit(np.ones((8, 4), np.float32), batch_size=4)
+    close([*history["loss"], *history.step_losses], [1, 1, 1])
+
+
+def test_a_sum_over_a_constant_batch_size_stays_a_mean_and_warns():
+    x, y = np.eye(16, 4, dtype=np.float32), np.arange(16) % 3
+    trainer = ptn.Trainer(
+        MODEL, optax.sgd(0), loss=lambda *pair: F.cross_entropy(*pair, reduction="sum") / 8
+    )
+    with pytest.warns(UserWarning, match=r"constant 8.*len\(x\)"):
+        close(trainer.evaluate((x, y), batch_size=8)["loss"], F.cross_entropy(MODEL(x), y))
+
+
+def test_a_model_that_takes_only_one_batch_size_still_has_its_declared_means_added():
+    def objective(model, x, y):
+        if len(x) != 2:
+            raise RuntimeError("Only pairs.")
+        return 2 * F.cross_entropy(model(x), y)
+
+    x, y = np.eye(4, dtype=np.float32), np.array([0, -100, 1, 2])
+    scores = ptn.Trainer(MODEL, optax.sgd(0), objective=objective).evaluate((x, y), batch_size=2)
+    close(scores["loss"], 2 * F.cross_entropy(MODEL(x), y))
 
 
 def test_a_loss_may_add_a_thousand_terms():

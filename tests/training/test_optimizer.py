@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import pytreenet as ptn
+from pytreenet import nn
 
 
 class Model(ptn.Module):
@@ -123,3 +124,26 @@ def test_an_optimizer_inside_a_module_holds_no_parameters_and_is_not_cast():
 def test_gradients_that_do_not_fit_are_refused(grads, message):
     with pytest.raises((ValueError, TypeError), match=message):
         _ = ptn.Optimizer(Model(), optax.sgd(1)).step(Model(), grads)
+
+
+def test_weights_that_a_user_puts_in_are_evaluated_as_they_are():
+    x, y = jnp.ones((2, 1)), jnp.zeros((2, 1))
+    model = nn.Linear(1, 1, bias=False).load_state_dict({"weight": [[1.0]]})
+    rule = optax.lookahead(optax.sgd(0.25), sync_period=5, slow_step_size=0.5)
+    trainer, _ = ptn.Trainer(model, rule, loss=nn.MSELoss()).step(x, y)
+    assert trainer.evaluate((x, y))["loss"] == 1  # The slow weight has not moved.
+    other = trainer.replace(model=model.with_arrays({"weight": jnp.array([[3.0]])}))
+    assert other.evaluate((x, y))["loss"] == 9
+    assert other.optimizer.evaluation_model(other.model.requires_grad_(False)).weight == 3
+
+
+def test_a_backward_hook_never_sees_a_scaled_gradient():
+    def clip(module, grad_output):
+        return (jnp.clip(grad_output[0], -1, 1),)
+
+    model = nn.Linear(1, 1, bias=False).load_state_dict({"weight": [[0.25]]})
+    model = model.register_full_backward_pre_hook(clip).autocast(jnp.float16)
+    trainer = ptn.Trainer(model, optax.sgd(0.25), loss=nn.MSELoss())
+    with pytest.warns(UserWarning, match="backward hook.*not scaled"):
+        trainer, _ = trainer.step(jnp.ones((1, 1)), jnp.zeros((1, 1)))
+    assert trainer.model.weight == 0.125
