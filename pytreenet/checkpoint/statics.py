@@ -26,7 +26,7 @@ from pytreenet.core import Module, Resumable, View, fields_of, shown_modules
 
 # A field with such a name says how to train or run a model, and not what its weights mean.
 _FREE_NAMES = """
-    *drop* *momentum* lr *_lr learning_rate weight_decay *noise* init *_init init_* seed padding_idx
+    *drop* *momentum* lr *_lr learning_rate weight_decay init *_init init_* seed padding_idx
     reduction ignore_index label_smoothing
     batch_first batch_size in_axes axis_name max_len max_length max_seq_len *_token_id
     *dtype device *remat* *checkpointing unroll *flash* use_cache chunk_size
@@ -117,9 +117,19 @@ def _values_of(model: Module, view: View) -> dict[str, Any]:
             values[dotted((*path, "__class__"))] = cls.__name__
         for key, slot, value in fields:
             is_bookkeeping = is_ours and str(key).startswith("_")
-            if slot.static and not slot.role.buffer and not is_bookkeeping:
+            if not slot.static or slot.role.buffer or is_bookkeeping:
+                continue
+            if key == "padding" and _pads_nothing(node):
+                values[dotted((*path, key))] = 0
+            elif is_ours or not str(key).isidentifier() or key in used_names:
                 values.update(_plain_values((*path, key), value, used_names, _DEEPEST_CONFIG))
     return dict(json.loads(json.dumps(values)))  # Then they are exactly what a file would give.
+
+
+def _pads_nothing(layer: Any) -> bool:
+    """Whether the layer's padding is "same" for a kernel of size 1."""
+    is_same = isinstance(layer.padding, str) and layer.padding == "same"
+    return is_same and not _differ(_as_plain(getattr(layer, "kernel_size", None)), 1)
 
 
 def _predicting_modules(model: Module, view: View) -> Iterator[tuple[KeyPath, Any]]:
@@ -146,7 +156,9 @@ def _plain_values(
     A config often holds a whole script's options, even its passwords. So only the entries that the
     model's code uses are taken.
     """
-    if _FREE_FIELD.match(str(path[-1])):
+    name = str(path[-1])
+    is_amount_of_noise = "noise" in name.lower() and isinstance(value, int | float | np.number)
+    if _FREE_FIELD.match(name) or is_amount_of_noise:
         return
     entries = _entries_of_config(value)
     if entries is not None:

@@ -1,4 +1,4 @@
-"""Which of a config's entries a model may use, judging by the names in its code."""
+"""Which fields and config entries a model may use, judging by the names in its code."""
 
 import inspect
 import types
@@ -12,7 +12,7 @@ class UsedNames:
     """The attributes and strings that these classes' methods mention, outside their constructors.
 
     What only a constructor reads has gone into other fields, or into shapes. The code is read when
-    it is first needed, because most models hold no config.
+    it is first needed, because a model of built-in layers needs none of it.
     """
 
     def __init__(self, classes: Iterable[type]) -> None:

@@ -48,12 +48,19 @@ class Mine(ptn.Module):
     def forward(self, x):
         return rotated(self.fc(x), self.options) * self.options.heads * self.table["gain"]
 
+    def settings(self):
+        named = self.mode, self._scale, self.words, self.noise_schedule, self.noise, self.act
+        return named, self.a, self.b, self.c, self.d, self.name, self.lr, self.out_dir, self.old
+
 
 class Classifier(ptn.Module):
     def __init__(self, classes, heads=2, depth=2):
         self.classes, self.depth, self.token = classes, depth, np.zeros(4)
         self.body = [nn.MultiheadAttention(4, heads) for _ in range(depth)]
         self.head = nn.Linear(4, classes)
+
+    def sizes(self):
+        return self.classes, self.depth
 
 
 def gpt2(**options):
@@ -111,6 +118,7 @@ def test_a_gpt2_of_two_heads_in_one_of_four_names_the_field(path, suffix):
         (lambda theta: Mine(options=Options(theta=theta)), 1e4, 1e5, "options.theta"),
         (lambda heads: Mine(options=Pair(heads)), 2, 4, "options.heads"),
         (lambda heads: Mine(options=type("CFG", (), {"heads": heads})), 2, 4, "options.heads"),
+        (lambda name: Mine(noise_schedule=name), "linear", "cosine", "noise_schedule"),
         (lambda gain: Mine(table={"gain": gain}), 1, 2, "table.gain"),
     ],
 )
@@ -135,8 +143,10 @@ def test_a_value_that_changes_the_output_is_named(path, make, saved, other, fiel
         (Mine(a=1, b=[1, 2], c=0.1, d=np.nan), Mine(a=1.0, b=(1, 2), c=np.float32(0.1), d=np.nan)),
         (Mine(name="a", lr=1, out_dir="a", old=1), Mine(name="b", lr=2, out_dir="b", new=2)),
         (Mine(act=lambda x: x, options=Options()), Mine(act=rotated, options=Options(epochs=9))),
+        (Mine(run_id="a", epochs=1, noise=0.1), Mine(run_id="b", epochs=2, noise=0)),
+        (nn.Conv2d(2, 2, 1, padding="same"), nn.Conv2d(2, 2, 1)),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_what_a_correct_program_may_change_is_quiet(path, saved, like):
     ptn.save(path, zeros(saved))
