@@ -1,8 +1,9 @@
 """The warning for a constructor that shares a weight as in PyTorch, by assigning it twice.
 
 After `self.head.weight = self.embed.weight`, the two start equal and then train apart. So we note
-each array that a constructor reads from one field and assigns to another. When the constructor
-ends, we warn if that array is two parameters that were not tied in the meantime.
+each array that a constructor has read from a field or assigned to one, and then assigns to another.
+When that constructor ends, we warn if the array is a parameter of two modules that were not tied in
+the meantime. A module whose own constructor takes a weight from its argument just starts from it.
 """
 
 import contextlib
@@ -14,16 +15,18 @@ from typing import Any
 import jax
 
 from pytreenet._base import KeyPath, dotted, is_inexact, warn_user
-from pytreenet.core.fields import Undrawn
+from pytreenet.core.fields import Declared, Undrawn
 from pytreenet.core.layout import Node
 
 
 @dataclasses.dataclass
 class _Arrays:
-    """What the running constructors have done with arrays. Each dict has arrays by their id."""
+    """What one running constructor has done with arrays. Each dict has values by their id."""
 
+    caller: "_Arrays | None"
     read: dict[int, Any] = dataclasses.field(default_factory=dict)
-    assigned_again: dict[int, Any] = dataclasses.field(default_factory=dict)
+    assigned: dict[int, Any] = dataclasses.field(default_factory=dict)
+    shared: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
 _arrays = contextvars.ContextVar[_Arrays | None]("arrays", default=None)
@@ -31,8 +34,8 @@ _arrays = contextvars.ContextVar[_Arrays | None]("arrays", default=None)
 
 @contextlib.contextmanager
 def watching_arrays() -> Iterator[None]:
-    """Within the block, note the arrays that are read and assigned. Inner blocks share notes."""
-    token = _arrays.set(_arrays.get() or _Arrays())
+    """Within the block, which runs one constructor, note the arrays that are read and assigned."""
+    token = _arrays.set(_Arrays(_arrays.get()))
     try:
         yield
     finally:
@@ -45,22 +48,33 @@ def note_read(value: Any) -> None:
 
 
 def note_assigned(value: Any) -> None:
-    if (arrays := _arrays.get()) and id(value) in arrays.read:
-        arrays.assigned_again[id(value)] = value
+    arrays = _arrays.get()
+    if arrays is None or not isinstance(value, jax.Array | Undrawn | Declared):
+        return
+    if id(value) in arrays.assigned:
+        array = value.value if isinstance(value, Declared) else value
+        arrays.shared[id(array)] = array
+    arrays.assigned[id(value)] = value
+    # In `Head(self.embed.weight)`, it is the caller that has read the array.
+    while arrays is not None and id(value) not in arrays.read:
+        arrays = arrays.caller
+    if arrays is not None:
+        arrays.shared[id(value)] = value
 
 
 def warn_about_untied(module: Node) -> None:
-    """Warn if a frozen module has one of the noted arrays as two parameters that both train."""
+    """Warn if two modules within a frozen one both train one of the shared arrays."""
     arrays = _arrays.get()
-    if arrays is None or not arrays.assigned_again:
+    if arrays is None or not arrays.shared:
         return
-    first_paths: dict[int, str] = {}
+    first_paths: dict[int, KeyPath] = {}
     for path, value in _trained(module, ()):
-        if id(value) not in arrays.assigned_again:
+        if id(value) not in arrays.shared:
             continue
-        alias, source = dotted(path), first_paths.setdefault(id(value), dotted(path))
-        if alias != source:
-            del arrays.assigned_again[id(value)]
+        first_path = first_paths.setdefault(id(value), path)
+        if path[:-1] != first_path[:-1]:
+            del arrays.shared[id(value)]
+            alias, source = dotted(path), dotted(first_path)
             warn_user(
                 f"{type(module).__name__}.{alias} and {source} were assigned one array, but are "
                 f"two parameters, which will train apart. To share it, call "

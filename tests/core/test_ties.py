@@ -214,3 +214,27 @@ def test_a_weight_that_is_then_tied_or_frozen_or_is_meant_as_a_copy_gives_no_war
     models = [Shares(share, drawn) for share in (tied, frozen, copied)]
     models = models if drawn else [model.init(0) for model in models]
     assert [len(model.trainable_parameters()) for model in models] == [2, 2, 6]
+
+
+@pytest.mark.parametrize("declare", [ptn.Parameter, lambda array: array])
+def test_one_array_assigned_to_two_layers_warns(declare):
+    class Both(ptn.Module):
+        def __init__(self):
+            self.embed, self.head = nn.Embedding(3, 2), nn.Linear(2, 3)
+            self.embed.weight = self.head.weight = declare(jnp.ones((3, 2)))
+
+    with pytest.warns(UserWarning, match=r"self\.tie\('head\.weight', 'embed\.weight'\)"):
+        Both()
+
+
+def test_a_module_that_starts_from_another_weight_is_quiet():
+    class Expert(ptn.Module):
+        def __init__(self, dense):
+            self.w = dense.w
+            self.w0 = self.w
+
+    class Mixture(ptn.Module):
+        def __init__(self, dense):
+            self.dense, self.experts = dense, [Expert(dense) for _ in range(2)]
+
+    assert len(jax.tree.leaves(Mixture(Scale(3.0)))) == 5
