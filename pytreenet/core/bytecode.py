@@ -19,6 +19,7 @@ _ROOTS: dict[str, Root] = {
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW")
 _COLLECTING_METHODS = ("append", "extend", "add")
+_CALLBACKS = ("io_callback", "pure_callback")
 
 
 class Use(NamedTuple):
@@ -40,33 +41,60 @@ class Use(NamedTuple):
 @functools.lru_cache(4096)
 def uses_in(code: types.CodeType) -> tuple[Use, ...]:
     """Each distinct use in the code and in its inner functions, in order."""
-    found = list(_own_uses(code))
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            found += uses_in(constant)
-    return tuple(dict.fromkeys(found))
+    return tuple(dict.fromkeys(_uses(code)))
 
 
-def _own_uses(code: types.CodeType) -> Iterator[Use]:
+@functools.lru_cache(4096)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """The attributes that the code may read. Its strings count, since `getattr` takes them."""
+    names = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+    for use in uses_in(code):
+        names.update(use.names if use.reads else ())
+    return frozenset(names)
+
+
+def _uses(code: types.CodeType) -> Iterator[Use]:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    position = 0
+    position, is_callback = 0, False
     while position < len(steps):
         step = steps[position]
         position += 1
         if step.opname == "IMPORT_NAME":
             level = steps[position - 3].argval  # The level and the names to import come before.
             yield Use("import", ("." * level + step.argval,), True)
+        elif isinstance(step.argval, types.CodeType):
+            yield from map(_on_host, uses_in(step.argval)) if is_callback else uses_in(step.argval)
+            is_callback = False
+        elif step.opname.startswith("CALL"):
+            is_callback = False
         elif step.opname in _ROOTS or step.opname in _ATTRIBUTE_LOADS:
             names = [step.argval]
             while steps[position].opname in _ATTRIBUTE_LOADS:
                 names.append(steps[position].argval)
                 position += 1
             root, following = _ROOTS.get(step.opname, "other"), steps[position : position + 3]
-            if len(names) > 1 and names[-1] in _COLLECTING_METHODS and _is_dropped(steps, position):
+            if is_callback:
+                yield _on_host(Use(root, tuple(names), True))
+            elif (
+                len(names) > 1 and names[-1] in _COLLECTING_METHODS and _is_dropped(steps, position)
+            ):
                 yield Use(root, tuple(names[:-1]), False)
             else:
                 is_updated = position >= 2 and _updates_attribute(steps[position - 2 :])
                 yield Use(root, tuple(names), not is_updated and not _writes(following, names[-1]))
+            is_callback = names[-2:] == ["debug", "callback"] or names[-1] in _CALLBACKS
+        elif step.opname.startswith("LOAD_FAST") and not _is_captured(code, step):
+            is_callback = False
+
+
+def _is_captured(code: types.CodeType, step: dis.Instruction) -> bool:
+    """Whether the step loads a variable for an inner function to capture."""
+    return step.argval in code.co_cellvars + code.co_freevars
+
+
+def _on_host(use: Use) -> Use:
+    """A callback looks at its globals whenever it runs, so compiled code keeps none of them."""
+    return use._replace(reads=False) if use.root == "global" else use
 
 
 def _is_dropped(steps: list[dis.Instruction], position: int) -> bool:

@@ -27,6 +27,7 @@ from pytreenet.core.layout import Node
 from pytreenet.core.lift import run_checkpointed
 from pytreenet.core.partition import jit_in_order
 from pytreenet.core.reading import first_undrawn
+from pytreenet.core.recompiling import own_writes_accepted
 from pytreenet.core.rng import using_rng
 from pytreenet.core.stacks import refuse_stack
 
@@ -45,6 +46,7 @@ def running(node: M, mode: Mode, rng: Any) -> Iterator[M]:
     """
     with contextlib.ExitStack() as stack:
         if not is_running(node):
+            stack.enter_context(own_writes_accepted())
             if is_building():  # `init` lets every layer write, and drops what they write.
                 node = thaw(node, stack.enter_context(Scope(Mode.STEP)))
             else:
@@ -186,6 +188,7 @@ class _Body:
 
     def __init__(self, method: Callable[..., Any], jit: bool) -> None:
         self.method, self.name = method, getattr(method, "__name__", "method")
+        self.__wrapped__ = method  # This shows `recompiling.py` which method JAX is tracing.
         self.start = jit_in_order(self.advance) if jit else self.advance
 
     def advance(self, module: Any, rng: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

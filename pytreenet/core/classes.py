@@ -14,7 +14,7 @@ import jax
 
 from pytreenet.core.drafts import MAX_DEPTH, Mode, Scope, blank, draft_of
 from pytreenet.core.fields import Declared, Role
-from pytreenet.core.layout import Node, Settings, Unbuilt, register
+from pytreenet.core.layout import Node, Settings, Unbuilt, code_in, register
 from pytreenet.core.reading import keys_of, read
 from pytreenet.core.recompiling import drop_old_code
 from pytreenet.core.signatures import annotations_of, signature_of
@@ -51,7 +51,8 @@ class ModuleMeta(abc.ABCMeta):
                     warn_about_untied(module)
             finally:
                 _under_construction.reset(token)
-            drop_old_code(cls)
+            if not callers:
+                drop_old_code(code_in(module))
             return module
 
         @property

@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import pickle
 import sys
 import types
 from typing import Any, NamedTuple, NoReturn
@@ -157,7 +158,26 @@ class _ReadOnly(Constant):
         return _fill(editable, _state_of(self).map(lambda item: copy.deepcopy(item, memo)))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _empty, (self.__class__, True), _state_of(self).map(picklable), None, None, _fill
+        state = _state_of(self).map(picklable)
+        if isinstance(self, dict | list) and _pickle_would_fail(self):
+            plain = FrozenList(self) if isinstance(self, list) else FrozenDict(state.items)
+            return plain.__reduce__()
+        return _empty, (self.__class__, True), state, None, None, _fill
+
+
+def _pickle_would_fail(container: Any) -> bool:
+    """Whether the container has a local class or a lambda for its defaults, which pickle refuses.
+
+    cloudpickle takes both. Unlike pickle, it calls us from a function of its own.
+    """
+    if "cloudpickle" in str(sys._getframe(2).f_globals.get("__name__")):
+        return False
+    factory = container.default_factory if isinstance(container, collections.defaultdict) else None
+    try:
+        pickle.dumps((container.__class__, factory))
+    except (pickle.PicklingError, AttributeError):
+        return True
+    return False
 
 
 @functools.lru_cache(None)
@@ -229,7 +249,9 @@ def _freeze(value: Any, copies: dict[int, Any], in_config: bool) -> Any:
             copies[id(value)] = empty = _empty(type(value), read_only=True)
         except TypeError:  # The class refuses subclasses.
             raise CannotFreeze(value) from None
-        return _fill(empty, _state_of(value).map(lambda item: _freeze(item, copies, True)))
+        # A dict or a list shares the hashable objects in it, whichever its class.
+        deep = in_config or not isinstance(value, dict | list)
+        return _fill(empty, _state_of(value).map(lambda item: _freeze(item, copies, deep)))
     if isinstance(value, _ReadOnly):
         return value
     if isinstance(value, list):

@@ -69,6 +69,17 @@ class Undrawn:
     origin: Hashable = dataclasses.field(default_factory=object)
     placement: Any = None
 
+    def __post_init__(self) -> None:
+        _ = self._static_init
+
+    @functools.cached_property
+    def _static_init(self) -> Static:
+        """The initialiser, with what it read when this array was declared or unpickled."""
+        return Static(self.init)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_static_init"}
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -91,6 +102,8 @@ class Undrawn:
             except ValueError:
                 jax.eval_shape(lambda: whole._draw(key, name))  # This raises with the right name.
                 raise
+        if isinstance(key, jax.core.Tracer) and self._static_init.can_go_stale:
+            self._static_init.note_trace()
         array = to_jax(self.init(key, self.shape, self.dtype), name)
         if array.shape != self.shape:
             raise ValueError(
@@ -102,7 +115,7 @@ class Undrawn:
         return array if self.placement is None else jax.device_put(array, self.placement)
 
     def _key(self) -> Hashable:
-        return self.shape, self.dtype, Static(self.init), self.placement
+        return self.shape, self.dtype, self._static_init, self.placement
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Undrawn) and self._key() == other._key()

@@ -8,6 +8,8 @@ code, the class `CFG`, the value of its `scale`), so they are equal while `scale
 | a number, string, tuple, frozen dataclass or `Constant` | its contents |
 | a function | its code, defaults and attributes, and what it reads from outside |
 | a class or a Python module | identity and attributes. Of an installed one, only the constants |
+| a method, or any attribute of a module's class | as above, if some code in the value names it |
+| a source of random numbers | identity |
 | any other object | identity, contents and class |
 | something too large or too opaque to compare | nothing: it equals no other fingerprint |
 
@@ -25,6 +27,7 @@ import io
 import logging
 import math
 import pickle
+import random
 import threading
 import types
 import weakref
@@ -35,11 +38,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.bytecode import Use, uses_in
+from pytreenet.core.bytecode import Use, names_in, uses_in
 from pytreenet.core.names import (
+    CONSTRUCTORS,
     MISSING,
     constants_in,
-    members_of_classes,
+    is_operator,
+    members_of,
     root_of,
     stored_attribute,
     without_caches,
@@ -61,13 +66,18 @@ from pytreenet.core.objects import (
 _MOST_ITEMS = 100_000  # We do not compare a value that reaches more, and assume that it changed.
 _LARGE_ARRAY = 1_000_000  # An array with more elements takes too long to read again and again.
 
-# These hold nothing that a computation depends on, so their identity is enough.
+# These hold nothing that a computation depends on, or change at each use. Identity is enough.
 _OPAQUE = (
     logging.Logger,
     io.IOBase,
     threading.Thread,
     type(threading.Lock()),
     type(threading.RLock()),
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    types.GeneratorType,
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
     types.MethodDescriptorType,
@@ -75,7 +85,6 @@ _OPAQUE = (
 )
 _COLLECTIONS = (list, set, collections.deque, MappingView)
 _REFERENCES = (weakref.ref, contextvars.ContextVar, types.MappingProxyType)
-_CONSTRUCTORS = ("__init__", "__post_init__", "build")
 _JITTED: Any = type(jax.jit(abs))
 _MAPPINGS = (collections.OrderedDict, dict, types.MappingProxyType)
 
@@ -86,32 +95,35 @@ class Constant:
     __slots__ = ()
 
 
+Member = tuple[type, str]  # a class, and the name of one of its attributes
+
+
+class Reach(NamedTuple):
+    """The user's code that a value reaches. `recompiling.py` watches what the key leaves out."""
+
+    names: Collection[str] = ()  # the attributes that this code mentions
+    functions: Collection[types.FunctionType] = ()
+    left_out: Collection[Member] = ()  # the members of its classes that this code does not mention
+
+
 class Fingerprint(NamedTuple):
     key: Hashable
     can_go_stale: bool  # whether it reaches something mutable, and is cheap enough to take again
+    reach: Reach = Reach()
 
 
 def fingerprint(value: Any) -> Fingerprint:
     if type(value) in PLAIN or type(value) is float:
         return Fingerprint(_plain(value), False)
-    walk = _Walk(reads_large_arrays=True)
-    try:
-        walk.visit(value)
-    except (_Incomparable, RecursionError):
-        return Fingerprint(object(), False)
-    return Fingerprint(tuple(walk.parts), walk.is_mutable and not walk.has_large_array)
+    return _Walk(reads_large_arrays=True).summarise(value)
 
 
-def fingerprint_of_methods(cls: type) -> Hashable:
-    """What the methods of a module's class read from outside the module, once it is built."""
+def fingerprint_of_member(cls: type, name: str) -> Fingerprint:
+    """The value of a class attribute, or what a method reads from outside its object."""
     walk = _Walk(reads_large_arrays=False)
     walk.seen[id(cls)] = cls, "the class itself"
-    bases = [base for base in cls.__mro__[:-1] if package_of(base) != "pytreenet"]
-    try:
-        members = [pair for pair in members_of_classes(bases) if pair[0] not in _CONSTRUCTORS]
-        return walk.named(members), tuple(walk.parts)
-    except (_Incomparable, RecursionError):
-        return object()
+    owners = [base for base in cls.__mro__ if name in vars(base) and not is_installed_class(base)]
+    return walk.summarise(tuple(vars(base)[name] for base in owners))
 
 
 class _Incomparable(Exception):
@@ -152,6 +164,24 @@ class _Walk:
         self.seen: dict[int, tuple[Any, Hashable]] = {}  # by id: the object, and its stand-in
         self.items = self.depth = 0
         self.is_mutable = self.has_large_array = False
+        self.names: set[str] = set()
+        self.functions: list[types.FunctionType] = []
+        self.waiting: list[tuple[type, str, Any]] = []  # members that count once code names them
+
+    def summarise(self, value: Any) -> Fingerprint:
+        members = []
+        try:
+            self.visit(value)
+            while named := [entry for entry in self.waiting if entry[1] in self.names]:
+                self.waiting = [entry for entry in self.waiting if entry[1] not in self.names]
+                members += [(name, self.visit(member)) for _, name, member in named]
+        except (_Incomparable, RecursionError):
+            return Fingerprint(object(), False)
+        key = tuple(self.parts), tuple(members)
+        if not self.is_mutable:
+            return Fingerprint(key, False)
+        reach = Reach(self.names, self.functions, [(cls, name) for cls, name, _ in self.waiting])
+        return Fingerprint(key, not self.has_large_array, reach)
 
     def visit(self, value: Any) -> Hashable:
         """What stands for `value` in the part that holds it."""
@@ -189,7 +219,7 @@ class _Walk:
             return self._class(value)
         if isinstance(value, types.ModuleType):
             return self._python_module(value)
-        if isinstance(value, _OPAQUE) or issubclass(kind, jax.Array | jax.core.Tracer):
+        if _is_opaque(value):
             return _Identity(value)
         if isinstance(value, complex | np.inexact):
             return kind, repr(value)
@@ -206,9 +236,12 @@ class _Walk:
 
     def _function(self, function: types.FunctionType) -> Hashable:
         if is_installed(function.__globals__):
+            self.names.add(function.__code__.co_qualname.partition(".")[0])  # as `checkpoint`
             outside = self._read_by_library(function)
         else:
             self.is_mutable = True
+            self.names |= names_in(function.__code__)
+            self.functions.append(function)
             uses = [self._use(function, use) for use in uses_in(function.__code__) if use.reads]
             outside = tuple(uses), tuple(map(_Identity, written_objects(function)))
         defaults = self.each(function.__defaults__ or ())
@@ -239,13 +272,24 @@ class _Walk:
             if not _is_constant(value):
                 holders.append(_Identity(value))
             value = attribute
-        return None if value is MISSING else (tuple(holders), self.visit(value))
+        if value is MISSING:
+            return None
+        is_new_class = isinstance(value, type) and id(value) not in self.seen
+        members = members_of(value) if is_new_class else []  # The function may construct one.
+        constructors = [member for name, member in members if name in CONSTRUCTORS]
+        return tuple(holders), self.visit(value), self.each(constructors)
 
     def _class(self, cls: type) -> Hashable:
         if is_installed_class(cls):
             return _Identity(cls), self.named(constants_in(vars(cls)))
-        own = [base for base in cls.__mro__ if not is_installed_class(base)]
-        return self._mutable(cls), self.named(members_of_classes(own))
+        is_module, always = hasattr(cls, "__statics__"), []
+        for name, member in members_of(cls):
+            is_method = hasattr(type(member), "__get__")
+            if is_operator(name) or not (is_module or is_method):
+                always.append((name, member))
+            elif name not in CONSTRUCTORS:
+                self.waiting.append((cls, name, member))
+        return self._mutable(cls), self.named(always)
 
     def _python_module(self, module: types.ModuleType) -> Hashable:
         if is_installed(vars(module)):
@@ -256,6 +300,7 @@ class _Walk:
         """JAX's wrappers compare by what they wrap, because `==` tells one from its deep copy."""
         kind: Any = type(value)
         if kind is _JITTED:
+            self.names.add("jit")
             # A copy has lost the attributes that JAX set, and has a cache of its own.
             state = [item for item in value.__getstate__().values() if inspect.isfunction(item)]
             return self.each(state), self.named(constants_in(vars(value)))
@@ -299,7 +344,8 @@ class _Walk:
         if isinstance(value, dict | types.MappingProxyType):
             base: Any = next(base for base in _MAPPINGS if isinstance(value, base))
             factory = value.default_factory if isinstance(value, collections.defaultdict) else None
-            return self.each(base.keys(value)), self.each(base.values(value)), self.visit(factory)
+            keys = tuple(map(self.visit, tuple(base.keys(value))))
+            return keys, self.each(base.values(value)), self.visit(factory)
         if isinstance(value, frozenset):
             return frozenset(self.each(value))
         if isinstance(value, (tuple, *_COLLECTIONS)):
@@ -332,6 +378,13 @@ class _Walk:
         for start in range(0, array.size, _LARGE_ARRAY):  # A memmap may not fit in memory.
             digest.update(flat[start : start + _LARGE_ARRAY].tobytes())
         return array.shape, array.dtype, digest.digest()
+
+
+def _is_opaque(value: Any) -> bool:
+    kind: Any = type(value)
+    if package_of(kind) == "torch" and kind.__name__ == "Generator":
+        return True
+    return isinstance(value, _OPAQUE) or issubclass(kind, jax.Array | jax.core.Tracer)
 
 
 def _owns(value: Any, rule: types.FunctionType) -> bool:

@@ -10,7 +10,7 @@ import dataclasses
 import enum
 import json
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -19,6 +19,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from pytreenet._base import KeyPath, dotted, is_array, printable
 from pytreenet.core.fields import Role
+from pytreenet.core.fingerprint import Reach
+from pytreenet.core.names import members_of
 from pytreenet.core.objects import package_of
 from pytreenet.core.recompiling import NO_TRACE, note_trace
 from pytreenet.core.static import Static
@@ -135,10 +137,21 @@ class Layout:
 
     `twins` pairs the paths of undrawn copies of one module, which `init` gives equal arrays.
     `positions` tells where each field that is not static lies in the tuple of children.
-    `live` has the static values that reach something mutable.
+    `live` has the static values that reach something mutable, and `reaches` has the user's code
+    that the fields bring with them.
     """
 
-    __slots__ = ("_key", "leaf_keys", "live", "positions", "settings", "slots", "ties", "twins")
+    __slots__ = (
+        "_key",
+        "leaf_keys",
+        "live",
+        "positions",
+        "reaches",
+        "settings",
+        "slots",
+        "ties",
+        "twins",
+    )
 
     def __init__(
         self,
@@ -154,6 +167,9 @@ class Layout:
         statics = [slot.static for slot in slots.values()]
         statics += [hook.function for hook in settings.hooks]
         self.live = [static for static in statics if static and static.can_go_stale]
+        self.reaches = [static.reach for static in statics if static and any(static.reach)]
+        if settings.treedef is not None and (members := list(_members_in(settings.treedef))):
+            self.reaches.append(Reach(left_out=members))
         self._key = tuple(slots.items()), settings, ties, twins
 
     def __eq__(self, other: object) -> bool:
@@ -188,6 +204,14 @@ class Layout:
         parts += [f"{name}={value}" for name, value, default in settings if value != default]
         parts += [f"{dotted(alias)} is {dotted(source)}" for alias, source in self.ties]
         return printable(", ".join(parts))
+
+
+def _members_in(treedef: Any) -> Iterator[tuple[type, str]]:
+    """The methods and attributes of the user's classes in a foreign pytree."""
+    if (node := treedef.node_data()) is not None:
+        yield from ((node[0], name) for name, _ in members_of(node[0]))
+    for child in treedef.children():
+        yield from _members_in(child)
 
 
 State = tuple[tuple[Any, ...], Layout]
@@ -247,6 +271,18 @@ def assemble(cls: type[Node], layout: Layout, values: tuple[Any, ...]) -> Any:
     return node
 
 
+def code_in(node: Node) -> Iterator[Any]:
+    """The classes and the user's functions in a frozen module and beneath it."""
+    values, layout = node._state
+    yield type(node)
+    for reach in layout.reaches:
+        yield from reach.functions
+        yield from (cls for cls, _ in reach.left_out)
+    for value in values:
+        if isinstance(value, Node):
+            yield from code_in(value)
+
+
 def register(cls: type[Node]) -> None:
     """Make `cls` a pytree."""
     new, is_users_class = object.__new__, package_of(cls) != "pytreenet"
@@ -255,13 +291,12 @@ def register(cls: type[Node]) -> None:
     def unflatten(layout: Layout, values: Any) -> Node:
         node = new(cls)
         set_state(node, (tuple(values), layout))
-        if is_users_class or layout.live:
+        if is_users_class or layout.reaches or layout.live:
             trace = get_opaque_trace_state()
             if trace == NO_TRACE:
                 return node
             # This is how an argument enters a transform, which may keep the code that it traces.
-            if is_users_class:
-                note_trace(cls, trace)
+            note_trace(trace, cls, layout.reaches, layout.settings.unbuilt is not None)
             for static in layout.live:
                 static.note_trace()
         return node

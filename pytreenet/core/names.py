@@ -1,20 +1,51 @@
 """Which of the names in a function, a class or a namespace can matter to a computation."""
 
+import enum
 import functools
 import importlib.util
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pytreenet.core.bytecode import Use, uses_in
-from pytreenet.core.objects import PLAIN, attributes_of, closure_of, dict_of, is_installed
+from pytreenet.core.bytecode import Use, names_in, uses_in
+from pytreenet.core.objects import (
+    PLAIN,
+    attributes_of,
+    closure_of,
+    dict_of,
+    is_installed,
+    is_installed_class,
+)
 
 MISSING = object()  # stands for the value of a name that has none
 
 # A class has these for Python's or our own bookkeeping, and some of them are caches.
-_BOOKKEEPING = ("__annotate__", "__annotate_func__", "__repr__", "_abc_impl", "_init_fields")
+_BOOKKEEPING = (
+    "__annotate__",
+    "__annotate_func__",
+    "__repr__",
+    "_abc_impl",
+    "_init_fields",
+    "_field_defaults",
+)
+_LONGEST_TABLE = 100  # A longer list or dict holds data, and is no table of functions.
+
+CONSTRUCTORS = ("__init__", "__post_init__")
+# These special methods make, copy or print an object, and compute nothing with it.
+_NOT_OPERATORS = (
+    *CONSTRUCTORS,
+    "__new__",
+    "__init_subclass__",
+    "__getnewargs__",
+    "__replace__",
+    "__getstate__",
+    "__setstate__",
+    "__reduce__",
+    "__str__",
+    "__del__",
+)
 
 
 def wrapped_by(value: Any) -> tuple[Any, ...] | None:
@@ -41,8 +72,17 @@ def without_notes(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
         (name, value)
         for name, value in list(namespace.items())
         if name not in _BOOKKEEPING
-        if not (name.startswith("_") and name.endswith("_")) or _is_code(value)
+        if not _is_special(name) or _is_code(value)
     ]
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def is_operator(name: str) -> bool:
+    """Whether code can run the method without naming it, as it runs `__call__`."""
+    return _is_special(name) and name not in _NOT_OPERATORS
 
 
 def _is_code(value: Any) -> bool:
@@ -67,20 +107,64 @@ def constants_in(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
     ]
 
 
-def members_of_classes(bases: list[type]) -> list[tuple[str, Any]]:
-    """The attributes of these classes. Of a module's, not those that its methods only count in."""
-    members = [pair for base in bases for pair in without_notes(vars(base))]
-    if not hasattr(bases[0], "__statics__"):
-        return members
-    read, written = set[str](), set[str]()
-    for _, member in members:
-        for function in wrapped_by(member) or (member,):
-            while "__wrapped__" in dict_of(function):
-                function = function.__wrapped__
-            if isinstance(function, types.FunctionType):
-                for use in uses_in(function.__code__):
-                    (read if use.reads else written).update(use.names)
-    return [(name, member) for name, member in members if name not in written - read]
+def members_of(cls: type) -> list[tuple[str, Any]]:
+    """The attributes that the user has written in the class and its bases."""
+    return [
+        (name, member)
+        for base in cls.__mro__
+        if not is_installed_class(base)
+        for name, member in without_notes(vars(base))
+        if not _is_generated(member)
+        if not (issubclass(cls, enum.Enum) and name.startswith("_") and name.endswith("_"))
+    ]
+
+
+def _is_generated(member: Any) -> bool:
+    """Whether `dataclass` wrote this method."""
+    is_function = isinstance(member, types.FunctionType)
+    return is_function and member.__code__.co_qualname.startswith("__create_fn__")
+
+
+def names_reached_from(values: Iterable[Any]) -> set[str]:
+    """The names in the functions among `values`, and in the user's functions that those call."""
+    names, pending, seen = {"__call__", "__class__"}, list(values), {}
+    waiting: list[tuple[str, Any]] = []  # attributes, which count once some code names them
+    while pending:
+        value = pending.pop()
+        if type(value) not in PLAIN and id(value) not in seen:
+            seen[id(value)] = value
+            pending += _called_by(value)
+            waiting += _attributes_by_user(value)
+            if type(value) is types.FunctionType:
+                names.add(value.__name__)
+                if not is_installed(value.__globals__):
+                    names |= names_in(value.__code__)
+        if not pending:
+            pending = [item for name, item in waiting if name in names]
+            waiting = [pair for pair in waiting if pair[0] not in names]
+    return names
+
+
+def _called_by(value: Any) -> Iterable[Any]:
+    """What may run when `value` is used, apart from its attributes."""
+    if type(value) is types.FunctionType:
+        if is_installed(value.__globals__):
+            return closure_of(value).values()
+        return [root_of(value, use) for use in uses_in(value.__code__)]
+    if type(value) in (tuple, list, dict):
+        items = value.values() if type(value) is dict else value
+        return list(filter(callable, items)) if len(items) <= _LONGEST_TABLE else ()
+    return wrapped_by(value) or (dict_of(value).get("__wrapped__"),)
+
+
+def _attributes_by_user(value: Any) -> list[tuple[str, Any]]:
+    """The attributes of one of the user's own Python modules, classes or objects."""
+    if isinstance(value, types.ModuleType):
+        return [] if is_installed(vars(value)) else list(vars(value).items())
+    if isinstance(value, type):
+        return members_of(value)
+    kind: type = type(value)
+    return [] if is_installed_class(kind) else [*dict_of(value).items(), ("__class__", kind)]
 
 
 def root_of(function: types.FunctionType, use: Use) -> Any:

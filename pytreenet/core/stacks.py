@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pytreenet._base import KeyPath, describe, dotted, printable
 from pytreenet.core.drafts import Draft, snapshot
 from pytreenet.core.fields import Initializer, Undrawn
-from pytreenet.core.layout import Kind, Node, Settings
+from pytreenet.core.layout import Kind, Node, Settings, Slot
 from pytreenet.core.reading import fields_of, first_leaf, settings_of, stack_axes
 from pytreenet.core.traversal import (
     array_entries,
@@ -132,9 +132,18 @@ def _first_difference(first: Node, other: Node) -> tuple[KeyPath, str, str] | No
     for path in first_facts | other_facts:
         ours, theirs = first_facts.get(path, missing), other_facts.get(path, missing)
         if ours != theirs:
+            if _hold_one_object(ours.value, theirs.value):
+                changed = "the same object, but it or a value that it reads has changed since,"
+                return path, ours.words, changed
             looks_alike = ours.words == theirs.words
             return path, ours.words, f"another {theirs.words}" if looks_alike else theirs.words
     return (), "one structure", "another, or its fields in another order,"
+
+
+def _hold_one_object(first: Any, other: Any) -> bool:
+    if not (isinstance(first, Slot) and isinstance(other, Slot) and first.static and other.static):
+        return False
+    return first.static != other.static and first.static.value is other.static.value
 
 
 def _outline(model: Node) -> tuple[Any, list[str]]:

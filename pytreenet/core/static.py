@@ -25,11 +25,11 @@ class Static:
     value that hides an array is refused.
     """
 
-    __slots__ = ("_generation", "_hash", "_key", "can_go_stale", "value")
+    __slots__ = ("_generation", "_hash", "_key", "can_go_stale", "reach", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._key, self.can_go_stale = fingerprint(value)
+        self._key, self.can_go_stale, self.reach = fingerprint(value)
         self._hash = hash(self._key)
         self._generation = _stale_traces[self._hash]
 

@@ -267,9 +267,9 @@ def test_a_model_that_a_function_reads_as_a_global_is_looked_into():
 
 
 def test_what_cannot_be_compared_compiles_again():
-    generator, long = (n for n in range(3)), list(range(200_000))
+    unreadable, long = memoryview(bytearray(1)).__iter__(), list(range(200_000))
     nested = functools.reduce(lambda inner, _: [inner], range(5000), [])
-    for value in (generator, long, nested):
+    for value in (unreadable, long, nested):
         function = in_a_closure(value)[0]
         model = Holds(function)
         assert alike(model, model.eval().train()) and not alike(model, Holds(function))
