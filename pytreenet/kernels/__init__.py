@@ -21,8 +21,8 @@ from pytreenet.kernels.normalize import layer_norm as layer_norm
 from pytreenet.kernels.normalize import local_response_norm as local_response_norm
 from pytreenet.kernels.normalize import rms_norm as rms_norm
 from pytreenet.kernels.operation import usable_target as usable_target
-from pytreenet.kernels.origins import note_normalized as note_normalized
 from pytreenet.kernels.origins import note_padding as note_padding
+from pytreenet.kernels.origins import note_rescaled as note_rescaled
 from pytreenet.kernels.pool import max_pool, sum_pool
 from pytreenet.kernels.recurrent import Inputs as Inputs
 from pytreenet.kernels.recurrent import State as State

@@ -37,8 +37,8 @@ def note_convolved(y: Array, source: Array, g: Geometry) -> Array:
     return note_padding(y, tuple((low, 0) for low in (0, 0, *left)) if any(left) else _CONVOLVED)
 
 
-def note_normalized(y: Array, source: Array) -> Array:
-    """Give back y, which a norm has made from `source`, and pass on the source's note."""
+def note_rescaled(y: Array, source: Array) -> Array:
+    """Give back y, which a bias or a norm has made from `source`, with the source's note."""
     return note_padding(y, _noted[id(source)]) if id(source) in _noted else y
 
 

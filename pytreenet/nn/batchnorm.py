@@ -56,7 +56,7 @@ def _normalise_by_batch(
     )
     affine = check_shapes(x.shape[1:2], weight=weight, bias=bias)
     y, mean, var = kernels.batch_norm(x, *affine, eps=eps, axis_name=axis_name)
-    return kernels.note_normalized(y, x), mean, var * correction
+    return kernels.note_rescaled(y, x), mean, var * correction
 
 
 def _normalise_by_instance(x: jax.Array, weight: Any, bias: Any, eps: float) -> OutputAndStats:
@@ -72,7 +72,7 @@ def _normalise_by_running_stats(
     arrays = check_shapes(
         x.shape[1:2], running_mean=mean, running_var=var, weight=weight, bias=bias
     )
-    return kernels.note_normalized(kernels.batch_norm_inference(x, *arrays, eps=eps), x)
+    return kernels.note_rescaled(kernels.batch_norm_inference(x, *arrays, eps=eps), x)
 
 
 def _moving_average(old: jax.Array, new: jax.Array, momentum: jax.Array | float) -> jax.Array:

@@ -81,7 +81,8 @@ def _convolve_and_add_bias(
     """With compiled kernels, add the bias separately, so that an activation can fuse with it."""
     if bias is None or x.dtype != "float32" or usable_target(x, bias) is None:
         return convolve(x, bias=bias)
-    return add_bias(convolve(x), bias)
+    y = convolve(x)
+    return kernels.note_rescaled(add_bias(y, bias), y)
 
 
 def _padding_edges(padding: str | Ints, spans: Ints) -> tuple[tuple[int, int], ...]:

@@ -143,7 +143,7 @@ def test_in_a_winograd_tile_of_two_each_output_reads_only_its_own_window(taps):
 
 
 def convolved(x):
-    return F.conv2d(x, normal(2, 2, 3, 3))
+    return F.conv2d(x, normal(2, 2, 3, 3), normal(2))
 
 
 def normalized(x):
@@ -167,7 +167,7 @@ def normalized(x):
         (lambda x: F.relu(convolved(x[..., 1:])), 0, (0, 1)),
     ],
 )
-def test_only_an_axis_that_may_be_time_gets_short_tiles(before, padding, time_axes):
+def test_only_an_axis_that_may_be_time_gets_short_tiles(backend, before, padding, time_axes):
     def geometries(jaxpr):
         for equation in jaxpr.eqns:
             yield from (each for each in equation.params.values() if isinstance(each, Geometry))
