@@ -43,8 +43,11 @@ def in_order(last: Step) -> list[Step]:
 
 
 def is_plain(last: Step) -> bool:
-    """Whether the formula is one scalar of the batch, or one sum over another."""
-    operations = [step.operation for step in in_order(last)]
+    """Whether the formula is one scalar of the batch, or one sum over another, with no factor."""
+    steps = in_order(last)
+    if any(step.origin for step in steps):
+        return False
+    operations = [step.operation for step in steps]
     return len(operations) == 1 or operations == ["summed", "summed", "div"]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from pytreenet._base import MEAN_SCOPE, SUM_SCOPE, is_traced
+from pytreenet._base import MEAN_SCOPE, SUM_SCOPE, is_readable, is_traced
 from pytreenet.training import terms
 from pytreenet.training.batch_axis import Batch
 from pytreenet.training.tally import OPERATIONS, scalar_function
@@ -27,6 +27,8 @@ Values = dict[str, jax.Array]
 
 # This takes a batch, and gives scalars by name and any other result.
 Measure = Callable[[Batch], tuple[Values, T]]
+
+_MOST_AXES = 8
 
 # These leave a single number as it is.
 _KEEPS_A_NUMBER = {"broadcast_in_dim", "copy", "copy_p", "reduce_sum", "reshape", "squeeze"}
@@ -72,7 +74,13 @@ def _run(closed_jaxpr: Any, inputs: Sequence[Term]) -> list[Term]:
 def _constant(value: Any) -> Term:
     if not is_traced(value) and np.ndim(value) == 0 and _is_number(value):
         return terms.number(value)
+    if _is_short_vector(value) and _is_number(value):
+        return Term(value, Kind.FIXED, origin=np.asarray(value).tobytes())  # It may be a shape.
     return Term(value, Kind.FIXED, origin=np.shape(value))
+
+
+def _is_short_vector(value: Any) -> bool:
+    return np.ndim(value) == 1 and len(value) <= _MOST_AXES and is_readable(value)
 
 
 def _are_fixed(operands: Sequence[Term]) -> bool:

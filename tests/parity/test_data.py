@@ -85,3 +85,15 @@ def test_a_dataloader_of_dicts_reaches_an_objective():
 def test_tensors_that_cannot_be_used_get_their_cause_named(data, message):
     with pytest.raises((TypeError, ValueError), match=message):
         _ = CLASSIFIER.fit(data)
+
+
+def test_step_keeps_its_own_copy_of_a_tensor_that_is_refilled():
+    buffer, trainer = torch.empty(4096, 3), ptn.Trainer(LINEAR, optax.sgd(0), loss=F.cross_entropy)
+    labels, losses, wanted = torch.zeros(4096, dtype=torch.long), [], []
+    for value in range(30):
+        trainer, loss = trainer.step(buffer.fill_(value / 10), labels)
+        losses.append(loss)
+    for value in range(30):
+        logits = THEIRS(buffer.fill_(value / 10)).detach()
+        wanted.append(torch.nn.functional.cross_entropy(logits, labels))
+    np.testing.assert_allclose(losses, wanted, rtol=1e-4)

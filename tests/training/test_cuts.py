@@ -93,6 +93,8 @@ MEANS = {
     "dot": lambda p: jnp.stack([p.entropy(), p.entropy(p.second)]) @ CLASS_WEIGHTS[1:],
     "sum over the examples": lambda p: p.entropy(reduction="sum") / p.examples,
     "sum times a share": lambda p: 0.3 / p.examples * p.entropy(reduction="sum"),
+    "sum over a count": lambda p: p.entropy(reduction="sum") / jnp.ones(p.examples).sum(),
+    "sum over a shape": lambda p: p.entropy(reduction="sum") / jnp.array(p.mask.shape).prod(),
     "sum over the labels": lambda p: p.entropy(reduction="sum") / (p.first >= 0).sum(),
 }
 SUMS = {
