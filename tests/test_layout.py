@@ -13,7 +13,8 @@ PACKAGE = Path(pytreenet.__file__).parent
 MAY_IMPORT = {
     "_base": set(),
     "kernels": set(),
-    "core": set(),
+    "_fingerprints": set(),
+    "core": {"_fingerprints"},
     "extend": {"core"},
     "nn": {"extend", "kernels"},
     "checkpoint": {"core"},

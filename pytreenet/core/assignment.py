@@ -11,12 +11,11 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from pytreenet._base import describe, is_array, to_jax
+from pytreenet._fingerprints import CannotFreeze, find_inside, freeze
 from pytreenet.core.classes import declared_role, wants_array
-from pytreenet.core.constants import CannotFreeze, freeze
 from pytreenet.core.drafts import MAX_DEPTH, Draft, Entry, Mode, blank, draft_of, link, thaw
 from pytreenet.core.fields import Declared, Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Packed, Rank, Settings, Slot
-from pytreenet.core.objects import find_inside
 from pytreenet.core.pytorch import refuse_torch_module, with_torch_role
 from pytreenet.core.reading import is_atom, refuse_later_changes, stack_axes
 from pytreenet.core.static import Static

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytreenet._base import nearest
+from pytreenet._fingerprints import is_config
 from pytreenet.core.assignment import assign, holds_dynamic, is_dynamic, remove, writable
 from pytreenet.core.classes import check_name, declared_role, expose, wants_array
-from pytreenet.core.constants import is_config
 from pytreenet.core.drafts import Entry, Mode, draft_of, snapshot
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Kind, Layout, Node, Packed, Slot, Unbuilt, assemble

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Protocol, TypeVar, overload
 
 from pytreenet._base import check_key, compute_dtype, describe, printable, warn_if_discarded
+from pytreenet._fingerprints import own_writes_accepted
 from pytreenet.core.classes import refuse_rng
 from pytreenet.core.drafts import (
     Draft,
@@ -27,7 +28,6 @@ from pytreenet.core.layout import Node
 from pytreenet.core.lift import run_checkpointed
 from pytreenet.core.partition import jit_in_order
 from pytreenet.core.reading import first_undrawn
-from pytreenet.core.recompiling import own_writes_accepted
 from pytreenet.core.rng import using_rng
 from pytreenet.core.stacks import refuse_stack
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from pytreenet._fingerprints import drop_old_code
 from pytreenet.core.drafts import MAX_DEPTH, Mode, Scope, blank, draft_of
 from pytreenet.core.fields import Declared, Role
 from pytreenet.core.layout import Node, Settings, Unbuilt, code_in, register
 from pytreenet.core.reading import keys_of, read
-from pytreenet.core.recompiling import drop_old_code
 from pytreenet.core.signatures import annotations_of, signature_of
 from pytreenet.core.untied import warn_about_untied, watching_arrays
 

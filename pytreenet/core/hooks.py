@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import describe, dotted, is_inexact, is_traced
+from pytreenet._fingerprints import find_inside
 from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, is_building, snapshot, thaw
 from pytreenet.core.layout import Hook, Node
-from pytreenet.core.objects import find_inside
 from pytreenet.core.rng import using_rng
 from pytreenet.core.static import Static
 from pytreenet.core.traversal import match_names, walk_modules

@@ -18,11 +18,8 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from pytreenet._base import KeyPath, dotted, is_array, printable
+from pytreenet._fingerprints import NO_TRACE, Reach, members_of, note_trace, package_of
 from pytreenet.core.fields import Role
-from pytreenet.core.fingerprint import Reach
-from pytreenet.core.names import members_of
-from pytreenet.core.objects import package_of
-from pytreenet.core.recompiling import NO_TRACE, note_trace
 from pytreenet.core.static import Static
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from pytreenet._fingerprints import find_inside, package_of
 from pytreenet.core.fields import Declared
-from pytreenet.core.objects import find_inside, package_of
 
 
 def with_torch_role(value: Any) -> Any:

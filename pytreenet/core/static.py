@@ -8,8 +8,7 @@ import collections
 import importlib
 from typing import Any
 
-from pytreenet.core.constants import FrozenDict, FrozenList, picklable
-from pytreenet.core.fingerprint import fingerprint
+from pytreenet._fingerprints import FrozenDict, FrozenList, fingerprint, picklable
 
 # Older pickles look for the two containers in this file.
 __all__ = ["FrozenDict", "FrozenList", "Static"]

@@ -125,8 +125,8 @@ def unchanged_terms(step: Step, doubled: Step, depth: int = 0) -> Step:
                 return Step(step.operation, operands)
     results: dict[Step, Any] = {}
     for each in in_order(step):
-        operands = [results[operand] for operand in each.operands]
-        results[each] = scalar_function(each.operation, jnp)(*operands) if operands else each.value
+        values = [results[operand] for operand in each.operands]
+        results[each] = scalar_function(each.operation, jnp)(*values) if values else each.value
     return Step("averaged", value=results[step])
 
 

@@ -38,8 +38,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core.bytecode import Use, names_in, uses_in
-from pytreenet.core.names import (
+from pytreenet._fingerprints.bytecode import Use, names_in, uses_in
+from pytreenet._fingerprints.names import (
     CONSTRUCTORS,
     MISSING,
     constants_in,
@@ -52,7 +52,7 @@ from pytreenet.core.names import (
     wrapped_by,
     written_objects,
 )
-from pytreenet.core.objects import (
+from pytreenet._fingerprints.objects import (
     PLAIN,
     attributes_of,
     closure_of,

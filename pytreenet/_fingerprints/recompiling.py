@@ -19,15 +19,15 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from pytreenet.core.fingerprint import (
+from pytreenet._fingerprints.fingerprint import (
     Fingerprint,
     Member,
     Reach,
     fingerprint,
     fingerprint_of_member,
 )
-from pytreenet.core.names import CONSTRUCTORS, is_operator, members_of, names_reached_from
-from pytreenet.core.objects import package_of
+from pytreenet._fingerprints.names import CONSTRUCTORS, is_operator, members_of, names_reached_from
+from pytreenet._fingerprints.objects import package_of
 
 with jax.ensure_compile_time_eval():
     NO_TRACE = get_opaque_trace_state()

@@ -15,8 +15,8 @@ import sys
 import types
 from typing import Any, NamedTuple, NoReturn
 
-from pytreenet.core.fingerprint import Constant, fingerprint
-from pytreenet.core.objects import (
+from pytreenet._fingerprints.fingerprint import Constant, fingerprint
+from pytreenet._fingerprints.objects import (
     PLAIN,
     attributes_of,
     dict_of,

@@ -9,8 +9,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pytreenet.core.bytecode import Use, names_in, uses_in
-from pytreenet.core.objects import (
+from pytreenet._fingerprints.bytecode import Use, names_in, uses_in
+from pytreenet._fingerprints.objects import (
     PLAIN,
     attributes_of,
     closure_of,
