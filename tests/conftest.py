@@ -29,14 +29,18 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Of a test that is marked `sampled`, `make test` runs every seventh case, from the first.
 
-    The other cases are marked `long`. Seven is prime, so the sample varies every parameter.
+    The other cases are marked `long`, and five in six of those are marked `exhaustive` as well.
+    Seven is prime, so each sample varies every parameter.
     """
     cases_so_far = collections.Counter()
     for item in items:
         if item.get_closest_marker("sampled"):
             test = item.nodeid.partition("[")[0]
-            if cases_so_far[test] % 7:
+            place = cases_so_far[test] % 7
+            if place != 0:
                 item.add_marker("long")
+            if place not in (0, 3):
+                item.add_marker("exhaustive")
             cases_so_far[test] += 1
 
 
