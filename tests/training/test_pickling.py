@@ -147,7 +147,8 @@ def test_every_class_of_error_and_warning_pickles():
         original = cls("a message")
         original.add_note("a note")
         error = through_pickle(original)
-        assert (type(error), str(error), error.__notes__) == (cls, "a message", ["a note"])
+        assert (type(error), error.args, error.__notes__) == (cls, ("a message",), ["a note"])
+        assert str(error) == str(original)  # A KeyError puts quotes around its message.
 
 
 @pytest.mark.parametrize(
