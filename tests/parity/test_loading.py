@@ -34,7 +34,7 @@ def test_bfloat16_tensors_and_dtypes_cross_exactly():
 
 
 def test_a_torch_module_is_refused_as_a_field():
-    with pytest.raises(TypeError, match="static Linear"):
+    with pytest.raises(TypeError, match=r"Sequential\.0 holds a PyTorch Linear"):
         nn.Sequential(torch.nn.Linear(1, 1))
 
 
