@@ -6,7 +6,8 @@
 | `tables` | tables as text and as HTML |
 | `charts` | line plots of a history and of a net's gradients |
 | `images` | pictures of feature maps and of filters |
-| `figures` | what `charts` and `images` share |
+| `confusion` | the picture of a confusion matrix |
+| `figures` | what all plots share |
 | `protocols` | what this package reads of a blob and of a layer |
 """
 
@@ -14,6 +15,7 @@ from typing import Any
 
 from pytreenet.core import Node
 from pytreenet.display.charts import plot_gradients, plot_history
+from pytreenet.display.confusion import plot_confusion
 from pytreenet.display.images import Index, plot_filters, plot_maps
 from pytreenet.display.tables import Table, blob_table, number_text
 
@@ -24,6 +26,7 @@ __all__ = [
     "model_page",
     "model_tree",
     "number_text",
+    "plot_confusion",
     "plot_filters",
     "plot_gradients",
     "plot_history",
