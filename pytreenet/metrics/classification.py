@@ -190,7 +190,7 @@ class F1(_RatioByClass, init=False):
     """
 
     def _denominator(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
-        return (predicted + actual) / 2
+        return np.asarray((predicted + actual) / 2)
 
 
 class ConfusionMatrix(Decisions, init=False):

@@ -10,6 +10,7 @@ from pytreenet._base import (
     check_int,
     current_notes,
     describe,
+    gathered,
     is_inexact,
     is_readable,
     widened,
@@ -47,7 +48,8 @@ def check_label(ignore_index: Any) -> int:
 
 
 def real_array(value: Any, name: str) -> jax.Array:
-    array = as_array(value, name)
+    """`value` as an array that is whole along any Explicit mesh axes, so that we can index it."""
+    array: jax.Array = gathered(as_array(value, name))
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is {describe(array)}, but a metric takes real numbers. Use abs.")
     return array
