@@ -24,9 +24,12 @@ from pytreenet.core import (
     array_entries,
     build_from_examples,
     check_fit,
+    differing_names,
     editing,
     load_arrays,
     load_state,
+    make_plain,
+    make_room_for_numbers,
     match_names,
     old_names_by_new,
     placement_of,
@@ -100,6 +103,7 @@ def restore(
         source = _source_of(checkpoint).renamed(names.get)
         if only is None:
             require_built(model)
+        numbers = make_room_for_numbers(model, source.names)
         if to_member or (loads_everything and manifest.get("class") == type(like).__name__):
             structure.stack_to_match(model, source, ensembles=len(to_member))
         structure.make_room_in_empty_buffers(model, source)
@@ -111,7 +115,9 @@ def restore(
         if takes_model_of_run:  # A trainer's file also has the arrays that are not persistent.
             wanted.update(source.names)
         targets = Targets(model, source.names, wanted)
-        unfilled = [name for name in targets.shown if name not in source.names]
+        # A number that the file does not have as an array is compared as a static value is.
+        kept = {name for each in differing_names(model) for name in targets.shown_names(each)}
+        unfilled = [name for name in targets.shown if name not in source.names and name not in kept]
         if only is not None:
             chosen = _chosen_names(model, only, source.names)
             targets.shown = {name: entry for name, entry in targets.shown.items() if name in chosen}
@@ -125,6 +131,7 @@ def restore(
         targets.draw_the_rest(only_optional=only is not None)
         if loads_everything:
             _require_values(targets.all_entries)
+        make_plain(model, numbers)
 
     # 5. Compare the static values, which no name or shape shows.
     loaded = {

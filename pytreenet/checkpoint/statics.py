@@ -22,7 +22,16 @@ import numpy as np
 from pytreenet._base import KeyPath, dotted, warn_user
 from pytreenet.checkpoint import naming
 from pytreenet.checkpoint.used_names import UsedNames
-from pytreenet.core import Module, Resumable, View, fields_of, shown_modules
+from pytreenet.core import (
+    Module,
+    Resumable,
+    ShownModule,
+    View,
+    differing_keys,
+    exact_values,
+    fields_of,
+    shown_modules,
+)
 
 # A field with such a name says how to train or run a model, and not what its weights mean.
 _FREE_NAMES = """
@@ -68,7 +77,9 @@ def warn_of_differences(
     names = naming.within_whole_modules(recorded, array_names, unfilled)
     if not names:
         return
-    ours = _values_of(model, View.STORED) | _values_of(model, View.STATE_DICT)
+    ours: dict[str, Any] = {}
+    for view in (View.STORED, View.STATE_DICT):
+        ours |= _values_of(model, view) | _differing_values_of(model, view)
     differences = collections.defaultdict(list)  # by the field's own name
     for old, new in names.items():
         if new in ours and _differ(recorded[old], ours[new]):
@@ -107,7 +118,7 @@ def _differ(first: Any, second: Any) -> bool:
 
 def _values_of(model: Module, view: View) -> dict[str, Any]:
     """The plain static values that give the model's weights their meaning, by dotted name."""
-    modules = list(_predicting_modules(model, view))
+    modules = [(module.path, module.node) for module in _predicting_modules(model, view)]
     used_names = UsedNames({type(node) for _, node in modules})
     values: dict[str, Any] = {}
     for path, node in modules:
@@ -126,14 +137,26 @@ def _values_of(model: Module, view: View) -> dict[str, Any]:
     return dict(json.loads(json.dumps(values)))  # Then they are exactly what a file would give.
 
 
+def _differing_values_of(model: Module, view: View) -> dict[str, Any]:
+    """The numbers that differ among a stack's models, as lists."""
+    found = {}
+    for module in _predicting_modules(model, view):
+        for key in differing_keys(module.node):
+            if (values := exact_values(module.node, key)) is not None:
+                for axis, index in sorted(module.indices, reverse=True):
+                    values = np.asarray(values.take(index, axis))
+                found[dotted((*module.path, key))] = values.tolist()
+    return found
+
+
 def _pads_nothing(layer: Any) -> bool:
     """Whether the layer's padding is "same" for a kernel of size 1."""
     is_same = isinstance(layer.padding, str) and layer.padding == "same"
     return is_same and not _differ(_as_plain(getattr(layer, "kernel_size", None)), 1)
 
 
-def _predicting_modules(model: Module, view: View) -> Iterator[tuple[KeyPath, Any]]:
-    """Each module with its path, except for dropout, losses, and a trainer's other parts."""
+def _predicting_modules(model: Module, view: View) -> Iterator[ShownModule]:
+    """Each module, except for dropout, losses, and a trainer's other parts."""
     skipped: set[KeyPath] = set()
     trainers: set[KeyPath] = set()
     for module in shown_modules(model, view):
@@ -145,7 +168,7 @@ def _predicting_modules(model: Module, view: View) -> Iterator[tuple[KeyPath, An
         elif isinstance(module.node, Resumable):
             trainers.add(path)
         else:
-            yield path, module.node
+            yield module
 
 
 def _plain_values(

@@ -9,6 +9,13 @@ from pytreenet.core.axes import declared_axes
 from pytreenet.core.call import forward_of, running, stateful
 from pytreenet.core.classes import overrides
 from pytreenet.core.containers import LayerList, ModuleDict, ModuleList, PackedModule
+from pytreenet.core.differing import (
+    differing_keys,
+    differing_names,
+    exact_values,
+    make_plain,
+    make_room_for_numbers,
+)
 from pytreenet.core.drafts import (
     Draft,
     Entry,
@@ -81,6 +88,7 @@ from pytreenet.core.state_dict import (
 )
 from pytreenet.core.static import Static
 from pytreenet.core.traversal import (
+    ShownModule,
     View,
     array_entries,
     by_name,
@@ -129,6 +137,7 @@ __all__ = [
     "Role",
     "Run",
     "Scope",
+    "ShownModule",
     "Source",
     "StackLift",
     "Stacked",
@@ -150,8 +159,11 @@ __all__ = [
     "declare_buffer",
     "declare_parameter",
     "declared_axes",
+    "differing_keys",
+    "differing_names",
     "draft_of",
     "editing",
+    "exact_values",
     "extra_repr_of",
     "field",
     "fields_of",
@@ -163,6 +175,8 @@ __all__ = [
     "is_building",
     "load_arrays",
     "load_state",
+    "make_plain",
+    "make_room_for_numbers",
     "match_names",
     "members_of",
     "mode_marks",

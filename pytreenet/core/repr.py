@@ -1,5 +1,6 @@
 """A model as text, in PyTorch's style."""
 
+import contextlib
 import itertools
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import numpy as np
 
 from pytreenet._base import describe, is_array, is_readable, printable, printable_lines
 from pytreenet.core.classes import overrides
+from pytreenet.core.differing import differing_keys, exact_values, terms_key
 from pytreenet.core.fields import Role, Undrawn
 from pytreenet.core.layout import Kind, Node, Packed
 from pytreenet.core.reading import fields_of, settings_of
@@ -119,13 +121,26 @@ def _marks(node: Any) -> list[str]:
 
 def own_fields(node: Any) -> str:
     """The default `extra_repr`: the arrays and the public static values."""
-    parts = [
-        f"{printable(key)}={value_text(value, slot.role)}"
+    texts = {
+        key: value_text(value, slot.role)
         for key, slot, value in fields_of(node)
         if not has_own_line(node, value) and not (slot.static and str(key).startswith("_"))
-    ]
+    }
+    for name in differing_keys(node):
+        texts.pop(terms_key(name), None)
+        with contextlib.suppress(RuntimeError):  # The array may have been donated.
+            if (values := exact_values(node, name)) is not None:
+                texts[name] = numbers_text(values)
+    parts = [f"{printable(key)}={text}" for key, text in texts.items()]
     fits_one_line = sum(map(len, parts)) < 80
     return ", ".join(parts) if fits_one_line else ",\n".join(parts)
+
+
+def numbers_text(values: np.ndarray) -> str:
+    """Each model's number on one line, such as "[0.1, 0.6]"."""
+    if not values.ndim:
+        return f"{float(values):.6g}"
+    return textwrap.shorten(f"[{', '.join(map(numbers_text, values))}]", 200, placeholder=" ...]")
 
 
 def value_text(value: Any, role: Role | None = None) -> str:

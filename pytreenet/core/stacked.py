@@ -11,6 +11,7 @@ from pytreenet._base import check_int, describe, gathered, is_array, is_traced, 
 from pytreenet.core.assignment import assign
 from pytreenet.core.call import forward_of
 from pytreenet.core.containers import ModuleList
+from pytreenet.core.differing import differing_names, with_plain_numbers
 from pytreenet.core.drafts import draft_of
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.init import build_lazy_layers, has_lazy_layers
@@ -95,7 +96,9 @@ class Stacked(Module):
         if not rows.size or rows.ndim > 1:
             raise IndexError(f"Index {index} is out of range for {self.n} models.")
         taken = jax.tree.map(lambda array: gathered(array, 1)[rows], _stack_of(self))
-        return self.replace(**{field: taken}, n=len(rows)) if rows.ndim else taken
+        if not rows.ndim:
+            return with_plain_numbers(taken)
+        return self.replace(**{field: taken}, n=len(rows))
 
 
 # These helpers are functions and not methods, so that a subclass may give its fields any name.
@@ -140,7 +143,9 @@ def _repeat_the_model(holder: Stacked) -> None:
 def _note_ranks(holder: Stacked) -> None:
     """Record one array's ndim. If the layer is stacked again, that shows where its axis went."""
     if _declaration(holder).numbered:
-        first = list(array_ranks(_stack_of(holder)).items())[:1]
+        ranks, numbers = array_ranks(_stack_of(holder)), differing_names(_stack_of(holder))
+        # A buffer that stands for a number comes last, because it may become a number again.
+        first = sorted(ranks.items(), key=lambda pair: pair[0] in numbers)[:1]
         assign(draft_of(holder), "_ranks", dict(first) or None)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import KeyPath, describe, dotted, printable
+from pytreenet.core.differing import with_differences_as_buffers, with_plain_numbers
 from pytreenet.core.drafts import Draft, snapshot
 from pytreenet.core.fields import Initializer, Undrawn
 from pytreenet.core.layout import Kind, Node, Settings, Slot
@@ -26,7 +27,8 @@ N = TypeVar("N", bound=Node)
 def stack(models: Iterable[N]) -> N:
     """One model whose arrays have a new first axis, to use under `jax.vmap`.
 
-    The models must be initialised, and alike in everything but the values of their arrays.
+    The models must be initialised, and alike in everything but the values of their arrays. They
+    may also differ in a number that its layer lists in `__may_differ__`, such as a dropout rate.
 
     >>> stacked = ptn.stack([nn.Linear(3, 2).init(seed) for seed in range(5)])
     >>> jax.vmap(lambda model: model(jnp.ones(3)))(stacked).shape
@@ -41,7 +43,9 @@ def stack(models: Iterable[N]) -> N:
         if not isinstance(model, Node):
             raise TypeError(f"Only modules can be stacked, and item {index} is {describe(model)}.")
         require_initialised(model)
-        if found := _first_difference(snapshot(listed[0]), snapshot(model)):
+    listed = with_differences_as_buffers([snapshot(model) for model in listed])
+    for index, model in enumerate(listed):
+        if found := _first_difference(listed[0], model):
             path, first, other = found
             name = printable(dotted(path)) or "the root"
             raise ValueError(
@@ -60,7 +64,8 @@ def unstack(stacked: N) -> list[N]:
     structure: Any
     arrays, structure = jax.tree.flatten(stacked)
     rows_of_each_array = [list(array) for array in arrays]
-    return [structure.unflatten(rows) for rows in zip(*rows_of_each_array, strict=True)]
+    models = (structure.unflatten(rows) for rows in zip(*rows_of_each_array, strict=True))
+    return [with_plain_numbers(model) for model in models]
 
 
 def size_of_stack(root: Node) -> int:

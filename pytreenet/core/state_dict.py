@@ -30,6 +30,7 @@ from pytreenet._base import (
     to_jax,
     warn_user,
 )
+from pytreenet.core.differing import differing_names, make_plain, make_room_for_numbers
 from pytreenet.core.drafts import Entry, draft_of
 from pytreenet.core.fields import Undrawn
 from pytreenet.core.layout import Node
@@ -170,7 +171,8 @@ def renamed_by_layers(layers: Mapping[str, Any], name: str) -> str | None:
 
 
 def _optional_names(root: Node) -> set[str]:
-    return {
+    """A number such as a dropout rate is optional too, since a plain model's file has none."""
+    return differing_names(root) | {
         dotted((*path, name))
         for path, node in walk_nodes(root, aliases=True)
         if isinstance(node, LoadingRules)
@@ -270,11 +272,11 @@ class Targets:
         }
         self.shown = self._shown_entries()
 
-    def _shown_names(self, stored_name: str) -> Iterable[str]:
+    def shown_names(self, stored_name: str) -> Iterable[str]:
         return self._blocks.get(stored_name, [stored_name])
 
     def _is_among(self, stored_name: str, names: Container[str]) -> bool:
-        return any(name in names for name in self._shown_names(stored_name))
+        return any(name in names for name in self.shown_names(stored_name))
 
     def _shown_entries(self) -> dict[str, Entry]:
         shown: dict[str, Entry] = {}
@@ -292,7 +294,7 @@ class Targets:
 
     def optional(self) -> set[str]:
         """The shown names that a source may lack."""
-        return {name for each in _optional_names(self.root) for name in self._shown_names(each)}
+        return {name for each in _optional_names(self.root) for name in self.shown_names(each)}
 
     def reached_by(self, names: Container[str]) -> dict[str, Entry]:
         """The stored arrays that these shown names fill, wholly or in part."""
@@ -458,6 +460,7 @@ def load_state(
     require_built(root)
     layers = renaming_layers(root)
     source = source.renamed(lambda name: renamed_by_layers(layers, name))
+    numbers = make_room_for_numbers(root, source.names)
     persistent = {name for name, e in array_entries(root).items() if e.slot.role.persistent}
     targets = Targets(root, source.names, persistent)
     check_fit(targets, source, strict, fix)
@@ -469,3 +472,4 @@ def load_state(
         transform=transform,
     )
     targets.draw_the_rest()
+    make_plain(root, numbers)

@@ -5,7 +5,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from pytreenet._base import warn_if_discarded
+import jax
+import numpy as np
+
+from pytreenet._base import describe, is_traced, warn_if_discarded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,9 +33,19 @@ def changed_options(layer: Any, **defaults: Any) -> list[str]:
     shown = []
     for name, default in defaults.items():
         value = getattr(layer, name)
-        if value != default:
+        if isinstance(value, jax.Array):  # The number differs among the models of a stack.
+            shown.append(f"{name}={_numbers_text(value)}")
+        elif value != default:
             shown.append(f"{name}={value}")
     return shown
+
+
+def _numbers_text(values: jax.Array) -> str:
+    if is_traced(values) or not values.is_fully_addressable:
+        return describe(values)
+    formatter: Any = {"float_kind": "{:.6g}".format}
+    text = np.array2string(np.asarray(values), separator=", ", threshold=32, formatter=formatter)
+    return " ".join(text.split())
 
 
 def warns_about_inplace(function: F) -> F:

@@ -1,5 +1,6 @@
 """Scaled dot-product attention (Vaswani et al., 2017), alone and with several heads."""
 
+import dataclasses
 import math
 import numbers
 from typing import Any, ClassVar
@@ -24,6 +25,7 @@ from pytreenet.kernels import Options, attend, attention_weights, usable_target
 from pytreenet.nn._arguments import changed_options
 from pytreenet.nn._distributions import normal, xavier_uniform
 from pytreenet.nn._inputs import broadcasts_to, require_rank
+from pytreenet.nn.dropout import ArrayRate, drop, rate_of
 from pytreenet.nn.linear import Linear, linear
 
 
@@ -161,6 +163,7 @@ class MultiheadAttention(Module):
     """
 
     __weight_axes__: ClassVar = {"*_proj_weight": (1, 0)}
+    __may_differ__: ClassVar = ("dropout",)
 
     def __init__(
         self,
@@ -251,17 +254,22 @@ class MultiheadAttention(Module):
             heads = [q, k, v]
             masks = [_pad_mask(mask, extra_keys) for mask in masks]
 
-        rate = self.dropout if self.training else 0.0
-        options = Options(
-            time_axis, 1 / math.sqrt(self.head_dim), bool(is_causal), extra_keys, rate
-        )
+        rate = rate_of(self, "dropout") if self.training else 0.0
+        options = Options(time_axis, 1 / math.sqrt(self.head_dim), bool(is_causal), extra_keys)
         heads = _cast_to_one_float_dtype(*heads)
-        rng = self.next_key() if rate else None
-        attended = attend(heads, masks, rng, options)
+        rng = self.next_key() if rate != 0 else None
+        if isinstance(rate, ArrayRate):
+            attended = _attend_at_array_rate(heads, masks, rng, options, rate)
+        else:
+            options = dataclasses.replace(options, rate=rate)
+            attended = attend(heads, masks, rng, options)
         output = self.out_proj(attended.reshape(*attended.shape[:-2], self.embed_dim))
         if not need_weights:
             return output, None
-        weights = attention_weights(heads, masks, rng, options)
+        if isinstance(rate, ArrayRate):
+            weights = drop(0, attention_weights(heads, masks, None, options), rate, True, rng)
+        else:
+            weights = attention_weights(heads, masks, rng, options)
         if average_attn_weights:
             weights = weights.mean(-3)
         return output, weights
@@ -377,6 +385,26 @@ class MultiheadAttention(Module):
             self, dropout=0, add_zero_attn=False, kdim=size, vdim=size, batch_first=False
         )
         return ", ".join([f"embed_dim={size}", f"num_heads={self.num_heads}", *changed])
+
+
+def _attend_at_array_rate(
+    heads: list[jax.Array], masks: list[jax.Array], rng: Any, options: Options, rate: ArrayRate
+) -> jax.Array:
+    """`attend`, whose kernels take only a Python rate. This holds all of the weights at once.
+
+    `drop` draws the mask that the kernels would.
+    """
+    q, k, v = heads if len(heads) == 3 else jnp.split(heads[0], 3, -2)
+    values = jnp.moveaxis(v, options.time, -2)
+    if masks or options.causal:
+        # Zero times NaN is NaN. From the scores, a NaN reaches only the queries that see it.
+        zero_if_finite = (jax.lax.stop_gradient(values) * 0).sum(-1, values.dtype)
+        masks = [zero_if_finite[..., None, :], *masks]
+        values = jnp.where(jnp.isfinite(values), values, 0)
+    weights = drop(0, attention_weights([q, k, v], masks, None, options), rate, True, rng)
+    wide = jnp.promote_types(v.dtype, jnp.float32)
+    sums = jnp.einsum("...ls,...sv->...lv", weights, values, preferred_element_type=wide)
+    return jnp.moveaxis(sums.astype(v.dtype), -2, options.time)
 
 
 def _pad_mask(mask: jax.Array, extra_keys: int) -> jax.Array:

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import widened
+from pytreenet._base import describe, is_traced, widened
 from pytreenet.extend import Module, as_array, check_flag, check_key, check_number
 from pytreenet.nn._arguments import warns_about_inplace
 from pytreenet.nn._spatial import as_floating, require_channels
@@ -49,9 +49,56 @@ def _apply_dropout(x: jax.Array, key: jax.Array, p: float, rank: int) -> jax.Arr
     return (widened(x) * jnp.where(keep, 1 / (1 - p), 0)).astype(x.dtype)
 
 
-def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.Array:
+class ArrayRate(NamedTuple):
+    """A rate that differs among the models of a stack. It is the sum of three `terms`."""
+
+    terms: jax.Array
+
+    @classmethod
+    def of(cls, p: jax.Array, terms: jax.Array | None = None) -> "ArrayRate":
+        """The rate `p`, with the digits that it lacks if `terms` still begins with it."""
+        if p.ndim or not jnp.issubdtype(p.dtype, jnp.floating):
+            raise TypeError(f"A dropout rate must be one float, not {describe(p)}.")
+        alone = jnp.pad(widened(p)[None], (0, 2))
+        exact = alone if terms is None else jnp.where(terms[0] == p, terms, alone)
+        return cls(jax.lax.stop_gradient(exact))
+
+
+def rate_of(layer: Module, field: str) -> float | ArrayRate:
+    """The rate in a field that the layer's class lists in `__may_differ__`."""
+    p, terms = getattr(layer, field), getattr(layer, f"_{field}_terms", None)
+    return check_number(p, field, 0, 1) if terms is None else ArrayRate.of(p, terms)
+
+
+def _threshold(terms: jax.Array) -> jax.Array:
+    """`uint32(p * 2**32)` for the sum `p` of the terms, with no float wider than theirs."""
+    high, middle, low = terms * 2.0**32
+    whole = jnp.minimum(jnp.floor(high), 2.0**32 - 256)  # This is the last float32 below 2**32.
+    rest = (high - whole) + middle
+    more = jnp.floor(rest) + jnp.floor((rest - jnp.floor(rest)) + low)
+    return whole.astype(jnp.uint32) + more.astype(jnp.int32).astype(jnp.uint32)
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def _apply_array_rate(x: jax.Array, key: jax.Array, terms: jax.Array, rank: int) -> jax.Array:
+    """`_apply_dropout`, with the same mask. A traced rate outside 0 to 1 gives NaN."""
+    mask_shape = x.shape[: x.ndim - rank] + (1,) * rank
+    keep = _random_bits(key, mask_shape) >= _threshold(terms)
+    share = (1 - terms[0]) - terms[1] - terms[2]
+    factors = jnp.where(keep & (share > 0), 1 / share, 0)
+    factors = jnp.where((terms[0] >= 0) & (share >= 0), factors, jnp.nan)
+    return (widened(x) * factors).astype(x.dtype)
+
+
+def drop(rank: int, input: Any, p: Any, training: bool, rng: Any) -> jax.Array:
     """Drop whole slices over the last `rank` axes. With a rank of 0, drop single values."""
-    x, p = as_array(input), check_number(p, "p", 0, 1)
+    x = as_array(input)
+    if isinstance(p, jax.Array):
+        p = ArrayRate.of(p)
+    if not isinstance(p, ArrayRate):
+        p = check_number(p, "p", 0, 1)
+    elif not is_traced(p.terms):
+        check_number(float(p.terms[0]), "p", 0, 1)
     if rank:
         require_channels(x, rank)
     if not check_flag(training, "training") or p == 0:
@@ -61,7 +108,10 @@ def _dropout(rank: int, input: Any, p: float, training: bool, rng: Any) -> jax.A
             "Dropout in training needs rng=. In a module, pass rng=self.next_key() and "
             "training=self.training."
         )
-    return _apply_dropout(as_floating(x), check_key(rng, "rng"), p, rank)  # type: ignore[no-any-return]
+    x, key = as_floating(x), check_key(rng, "rng")
+    if isinstance(p, ArrayRate):
+        return _apply_array_rate(x, key, p.terms, rank)  # type: ignore[no-any-return]
+    return _apply_dropout(x, key, p, rank)  # type: ignore[no-any-return]
 
 
 @warns_about_inplace
@@ -69,7 +119,7 @@ def dropout(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
     """`nn.Dropout` as a function. In training it needs a key as `rng=`."""
-    return _dropout(0, input, p, training, rng)
+    return drop(0, input, p, training, rng)
 
 
 @warns_about_inplace
@@ -77,7 +127,7 @@ def dropout1d(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
     """`nn.Dropout1d` as a function. In training it needs a key as `rng=`."""
-    return _dropout(1, input, p, training, rng)
+    return drop(1, input, p, training, rng)
 
 
 @warns_about_inplace
@@ -85,7 +135,7 @@ def dropout2d(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
     """`nn.Dropout2d` as a function. In training it needs a key as `rng=`."""
-    return _dropout(2, input, p, training, rng)
+    return drop(2, input, p, training, rng)
 
 
 @warns_about_inplace
@@ -93,18 +143,20 @@ def dropout3d(
     input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None
 ) -> jax.Array:
     """`nn.Dropout3d` as a function. In training it needs a key as `rng=`."""
-    return _dropout(3, input, p, training, rng)
+    return drop(3, input, p, training, rng)
 
 
 class _Dropout(Module):
+    __may_differ__: ClassVar = ("p",)
     _rank: ClassVar[int]
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = check_number(p, "p", 0, 1)
 
     def forward(self, input: Any) -> jax.Array:
-        key = self.next_key() if self.training and self.p else None
-        return _dropout(self._rank, input, self.p, self.training, key)
+        p = rate_of(self, "p")
+        key = self.next_key() if self.training and p != 0 else None
+        return drop(self._rank, input, p, self.training, key)
 
 
 class Dropout(_Dropout, init=False):

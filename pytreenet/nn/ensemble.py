@@ -31,7 +31,7 @@ class Ensemble(Stacked, child="members"):
     Arguments:
 
     - `model`: one model that `init` has not yet drawn, a list of drawn models of one architecture,
-      or a stack of models.
+      or a stack of models. The models of a list may differ in their dropout rates.
     - `n`: the number of members. It is required with one undrawn model.
     - `in_axes`: how the members share the positional inputs. None gives every member the same
       inputs. An int names the axis that has one entry for each member. A tuple has an int or None

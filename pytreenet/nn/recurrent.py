@@ -24,7 +24,7 @@ from pytreenet.nn._arguments import changed_options
 from pytreenet.nn._inputs import require_rank
 from pytreenet.nn._parameters import uniform
 from pytreenet.nn._recurrence import GATE_COUNTS, Weights, run_cell, run_sequence
-from pytreenet.nn.dropout import dropout
+from pytreenet.nn.dropout import drop, rate_of
 
 
 def _rnn_mode(nonlinearity: str) -> str:
@@ -256,6 +256,8 @@ class GRUCell(_Cell):
 class _SequenceLayer(_Recurrent):
     """The base of RNN, LSTM and GRU: one or more layers that run over a whole sequence."""
 
+    __may_differ__: ClassVar = ("dropout",)
+
     def __init__(
         self,
         mode: str,
@@ -339,8 +341,8 @@ class _SequenceLayer(_Recurrent):
         """Run every layer and direction on `x`, `(time, batch, features)`."""
         final_states: list[State] = []
         for layer in range(self.num_layers):
-            if layer > 0 and self.training and self.dropout:
-                x = dropout(x, self.dropout, rng=self.next_key())
+            if layer > 0 and self.training and (rate := rate_of(self, "dropout")) != 0:
+                x = drop(0, x, rate, True, self.next_key())
             outputs = []
             for direction, suffix in enumerate(self._suffixes(layer)):
                 row = layer * self._num_directions() + direction

@@ -27,7 +27,7 @@ class Scan(Stacked, child="block", numbered=True):
     Arguments:
 
     - `block`: one block that `init` has not yet drawn, a list of drawn blocks of one architecture,
-      or a stack of blocks.
+      or a stack of blocks. The blocks of a list may differ in their dropout rates.
     - `n`: the number of blocks. It is required with one undrawn block.
 
     >>> model = nn.Scan(nn.Linear(4, 4, bias=False), 2).init(0)

@@ -43,7 +43,7 @@ def test_a_stack_keeps_its_ties():
     ("other", "message"),
     [
         (lambda: mlp(1, hidden=4), r"0.weight is float32\[5, 3\] in model 0 and float32\[4, 3\]"),
-        (lambda: mlp(1, p=0.1), r"1.p is 0.5 in model 0 and 0.1 in model 1"),
+        (lambda: mlp(1).set_submodule("1", nn.Dropout().replace(p=None)), "1.p is 0.5 in model 0"),
         (lambda: mlp(1).eval(), "training is True in model 0 and False"),
         (lambda: mlp(1).bfloat16(), r"0.weight .* and bfloat16"),
         (lambda: mlp(1).requires_grad_(False, at="2"), "2.weight .* and frozen"),
