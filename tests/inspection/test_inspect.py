@@ -274,7 +274,7 @@ def test_an_ensembles_blobs_have_a_first_axis_of_members():
         close(own, (alone.blobs["bn"], alone.params))
     close(ptn.inspect(ensemble, X, patch={"inner": patch}).output, X[None] + patch)
     close(net.layers["fc"].forward(2 * X)[1], ensemble[1].fc(2 * X))
-    close(net.forward(start="fc", end="inner"), net.blobs["inner"].data)
+    close(net.forward(start="fc", end="drop#1"), net.blobs["drop#1"].data)
     mapped = jax.vmap(lambda member: ptn.inspect(member, X))(ensemble.members)
     with pytest.raises(ValueError, match="one member"):
         mapped.forward(start="fc")
