@@ -13,14 +13,17 @@ from pytreenet.inspection.views import Blob, Layer
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {"ptn": ptn, "nn": ptn.nn, "F": ptn.nn.functional, "models": ptn.models}
 MODULES |= {"kernels": ptn.kernels, "extend": ptn.extend}
+MODULES |= {"metrics": ptn.metrics, "callbacks": ptn.callbacks}
 CONSTRUCTED = ptn.Module, ptn.extend.Lift, ptn.extend.StackLift  # Their signatures are public.
+STOCK_CALLBACKS = {getattr(ptn.callbacks, name) for name in ptn.callbacks.__all__}
+STOCK_CALLBACKS -= {ptn.callbacks.Callback, ptn.callbacks.Run}
 RESULTS = Blob, Layer, Summary, Cost  # handed out, and never constructed by a user
 
 INTRODUCTION = """# API reference
 
 Every public name, from the docstrings. `make reference` writes this page. The examples assume
 `import jax, jax.numpy as jnp, optax, pytreenet as ptn`,
-`from pytreenet import extend, kernels, models, nn` and
+`from pytreenet import callbacks, extend, kernels, metrics, models, nn` and
 `from pytreenet.nn import functional as F`.
 """
 
@@ -60,6 +63,8 @@ def _members(section: str, name: str, cls: type) -> Iterator[Item]:
             continue
         if key.endswith("_on_load") and cls is not ptn.extend.LoadingRules:
             continue
+        if cls in STOCK_CALLBACKS:
+            continue  # Their events are listed under `Callback`.
         if cls is ptn.extend.Undrawn and key not in ("ndim", "size"):
             continue  # The others only raise.
         if inspect.isfunction(raw) or isinstance(raw, classmethod):
@@ -83,7 +88,7 @@ def items() -> Iterator[Item]:
             if first.setdefault(id(thing), name) != name:
                 yield Item(section, name, f"{name} = {first[id(thing)]}", "")
                 continue
-            made = not inspect.isclass(thing) or issubclass(thing, CONSTRUCTED)
+            made = not inspect.isclass(thing) or issubclass(thing, (*CONSTRUCTED, *STOCK_CALLBACKS))
             yield Item(section, name, name + (_signature(thing) if made else ""), _text(thing))
             if inspect.isclass(thing):
                 yield from _members(section, name, thing)

@@ -20,11 +20,13 @@ __all__ = [
     "Optimizer",
     "Parameter",
     "Trainer",
+    "callbacks",
     "extend",
     "field",
     "inspect",
     "kernels",
     "load",
+    "metrics",
     "models",
     "nn",
     "save",
@@ -38,7 +40,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pytreenet import extend, kernels, models, nn
+    from pytreenet import callbacks, extend, kernels, metrics, models, nn
     from pytreenet.checkpoint import CheckpointError, load, save
     from pytreenet.inspection import Inspection, inspect, summary
     from pytreenet.training import History, NonFiniteError, Optimizer, Trainer, shard, weight_axes
@@ -60,7 +62,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("extend", "kernels", "models", "nn"):
+        if name in ("callbacks", "extend", "kernels", "metrics", "models", "nn"):
             return importlib.import_module(f"pytreenet.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'pytreenet' has no attribute {name!r}", name=name)

@@ -22,7 +22,7 @@ MODULES = [
     importlib.import_module(m.name) for m in pkgutil.walk_packages(ptn.__path__, "pytreenet.")
 ]
 NAMES = {"ptn": ptn, "nn": ptn.nn, "F": ptn.nn.functional, "jax": jax, "jnp": jnp, "optax": optax}
-NAMES["extend"] = ptn.extend
+NAMES |= {"extend": ptn.extend, "callbacks": ptn.callbacks, "metrics": ptn.metrics}
 DOCTESTS = [t for m in MODULES for t in doctest.DocTestFinder().find(m, globs=NAMES) if t.examples]
 
 

@@ -20,7 +20,9 @@ MAY_IMPORT = {
     "checkpoint": {"core"},
     "display": {"core"},
     "inspection": {"core", "display", "kernels"},
-    "training": {"core", "checkpoint", "inspection", "display", "kernels"},
+    "metrics": {"core", "display"},
+    "training": {"core", "checkpoint", "inspection", "display", "kernels", "metrics"},
+    "callbacks": {"training", "checkpoint", "display"},
     "models": {"extend", "nn", "checkpoint"},
 }
 

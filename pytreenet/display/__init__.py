@@ -16,6 +16,7 @@ from typing import Any
 from pytreenet.core import Node
 from pytreenet.display.charts import plot_gradients, plot_history
 from pytreenet.display.confusion import plot_confusion
+from pytreenet.display.figures import new_figure, png_of
 from pytreenet.display.images import Index, plot_filters, plot_maps
 from pytreenet.display.tables import Table, blob_table, number_text
 
@@ -25,12 +26,14 @@ __all__ = [
     "blob_table",
     "model_page",
     "model_tree",
+    "new_figure",
     "number_text",
     "plot_confusion",
     "plot_filters",
     "plot_gradients",
     "plot_history",
     "plot_maps",
+    "png_of",
 ]
 
 

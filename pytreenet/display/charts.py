@@ -20,10 +20,17 @@ _MOST_LABELS = 50
 # Histories
 
 
-def plot_history(epochs: Mapping[str, Sequence[Any]], step_losses: Sequence[Any]) -> "Figure":
+def plot_history(
+    epochs: Mapping[str, Sequence[Any]],
+    step_losses: Sequence[Any],
+    steps: Sequence[int | None] | None = None,
+    with_bands: bool = False,
+) -> "Figure":
     """A figure with a panel for the loss at each step, and a panel for each metric by epoch.
 
-    A metric shares its panel with its validation twin, as "loss" does with "val_loss".
+    A metric shares its panel with its validation twin, as "loss" does with "val_loss". With
+    `steps`, its values are drawn at those steps. An ensemble has a line for each member, or
+    `with_bands` a line for the median in a band from the least to the greatest.
     """
     panels: dict[str, dict[str, Sequence[Any]]] = {}
     for name, values in epochs.items():
@@ -37,24 +44,44 @@ def plot_history(epochs: Mapping[str, Sequence[Any]], step_losses: Sequence[Any]
     figure = new_figure(3.6 * columns, 2.8 * rows)
     axes = (figure.add_subplot(rows, columns, index + 1) for index in range(count))
     if step_losses:
-        _draw_curves(next(axes), "loss at each step", "step", {"loss": step_losses})
+        _draw_curves(
+            next(axes), "loss at each step", "step", {"loss": step_losses}, None, with_bands
+        )
     for title, curves in panels.items():
-        _draw_curves(next(axes), title, "epoch", curves)
+        unit = "epoch" if steps is None else "step"
+        _draw_curves(next(axes), title, unit, curves, steps, with_bands)
     return figure
 
 
-def _draw_curves(axes: Any, title: str, unit: str, curves: Mapping[str, Sequence[Any]]) -> None:
-    """Draw one panel, whose x axis counts in `unit`. An ensemble has a line for each member."""
+def _draw_curves(
+    axes: Any,
+    title: str,
+    unit: str,
+    curves: Mapping[str, Sequence[Any]],
+    steps: Sequence[int | None] | None,
+    with_bands: bool,
+) -> None:
+    """Draw one panel, whose x axis counts in `unit`."""
     legend_lines, legend_labels = [], []
     for name, values in curves.items():
         table = np.asarray(values, float).reshape(len(values), -1)  # one column for each member
-        is_validation, is_ensemble = name.startswith("val_"), table.shape[1] != 1
+        xs = np.arange(1, len(table) + 1)
+        if steps is not None:
+            xs = np.asarray(steps[-len(table) :], float)
+        is_validation = name.startswith("val_")
+        color = "C1" if is_validation else "C0"
+        if with_bands and table.shape[1] != 1:
+            known: Any = np.ma.masked_invalid(table)
+            axes.fill_between(xs, known.min(1), known.max(1), color=color, alpha=0.2, linewidth=0)
+            table = np.ma.median(known, axis=1, keepdims=True).filled(np.nan)
+        is_ensemble = table.shape[1] != 1
+        is_thin = is_ensemble or (unit == "step" and steps is None)
         lines = axes.plot(
-            np.arange(1, len(table) + 1),
+            xs,
             table,
-            color="C1" if is_validation else "C0",
+            color=color,
             marker="." if len(table) <= _MOST_MARKED_POINTS else "",
-            linewidth=1.5 if unit == "epoch" and not is_ensemble else 0.8,
+            linewidth=0.8 if is_thin else 1.5,
             alpha=0.6 if is_ensemble else 1,
         )
         legend_lines.append(lines[0])

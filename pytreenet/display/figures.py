@@ -1,5 +1,6 @@
 """What all plots share. matplotlib is imported only when a figure is made."""
 
+import io
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -24,6 +25,16 @@ def new_figure(width: float, height: float) -> "Figure":
         # would show the figure twice.
         pyplot.close(figure)
     return figure
+
+
+def png_of(figure: "Figure", dpi: int) -> bytes:
+    """The figure as a picture. pyplot then forgets the figure, and will not show it."""
+    from matplotlib import pyplot
+
+    pyplot.close(figure)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=dpi)
+    return picture.getvalue()
 
 
 def escaped(text: object) -> str:

@@ -12,6 +12,7 @@ labels alone. The compiler then drops the model from the first pass, which costs
 
 import functools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -22,6 +23,7 @@ from pytreenet.core import Module
 from pytreenet.training.batch_axis import Batch, BatchAxis
 from pytreenet.training.checks import Checks
 from pytreenet.training.loss import Criterion, Report
+from pytreenet.training.scores import Summaries
 from pytreenet.training.sharding import ShardingPlan
 from pytreenet.training.tally import Tally, added, value_of
 
@@ -89,11 +91,15 @@ def _scan(
 ) -> tuple[C, Report]:
     """Run `function` on each microbatch. The report is that of the whole batch."""
     all_tallies, checks = [], Checks()
+    summaries: Summaries = {}
     for group in groups:
         carry, stacked = jax.lax.scan(lambda carry, each: function(carry, *each), carry, group)
         all_tallies.append(jax.tree.map(jnp.sum, stacked.tallies))
         checks = stacked.checks
-    return carry, whole_report(all_tallies, checks)
+        for name, parts in (stacked.summaries or {}).items():
+            for index in range(len(group.keys)):
+                summaries.setdefault(name, []).extend(jax.tree.map(itemgetter(index), parts))
+    return carry, whole_report(all_tallies, checks)._replace(summaries=summaries or None)
 
 
 def whole_report(parts: list[dict[str, Tally]], checks: Checks) -> Report:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import jax
 
@@ -19,6 +19,14 @@ class Checks:
 
     ranges: tuple[tuple[int, IndexRange], ...] = ()  # Each has its position among the leaves.
     time_first: Sequences | None = None  # a layer whose time axis we take for the examples
+
+    @classmethod
+    def joined(cls, parts: list["Checks"]) -> Self:
+        """The checks of several objectives on one batch."""
+        ranges = dict.fromkeys(each for part in parts for each in part.ranges)
+        return cls(
+            tuple(ranges), next((part.time_first for part in parts if part.time_first), None)
+        )
 
     def enforce(self, batch: Batch) -> None:
         """Raise if a label or an id is out of range."""

@@ -86,15 +86,15 @@ class Compiled:
         result: tuple[Any, Checks, Writes] = self._predict(trainer, self._sharded(batch), index)
         return result
 
-    def trace_update(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Checks:
+    def trace_update(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Report:
         """Trace `update_in_place` and run nothing. The first real call reuses the trace."""
         report: Report = self._update_in_place.eval_shape(trainer, self._sharded(batch), metrics)[1]
-        return report.checks
+        return report
 
-    def trace_evaluate(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Checks:
+    def trace_evaluate(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Report:
         """Trace `evaluate` and run nothing. The first real call reuses the trace."""
         report: Report = self._evaluate.eval_shape(trainer, self._sharded(batch), 0, metrics)[0]
-        return report.checks
+        return report
 
     def trace_predict(self, trainer: "Trainer", batch: Batch) -> Any:
         """The shapes of `predict`'s output, for a batch that may itself be only shapes."""

@@ -74,6 +74,7 @@ class Loader:
 
     def __init__(self, source: Iterable[Any], name: str) -> None:
         self.source, self.name = source, name
+        self._has_given = False
 
     def length(self) -> int | None:
         """The number of batches, if the loader knows it."""
@@ -84,8 +85,13 @@ class Loader:
     def batches(self) -> Iterator[Batch]:
         is_empty = True
         for index, given in enumerate(self.source):
-            is_empty = False
+            is_empty, self._has_given = False, True
             yield _loaded_batch(given, f"{self.name}'s batch {index}")
+        if is_empty and self._has_given:
+            raise ValueError(
+                f"{self.name} gave no batch, because it is used up before the run's end. Make it "
+                "endless, or pass something that can be iterated again."
+            )
         if is_empty:
             raise ValueError(f"{self.name} gave no batch. Pass data that is not empty or used up.")
 

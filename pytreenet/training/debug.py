@@ -27,6 +27,7 @@ from pytreenet.training.loss import Criterion, Report
 from pytreenet.training.sharding import ShardingPlan, run_on_mesh
 from pytreenet.training.tally import Tally, has_mean_of_nothing, on_host
 from pytreenet.training.tracing import Values, follow
+from pytreenet.training.update import trainer_of_part, update_part
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -39,10 +40,19 @@ def inspect_step(
     patch: Mapping[str, Any],
     only: Globs,
     lean: bool = False,
+    part: str | None = None,
 ) -> Inspection:
-    """What the trainer's next step computes, with the same random draws. `lean` is `gather`'s."""
+    """What the trainer's next step computes, with the same random draws. `lean` is `gather`'s.
+
+    With several optimizers, `part` is the path of one. Without it, their objectives are added.
+    """
 
     def run(trainer: "Trainer", batch: Batch) -> Inspection:
+        if part is not None:
+            for earlier in trainer.optimizer.paths[: trainer.optimizer.index_of(part)]:
+                trainer, _ = update_part(plan, trainer, earlier, batch)
+            trainer = trainer_of_part(trainer, part)
+
         def inspect_one(
             model: Module, batch: Batch, rng: jax.Array, patch: Mapping[str, Any]
         ) -> Inspection:
@@ -134,17 +144,17 @@ def _output_of_batch(
 
 
 def nonfinite_error(
-    trainer: "Trainer", plan: ShardingPlan | None, batch: Batch, report: Report, bad_update: Any
+    trainer: "Trainer", plan: ShardingPlan | None, batch: Batch, report: Report, failed: Any
 ) -> NonFiniteError:
     """The error for the step that `trainer` took on `batch`, with the layer where it went wrong.
 
-    `bad_update` tells whether that step made an array of the model non-finite. Like the values of
+    `failed` tells whether the step's loss or its update was not finite. Like the values of
     `report`, it has an entry for each member of an ensemble.
     """
     step = int(trainer.steps) + 1
     layer, where = _first_nonfinite_layer(trainer, plan, batch)
     error = NonFiniteError(
-        f"{_symptom(report, bad_update)} at step {step}. {where}{_advice(step, batch, report)} "
+        f"{_symptom(report, failed)} at step {step}. {where}{_advice(step, batch, report)} "
         "The last good trainer is this error's .trainer: "
         "look inside with error.trainer.inspect(*error.batch)."
     )
@@ -152,13 +162,13 @@ def nonfinite_error(
     return error
 
 
-def _symptom(report: Report, bad_update: Any) -> str:
+def _symptom(report: Report, failed: Any) -> str:
     loss = on_host(report.values["loss"])
-    bad_loss = ~np.isfinite(loss)
+    bad_loss = ~np.isfinite(loss) & failed
     if bad_loss.any():
         subject, value = members.describe_loss(loss, bad_loss)
         return f"{subject} is {value}"
-    subject, value = members.describe_loss(loss, bad_update)
+    subject, value = members.describe_loss(loss, failed)
     return f"{subject} is {value:.4g}, but the update is not finite,"
 
 

@@ -18,7 +18,8 @@ from pytreenet.training.compiled import Compiled
 from pytreenet.training.data import Arrays, Batch, Loader, Source
 from pytreenet.training.inference import Writes, carried_on
 from pytreenet.training.loss import Report
-from pytreenet.training.metrics import Metrics
+from pytreenet.training.metrics import Metrics, in_eval_mode
+from pytreenet.training.scores import RunningScores
 from pytreenet.training.tally import RunningTallies
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def prepare_data(
     """
     if isinstance(source, Arrays):
         first_batch = source.take(slice(source.batch_size))
-        checks = compiled.trace_update(trainer, first_batch, metrics)
+        checks = compiled.trace_update(trainer, first_batch, metrics).checks
         checks.enforce(source.columns)
         checks.warn_if_time_first()
         left_over = source.size % source.batch_size
@@ -55,7 +56,7 @@ def prepare_data(
                 source.join_last_two_batches()
     if isinstance(validation, Arrays):
         first_batch = validation.take(slice(validation.batch_size))
-        compiled.trace_evaluate(trainer, first_batch, metrics).enforce(validation.columns)
+        compiled.trace_evaluate(trainer, first_batch, metrics).checks.enforce(validation.columns)
 
 
 def evaluate(
@@ -74,10 +75,12 @@ def evaluate(
             trainer = carried_on(trainer, writes)
             yield report
 
-    tallies = RunningTallies()
+    tallies, scores = RunningTallies(), RunningScores(in_eval_mode(metrics))
     for report in _on_host(reports(trainer)):
         tallies.add(report.tallies)
+        scores.add(report.summaries, report.mask_of_left_out())
     result = tallies.result()
+    result |= scores.result(np.shape(result["loss"]))
     if np.isnan(result["loss"]).any() and isinstance(source, Arrays) and _has_nan(source.columns):
         warn_user("The loss is NaN, and the data holds NaN. Clean the data.")
     return result

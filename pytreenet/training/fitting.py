@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Any
 from pytreenet.checkpoint import require_usable_path
 from pytreenet.training import loop, resume
 from pytreenet.training.attaching import attach_progress
+from pytreenet.training.bootstrap import Bootstrapped
+from pytreenet.training.callback import Callback
+from pytreenet.training.callback_listener import Callbacks
 from pytreenet.training.compiled import CompiledOf
 from pytreenet.training.data import Loader, Source
 from pytreenet.training.evaluation import prepare_data
 from pytreenet.training.history import History
+from pytreenet.training.length import Length
 from pytreenet.training.listeners import (
     CatchingUp,
     ProgressBar,
@@ -19,6 +23,7 @@ from pytreenet.training.listeners import (
     UserCallback,
     Validation,
     WatchingAxis,
+    WatchingShapes,
 )
 from pytreenet.training.metrics import Metrics
 
@@ -31,10 +36,12 @@ class FitArguments:
     """The arguments of `Trainer.fit`, checked and in the forms that the loop uses."""
 
     source: Source
-    epochs: int
+    length: Length
     validation: Source | None
     metrics: Metrics
     callback: Callable[[Any, History], Any] | None
+    callbacks: dict[str, Callback]
+    nonfinite: str
     shuffle: bool
     progress: bool | None
     checkpoint: Path | None
@@ -66,24 +73,27 @@ def _prepared_run(trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArg
         validation,
         arguments.shuffle,
         arguments.checkpoint,
-        arguments.epochs,
+        arguments.length,
         metrics,
     )
-    job = loop.Job(source, arguments.epochs, metrics, _listeners(arguments))
-    return loop.Run(job, trainer, position, compiled_of)
+    if isinstance(source, Bootstrapped):
+        source.draw(trainer.rng)  # A resumed run has the file's key.
 
-
-def _listeners(arguments: FitArguments) -> list[loop.Listener]:
+    # The callbacks come first, so that the first save has their state.
     listeners: list[loop.Listener] = []
+    if arguments.callbacks or position.callbacks:
+        listeners.append(Callbacks(arguments.callbacks, has_validation=validation is not None))
     if arguments.checkpoint is not None:
-        listeners.append(CatchingUp(arguments.validation))
-        listeners.append(Saving(arguments.checkpoint, arguments.checkpoint_every))
-    if isinstance(arguments.source, Loader):
-        listeners.append(WatchingAxis())
-    if arguments.validation is not None:
-        listeners.append(Validation(arguments.validation))
+        catching_up = CatchingUp(source, validation, position)
+        source = catching_up.source
+        listeners += [catching_up, Saving(arguments.checkpoint, arguments.checkpoint_every)]
+    if isinstance(source, Loader):
+        listeners += [WatchingAxis(), WatchingShapes()]
+    if validation is not None:
+        listeners.append(Validation(validation))
     if ProgressBar.is_wanted(arguments.progress):
         listeners.append(ProgressBar())
     if arguments.callback is not None:
         listeners.append(UserCallback(arguments.callback))
-    return listeners
+    job = loop.Job(source, arguments.length, metrics, listeners, arguments.nonfinite)
+    return loop.Run(job, trainer, position, compiled_of)

@@ -10,17 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from pytreenet._base import describe, printable
+from pytreenet._base import describe, printable, warn_user
 from pytreenet.training import members, resume
 from pytreenet.training.checks import TimeFirstWatch
-from pytreenet.training.data import Loader, Source
+from pytreenet.training.data import Batch, Loader, Source
 from pytreenet.training.evaluation import evaluate
-from pytreenet.training.history import History, NonFiniteError
+from pytreenet.training.history import History, NonFiniteError, is_number
 from pytreenet.training.loop import Listener, Run
 from pytreenet.training.loss import Report
+from pytreenet.training.position import Position
+from pytreenet.training.record import Interleaved, is_list
 from pytreenet.training.signals import ENDING_SIGNALS
 
 _SECONDS_BETWEEN_SAVES = 60
+_MOST_SHAPES = 8
 
 
 class Saving(Listener):
@@ -68,6 +71,8 @@ class Saving(Listener):
     def _save(self, run: Run) -> None:
         def save() -> None:
             run.signals.save_is_due = False
+            for listener in run.job.listeners:
+                listener.before_save(run)
             resume.save(self._path, run.resumable_trainer(), run.position)
             self._start_counting(run)
 
@@ -79,15 +84,35 @@ class Saving(Listener):
 
 
 class CatchingUp(Listener):
-    """Brings the loaders of a resumed run to where they were."""
+    """Brings the loaders of a resumed run to where they were. The loop must read `source`.
 
-    def __init__(self, validation: Source | None) -> None:
-        self._validation = validation
+    Two loaders may draw from one generator, so each validation is repeated after the same batch of
+    the training loader as before.
+    """
+
+    def __init__(self, source: Source, validation: Source | None, position: Position) -> None:
+        self.source, self._validation, self._record = source, validation, position.record
+        self._entries = len(position.entry_steps)
+        self._entry_at = {steps: entry for entry, steps in enumerate(position.entry_steps)}
+        has_entry_per_epoch = self._entries == position.epoch and (
+            position.steps - position.batches_done == position.steps_at_last_entry
+        )
+        self._is_by_epoch = has_entry_per_epoch
+        if not has_entry_per_epoch and isinstance(source, Loader) and not is_list(source):
+            self.source = Interleaved(source, self._repeat_validation)
 
     def on_start(self, run: Run) -> None:
-        position = run.position
-        if position.record is not None and not position.is_finished(run.job.epochs):
-            position.record.catch_up(position.epoch, run.job.source, self._validation)
+        if self._record is None or run.position.is_finished(run.job.length):
+            return
+        validation = self._validation if self._is_by_epoch else None
+        self._record.catch_up(run.position.epoch, self.source, validation)
+        if not self._is_by_epoch and not isinstance(self.source, Interleaved):
+            for steps in self._entry_at:
+                self._repeat_validation(steps)
+
+    def _repeat_validation(self, steps: int) -> None:
+        if self._record is not None and steps in self._entry_at:
+            self._record.repeat_validation(self._entry_at[steps], self._entries, self._validation)
 
 
 class Validation(Listener):
@@ -99,7 +124,7 @@ class Validation(Listener):
     def measure_epoch(self, run: Run) -> Mapping[str, Any]:
         source, record = self._source, run.position.record
         if record is not None and isinstance(source, Loader):
-            source = record.watched_validation(run.position.epoch, source)
+            source = record.watched_validation(len(run.position.entry_steps), source)
         scores = evaluate(run.trainer, run.compiled, source, run.job.metrics)
         return {f"val_{name}": value for name, value in scores.items()}
 
@@ -113,6 +138,28 @@ class WatchingAxis(Listener):
     def on_steps(self, run: Run, reports: Sequence[Report]) -> None:
         for report in reports:
             self._watch.add(report.checks)
+
+
+class WatchingShapes(Listener):
+    """Warns once if a loader's batches come in many shapes, each of which is compiled anew."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[Any, ...], None] = {}
+
+    def on_batch(self, run: Run, batch: Batch) -> None:
+        if len(self._seen) > _MOST_SHAPES:
+            return
+        self._seen[tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))] = None
+        if len(self._seen) > _MOST_SHAPES:
+            *_, before, now = self._seen
+            paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch))
+            changes = [each for each in zip(paths, before, now, strict=False) if each[1] != each[2]]
+            example = ": batch{} was {} and is now {}".format(*changes[0]) if changes else ""
+            warn_user(
+                f"The batches have had {len(self._seen)} different shapes, and the step is "
+                f"compiled again for each{printable(example)}. Pad them to a few sizes, such as "
+                "powers of two."
+            )
 
 
 class ProgressBar(Listener):
@@ -132,8 +179,10 @@ class ProgressBar(Listener):
     def on_start(self, run: Run) -> None:
         has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets") is not None
         tqdm = importlib.import_module("tqdm.auto" if has_widgets else "tqdm").tqdm
-        steps_per_epoch = run.job.source.length()
-        total = None if steps_per_epoch is None else run.job.epochs * steps_per_epoch
+        length, steps_per_epoch = run.job.length, run.job.source.length()
+        total = length.steps
+        if length.epochs is not None and steps_per_epoch is not None:
+            total = length.epochs * steps_per_epoch
         self._bar = tqdm(total=total, unit="step", file=sys.stdout if _in_notebook() else None)
 
     def on_steps(self, run: Run, reports: Sequence[Report]) -> None:
@@ -148,8 +197,13 @@ class ProgressBar(Listener):
 
     def _show(self, run: Run, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self._shown[printable(name)] = members.short_text(value)
-        self._bar.set_description(f"epoch {run.position.epoch + 1}/{run.job.epochs}", refresh=False)
+            if is_number(value, values["loss"]):
+                self._shown[printable(name)] = members.short_text(value)
+        if run.history.skipped:
+            self._shown["skipped"] = str(len(run.history.skipped))
+        if run.job.length.epochs is not None:
+            epoch = f"epoch {run.position.epoch + 1}/{run.job.length.epochs}"
+            self._bar.set_description(epoch, refresh=False)
         self._bar.set_postfix(self._shown, refresh=False)
         self._bar.update(run.steps_accepted - self._bar.n)
 

@@ -7,18 +7,23 @@ The loop only takes steps and keeps the history. It announces events to its list
 
 import dataclasses
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import numpy as np
 
+from pytreenet.training import learned, members
 from pytreenet.training.compiled import Compiled, CompiledOf
-from pytreenet.training.data import Source
+from pytreenet.training.data import Batch, Source
 from pytreenet.training.ending import Ending
-from pytreenet.training.history import History, record_epoch
+from pytreenet.training.history import History, record_entry
+from pytreenet.training.length import Length
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
+from pytreenet.training.nonfinite import Guard
 from pytreenet.training.position import Position
+from pytreenet.training.rate_factor import rate_factor_of, scaled_by
 from pytreenet.training.signals import Signals
 from pytreenet.training.window import Step, Window
 
@@ -30,11 +35,17 @@ class Listener:
     """The events of a run, in the order in which they come. A subclass overrides those it needs.
 
     Each event goes to the listeners in the order of their list. `on_interrupt`, `on_error` and
-    `close` come with signals held, and come again if they raise.
+    `close` come with signals held, and come again if they raise. `on_steps` has them held too.
+
+    The three events that name an epoch come for each entry of the history, so with
+    `validate_every` they come at each validation. `between_epochs` also follows every real epoch.
     """
 
     def on_start(self, run: "Run") -> None:
         """The run is about to take its first step, or to go on from a checkpoint."""
+
+    def on_batch(self, run: "Run", batch: Batch) -> None:
+        """A batch has been loaded for the next step. This must be quick."""
 
     def wants_pause(self, run: "Run") -> bool:
         """Whether `on_pause` should come before the next step. A pause waits for the device.
@@ -59,6 +70,12 @@ class Listener:
     def between_epochs(self, run: "Run") -> None:
         """The position has moved to the start of the next epoch, which may never run."""
 
+    def before_save(self, run: "Run") -> None:
+        """The position is about to be saved. Put into it whatever a resumed run will need."""
+
+    def on_finish(self, run: "Run") -> None:
+        """The run has reached its length, or was stopped by a listener."""
+
     def on_interrupt(self, run: "Run") -> None:
         """Ctrl-C has ended the run, which is about to return its progress."""
 
@@ -74,9 +91,10 @@ class Job:
     """What one call of `Trainer.fit` asks of the loop."""
 
     source: Source
-    epochs: int
+    length: Length
     metrics: Metrics
     listeners: Sequence[Listener]
+    nonfinite: str = "raise"
 
 
 class _Mark(NamedTuple):
@@ -101,11 +119,14 @@ class Run:
         self.job, self.position = job, position
         self.signals = Signals()
         self._compiled_of = compiled_of
-        self._window = Window(trainer, compiled_of, job.metrics)
+        self._guard = Guard(job.nonfinite, position)
+        self._window = Window(trainer, compiled_of, job.metrics, self._guard)
+        self._batches: Iterator[Batch] | None = None  # the rest of the epoch, once it has begun
+        self._steps_before_run = int(trainer.steps) - position.steps
         self._unannounced: tuple[Report, ...] = ()
         self._mark: _Mark | None = None
-        self._should_stop = False
         self._last_trainer: Trainer | None = None
+        position.history._is_by_epoch = job.length.has_only_whole_epochs
 
     @property
     def trainer(self) -> "Trainer":
@@ -126,6 +147,11 @@ class Run:
         return self.position.steps
 
     @property
+    def step_number(self) -> int:
+        """`trainer.steps`, without a question to the device."""
+        return self._steps_before_run + self.position.steps
+
+    @property
     def steps_queued(self) -> int:
         return len(self._window.queued)
 
@@ -134,16 +160,31 @@ class Run:
         return self.position.store_cursor_in(self.trainer)
 
     def replace_trainer(self, trainer: "Trainer") -> None:
-        """Go on with another trainer. No step may be queued."""
-        before: object = jax.tree.structure(self.trainer)
-        after: object = jax.tree.structure(trainer)
-        if before != after:
+        """Go on with another trainer. No step may be queued.
+
+        A retired member that has new parameters, as after `select`, trains again.
+        """
+        sizes = [members.count(each.model) for each in (self.trainer, trainer)]
+        if sizes[0] != sizes[1] and (self.position.record is not None or self.position.retired):
+            raise ValueError(
+                f"A callback changed the number of members from {sizes[0]} to {sizes[1]}, which a "
+                "run's checkpoint and its retired members cannot follow. Stop the run, select the "
+                "members, and call fit again."
+            )
+        if _structure(self.trainer) != _structure(trainer):
             self.position.structure_changed = True
+        if self.position.retired:
+            self.position.revive(np.flatnonzero(learned.members_that_differ(self.trainer, trainer)))
         self._window.trainer = trainer
+        self._steps_before_run = int(trainer.steps) - self.position.steps
+
+    def finish_with(self, trainer: "Trainer") -> None:
+        """Have the finished run return this trainer. A checkpoint keeps the one that can go on."""
+        self._last_trainer = self.position.store_cursor_in(trainer)
 
     def stop(self) -> None:
-        """End the run after this epoch."""
-        self._should_stop = True
+        """End the run with the history's next entry, which comes as soon as it can."""
+        self.position.is_stopping = True
 
     def train(self) -> tuple["Trainer", History]:
         return Ending(self).train()
@@ -161,13 +202,24 @@ class Run:
         self.signals.catch([signal.SIGINT])
         for listener in self.job.listeners:
             listener.on_start(self)
-        while not self.position.is_finished(self.job.epochs):
-            self._take_steps()
-            self._end_epoch()
+        while not self.position.is_finished(self.job.length):
+            self._reach(is_end_of_epoch=self._take_steps())
+        self._guard.finish()
+        for listener in self.job.listeners:
+            listener.on_finish(self)
 
-    def _take_steps(self) -> None:
+    def _take_steps(self) -> bool:
+        """Go on until the history is due an entry. The result is true if the epoch ends first."""
         window, listeners = self._window, self.job.listeners
-        for batch in self.position.rest_of_epoch(self.job.source, self.trainer):
+        if self._batches is None:
+            self._batches = self.position.rest_of_epoch(self.job.source, self.trainer)
+        while not (self.position.is_stopping or self._has_reached_entry()):
+            batch = next(self._batches, None)
+            if batch is None:
+                self._batches = None
+                break
+            for listener in listeners:
+                listener.on_batch(self, batch)
             # We wait before a step and not after it, so that the batch has loaded while the device
             # was working.
             pausing = [listener for listener in listeners if listener.wants_pause(self)]
@@ -177,20 +229,41 @@ class Run:
                     listener.on_pause(self)
             window.queue_step(batch)
         self.accept_queued_steps()
+        return self._batches is None
 
-    def _end_epoch(self) -> None:
-        values = self.position.tallies.result()
-        for listener in self.job.listeners:
-            values.update(listener.measure_epoch(self))
-        record_epoch(self.history, self.position.epoch, values)
-        self.position.keep_history_for_file()
-        self._begin_change()  # A resumed run ends this epoch again, unless all listeners are done.
-        for listener in self.job.listeners:
-            listener.on_epoch_end(self, values)
-        self.position.next_epoch(stopped_with_epochs=self.job.epochs if self._should_stop else 0)
+    def _has_reached_entry(self) -> bool:
+        steps = self.steps_accepted + self.steps_queued
+        return steps > self.position.steps_at_last_entry and self.job.length.has_entry_at(steps)
+
+    def _reach(self, is_end_of_epoch: bool) -> None:
+        """Give the history its entry if one is due, and move the position on."""
+        position, length = self.position, self.job.length
+        has_entry = position.steps > position.steps_at_last_entry and (
+            not is_end_of_epoch or length.has_entry_after_epoch(position.epoch + 1)
+        )
+        values = self._record_entry() if has_entry else {}
+        self._begin_change()  # A resumed run ends this entry again, unless all listeners are done.
+        if has_entry:
+            for listener in self.job.listeners:
+                listener.on_epoch_end(self, values)
+            position.next_entry()
+        if position.steps == position.steps_at_last_entry:
+            position.stop_if_asked(length)
+        if is_end_of_epoch:
+            position.next_epoch()
         self._mark = None
         for listener in self.job.listeners:
             listener.between_epochs(self)
+
+    def _record_entry(self) -> dict[str, Any]:
+        values = self._guard.blanked(self.position.training_values())
+        for listener in self.job.listeners:
+            values.update(listener.measure_epoch(self))
+        entry = len(self.position.entry_steps)
+        record_entry(self.history, entry, values)
+        self.history.steps[entry:] = [self.step_number]
+        self.position.keep_history_for_file()
+        return values
 
     def accept_queued_steps(self) -> None:
         self.undo_unfinished_change()
@@ -199,13 +272,17 @@ class Run:
             self._begin_change()
             for batch, report in steps:
                 self.position.record_step(batch, report)
+                self._guard.note_step(report, self.step_number)
             self._unannounced += tuple(report for _, report in steps)
             self._window.accept(after, steps)
             self._mark = None
+        if self._unannounced:
+            self.signals.hold_during(self._announce_steps)
+
+    def _announce_steps(self) -> None:
         reports, self._unannounced = self._unannounced, ()
-        if reports:
-            for listener in self.job.listeners:
-                listener.on_steps(self, reports)
+        for listener in self.job.listeners:
+            listener.on_steps(self, reports)
 
     def _begin_change(self) -> None:
         window = self._window
@@ -216,3 +293,8 @@ class Run:
             self._window.trainer, self._window.queued, self._unannounced, position = self._mark
             self.position.go_back_to(position)
             self._mark = None
+
+
+def _structure(trainer: "Trainer") -> object:
+    """All of a trainer that a file does not hold. It does hold a factor of the rate."""
+    return jax.tree.structure(scaled_by(trainer, rate_factor_of(trainer)))

@@ -6,13 +6,22 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pytreenet._base import collect_notes, current_notes, describe
-from pytreenet.core import Mode, Module, Static, draft_of, running, with_plain_dicts
+from pytreenet.core import Mode, Module, draft_of, running, with_plain_dicts
 from pytreenet.training.batch_axis import Batch, BatchAxis
 from pytreenet.training.checks import Checks, with_checks
-from pytreenet.training.metrics import Metrics, accuracy, require_classes_on_axis_one
+from pytreenet.training.metrics import (
+    Metrics,
+    accuracy,
+    has_state,
+    in_eval_mode,
+    require_classes_on_axis_one,
+)
+from pytreenet.training.objectives import Objectives, run_objective
 from pytreenet.training.pooling import tallies_of
+from pytreenet.training.scores import Summaries, Summary, summarised
 from pytreenet.training.tally import Tally
 from pytreenet.training.terms import Kind, Term
 from pytreenet.training.tracing import Measure, Values, follow
@@ -24,11 +33,26 @@ PairFunction = Callable[[Any, Any], Any]  # A loss or a metric takes the output 
 
 
 class Report(NamedTuple):
-    """The loss and the metrics of one batch, and the tallies by which batches add up."""
+    """The loss and the metrics of one batch, and the tallies by which batches add up.
+
+    The metrics that are modules have `summaries` and no values. The host sets `left_out` if the
+    step does not count: it is then one bool, or has one for each member of an ensemble.
+    """
 
     values: Values
     tallies: dict[str, Tally]
     checks: Checks
+    summaries: Summaries | None = None
+    left_out: Any = None
+
+    def names(self) -> list[str]:
+        """The names that the history gets from such reports."""
+        return [*self.values, *(self.summaries or ())]
+
+    def mask_of_left_out(self) -> np.ndarray:
+        if self.left_out is None:
+            return np.zeros(np.shape(self.values["loss"]), bool)
+        return np.asarray(self.left_out)
 
 
 class Criterion(NamedTuple):
@@ -44,9 +68,10 @@ class Criterion(NamedTuple):
         """A loss, an objective or a metric may be a module that reads `self.training`."""
 
         def switched(function: Any) -> Any:
-            return function.eval() if isinstance(function, Module) else function
+            has_mode = isinstance(function, Module | Objectives)
+            return function.eval() if has_mode else function
 
-        metrics = tuple((name, Static(switched(each.value))) for name, each in self.metrics)
+        metrics = in_eval_mode(self.metrics)
         return self._replace(
             loss=switched(self.loss), objective=switched(self.objective), metrics=metrics
         )
@@ -54,16 +79,17 @@ class Criterion(NamedTuple):
     def measure(self, draft: Module, batch: Batch) -> Values:
         """Run the loss or the objective on a draft of the model."""
         if self.objective is not None:
-            loss, reported = _run_objective(self.objective, draft, batch)
+            loss, reported = run_objective(self.objective, draft, batch)
         else:
             loss, reported = self._run_loss(draft, batch)
         if getattr(loss, "shape", None) != ():
             raise ValueError(
                 f"The loss must be a scalar array, not {describe(loss)}. Return its mean."
             )
-        values = {"loss": loss}
+        values: dict[str, Any] = {"loss": loss}
         for name, value in reported.items():
-            values[name] = jnp.mean(jnp.asarray(value, jnp.float32))
+            is_summary = isinstance(value, Summary)
+            values[name] = value if is_summary else jnp.mean(jnp.asarray(value, jnp.float32))
         return values
 
     def measure_model(self, model: M, batch: Batch, key: jax.Array) -> tuple[Values, M]:
@@ -82,7 +108,7 @@ class Criterion(NamedTuple):
 
         def measure(batch: Batch) -> tuple[Values, None]:
             with collect_notes():
-                return self.measure_model(model, batch, key)[0], None
+                return _split(self.measure_model(model, batch, key)[0])[0], None
 
         return measure
 
@@ -94,14 +120,17 @@ class Criterion(NamedTuple):
         `measure` gives the values of `measure_model` for these arguments, and anything besides.
         """
 
-        def checked(batch: Batch) -> tuple[Values, tuple[T, Checks]]:
-            (values, other), checks = with_checks(measure, batch, self.batch_axis)
-            return values, (other, checks)
+        def checked(batch: Batch) -> tuple[Values, tuple[T, Checks, Summaries]]:
+            (measured, other), checks = with_checks(measure, batch, self.batch_axis)
+            values, summaries = _split(measured)
+            return values, (other, checks, summaries)
 
         is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        found, (other, checks) = (_follow_eagerly if is_jit_disabled else follow)(checked, batch)
+        follower = _follow_eagerly if is_jit_disabled else follow
+        found, (other, checks, summaries) = follower(checked, batch)
         tallies = self.tallies(found, model, batch, key, knows_examples=not checks.time_first)
-        return Report({name: term.value for name, term in found.items()}, tallies, checks), other
+        values = {name: term.value for name, term in found.items()}
+        return Report(values, tallies, checks, summaries or None), other
 
     def tallies(
         self,
@@ -136,6 +165,12 @@ class Criterion(NamedTuple):
         return loss, reported
 
 
+def _split(measured: Mapping[str, Any]) -> tuple[Values, Summaries]:
+    """The scalars among what `Criterion.measure` gave, and the summaries."""
+    summaries = {name: [v.content] for name, v in measured.items() if isinstance(v, Summary)}
+    return {name: v for name, v in measured.items() if name not in summaries}, summaries
+
+
 @contextlib.contextmanager
 def stepping(model: M, key: jax.Array) -> Iterator[M]:
     """A draft of the model for a stateful call. It is the next model after the block."""
@@ -153,23 +188,10 @@ def _follow_eagerly(measure: Measure[T], batch: Batch) -> tuple[dict[str, Term],
         return {name: Term(value, Kind.UNKNOWN) for name, value in values.items()}, other
 
 
-def _run_objective(
-    objective: Callable[..., Any], draft: Module, batch: Batch
-) -> tuple[Any, Mapping[str, Any]]:
-    result = objective(draft, *with_plain_dicts(batch))
-    if not isinstance(result, tuple) or len(result) != 2:
-        return result, {}
-    loss, reported = result
-    if not isinstance(reported, Mapping) or "loss" in reported:
-        raise TypeError(
-            "objective must return the loss, or (loss, metrics) where metrics is a dict "
-            f"with no key 'loss'. It returned {describe(result)}."
-        )
-    return loss, reported
-
-
 def _run_metric(name: str, metric: PairFunction, output: Any, target: Any) -> Any:
     try:
+        if has_state(metric):
+            return summarised(name, metric, output, target)
         value = metric(output, target)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         error.add_note(f"The metric {name!r} runs under jit. Write it with jax.numpy.")

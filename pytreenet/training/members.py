@@ -6,6 +6,7 @@ one model. Unless a function here says otherwise, it takes a single model too, a
 plain thing.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -24,7 +25,6 @@ from pytreenet.core import (
     split_by_member,
 )
 from pytreenet.training.batch_axis import Batch, BatchAxis
-from pytreenet.training.tally import on_host
 
 T = TypeVar("T")
 
@@ -34,7 +34,34 @@ def is_ensemble(model: Module) -> bool:
     return members_of(model) is not None
 
 
+def count(model: Module) -> int | None:
+    """The number of members, or None for a single model."""
+    members = members_of(model)
+    return None if members is None else members.n
+
+
 # Running each member
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PerMember:
+    """The only item of a batch in which each member has its own examples, whatever its `in_axes`.
+
+    `axes` has the axis of the members for each array of `batch`.
+    """
+
+    batch: Batch
+    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+def _shared_out(batch: Batch, members: Members) -> tuple[list[Any], Callable[[list[Any]], Batch]]:
+    """The arrays to map over, and a function that makes a member's batch from its rows of them."""
+    if not (batch and isinstance(batch[0], PerMember)):
+        return split_by_member(batch, members.in_axes, members.n, has_target=True)
+    leaves, structure = jax.tree.flatten(batch[0].batch)
+    arrays = [jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, batch[0].axes, strict=True)]
+    return arrays, lambda rows: jax.tree.unflatten(structure, rows)
 
 
 def for_each(
@@ -92,7 +119,7 @@ def _vmap(
 ) -> T:
     _require_nothing_skipped(model, members)
     require_stack_size(members.stack, members.n, (members.field,))
-    arrays, batch_from = split_by_member(batch, members.in_axes, members.n, has_target=True)
+    arrays, batch_from = _shared_out(batch, members)
 
     def run(member: Any, rows: list[Any], *rest: Any) -> T:
         return function(member, batch_from(rows), *rest)
@@ -212,13 +239,6 @@ def _member_axes(members: Members, batch: Batch) -> tuple[int | None, ...]:
 # Values with one number for each member
 
 
-def history_from_json(model: Module, stored: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """JSON holds an ensemble's arrays as lists, which become arrays again."""
-    if not is_ensemble(model):
-        return dict(stored)
-    return {name: [on_host(value) for value in values] for name, values in stored.items()}
-
-
 def describe_loss(loss: Any, failed: Any) -> tuple[str, float]:
     """Words such as "The loss of members 0, 2", and the loss of the first member that `failed`."""
     if np.ndim(loss) == 0:
@@ -230,5 +250,6 @@ def describe_loss(loss: Any, failed: Any) -> tuple[str, float]:
 
 def short_text(value: Any) -> str:
     """A number for the progress bar. For an ensemble it is the range over the members."""
-    low, high = f"{float(np.min(value)):.4g}", f"{float(np.max(value)):.4g}"
+    numbers = np.ravel(value)  # A member that has retired has NaN, which fmin and fmax pass over.
+    low, high = f"{float(np.fmin.reduce(numbers)):.4g}", f"{float(np.fmax.reduce(numbers)):.4g}"
     return low if low == high else f"{low}..{high}"

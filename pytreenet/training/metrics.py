@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pytreenet import metrics as stock
 from pytreenet._base import collect_notes, current_notes, loss_mean, nan_where, nearest, warn_user
-from pytreenet.core import Static
+from pytreenet.core import Module, Static
 
-Metric = str | Callable[[Any, Any], Any]
+Metric = str | Module | Callable[[Any, Any], Any]
 MetricsArgument = Metric | Iterable[Metric] | Mapping[str, Metric] | None
 
 # These are pairs of a name and a function. They are hashable, to be a static argument of `jit`.
@@ -113,7 +114,31 @@ def require_classes_on_axis_one(loss: Callable[[Any, Any], Any], output: Any, ta
     warn_user(message)
 
 
-_BY_NAME = {"accuracy": accuracy}
+_BY_NAME: dict[str, Callable[[], Metric]] = {
+    "accuracy": lambda: accuracy,
+    "precision": stock.Precision,
+    "recall": stock.Recall,
+    "f1": stock.F1,
+    "auroc": stock.AUROC,
+    "confusion_matrix": stock.ConfusionMatrix,
+    "perplexity": stock.Perplexity,
+    "mae": stock.MAE,
+    "rmse": stock.RMSE,
+    "r2": stock.R2,
+}
+
+
+def has_state(metric: Any) -> bool:
+    """Whether a metric is a module with `update` and `compute`, and not a function of a batch."""
+    methods = [getattr(type(metric), name, None) for name in ("update", "compute")]
+    return isinstance(metric, Module) and all(map(callable, methods))
+
+
+def in_eval_mode(metrics: Metrics) -> Metrics:
+    return tuple(
+        (name, Static(each.value.eval()) if isinstance(each.value, Module) else each)
+        for name, each in metrics
+    )
 
 
 def as_metrics(metrics: MetricsArgument) -> Metrics:
@@ -124,7 +149,9 @@ def as_metrics(metrics: MetricsArgument) -> Metrics:
         if isinstance(metric, str):
             if metric not in _BY_NAME:
                 raise ValueError(f"There is no metric {metric!r}.{nearest(metric, _BY_NAME)}")
-            metric = _BY_NAME[metric]
+            metric = _BY_NAME[metric]()
+        if isinstance(metric, type):
+            raise TypeError(f"The metric {name!r} is a class. Use {metric.__name__}().")
         if not callable(metric):
             raise TypeError(f"The metric {name!r} must be a function of (output, target).")
         is_nameless = name.startswith("<")  # A lambda's name is "<lambda>".
@@ -142,5 +169,7 @@ def _with_names(metrics: MetricsArgument) -> list[tuple[str, Metric]]:
     return [(_name_of(metric), metric) for metric in metrics or ()]
 
 
-def _name_of(metric: Metric) -> str:
+def _name_of(metric: Any) -> str:
+    if has_state(metric):
+        return stock.name_of(metric)
     return metric if isinstance(metric, str) else getattr(metric, "__name__", "<>")

@@ -19,7 +19,16 @@ from pytreenet._base import (
     warn_if_discarded,
     warn_user,
 )
-from pytreenet.core import Buffer, LoadingRules, Module, Static, fields_of, members_of, walk_arrays
+from pytreenet.core import (
+    Buffer,
+    LoadingRules,
+    Module,
+    Static,
+    editing,
+    fields_of,
+    members_of,
+    walk_arrays,
+)
 from pytreenet.kernels import updated
 from pytreenet.training import (
     blocks,
@@ -131,9 +140,15 @@ class Optimizer(LoadingRules, Module):
             own_extra["grad"] = gradients
         rule = self._rule()
 
-        def update(arrays: Arrays, gradients: Arrays, state: Any, own_extra: Arrays) -> Any:
+        factor = self.rate_factor if has_field(self, "rate_factor") else None
+
+        def update(
+            arrays: Arrays, gradients: Arrays, state: Any, own_extra: Arrays, factor: Any
+        ) -> Any:
             def apply_rule(arrays: Arrays, state: Any) -> tuple[Any, Any]:
                 updates, state = rule.update(gradients, state, arrays, **(extra | own_extra))
+                if factor is not None:
+                    updates = jax.tree.map(lambda update: update * factor, updates)
                 return optax.apply_updates(arrays, updates), state
 
             if masters:
@@ -142,7 +157,7 @@ class Optimizer(LoadingRules, Module):
 
         try:
             precise = master_weights.precise(before, masters)
-            after, state = self._mapped(update)(precise, gradients, self.state, own_extra)
+            after, state = self._mapped(update)(precise, gradients, self.state, own_extra, factor)
         except (TypeError, ValueError) as error:
             rules.explain_error(error, self.state, extra | own_extra)
             raise
@@ -201,7 +216,16 @@ class Optimizer(LoadingRules, Module):
         return None if field in _OPTIONAL_FIELDS and not has_field(self, field) else name
 
     def __match_file__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """On a draft that is about to be loaded: see whole stacks, if the file's rule saw them so.
+        """On a draft that is about to be loaded: take the form that the file's optimizer had."""
+        if _of_optax(shapes):
+            self._match_stacks(shapes)
+        if "rate_factor" in shapes and not has_field(self, "rate_factor"):
+            self.rate_factor: Any = Buffer(jnp.ones(shapes["rate_factor"], jnp.float32), cast=False)
+        elif "rate_factor" not in shapes and shapes and has_field(self, "rate_factor"):
+            del self.rate_factor
+
+    def _match_stacks(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """See whole stacks, if the file's rule saw them so.
 
         The state of a rule such as adafactor has other shapes then, and cannot be converted.
         """
@@ -210,7 +234,7 @@ class Optimizer(LoadingRules, Module):
             own = {dotted(path): array.shape for path, _, array in walk_arrays(optimizer)}
             return _of_optax(own) == _of_optax(shapes)
 
-        if not has_field(self, "_view") or not _of_optax(shapes) or fits(self):
+        if not has_field(self, "_view") or fits(self):
             return
         leaves = jax.tree.leaves(self.state)
         rows = leaves[0].shape[:1] if self._per_member and leaves else ()
@@ -279,8 +303,21 @@ def has_field(optimizer: Optimizer, name: str) -> bool:
 
 def held_trees(optimizer: Optimizer) -> list[Any]:
     """The pytrees that hold an optimizer's arrays, in the order of its leaves."""
-    fields = ("optax", *_OPTIONAL_FIELDS)
+    fields = ("optax", *_OPTIONAL_FIELDS, "rate_factor")
     return [getattr(optimizer, field) for field in fields if has_field(optimizer, field)]
+
+
+def hyperparameter_names(optimizer: Optimizer) -> set[str]:
+    known: set[str] = set()
+    _inject(optimizer.state, {}, known)
+    return known
+
+
+def with_rate_factor(optimizer: Optimizer, factor: jax.Array) -> Optimizer:
+    """The optimizer with each update of its rule multiplied by `factor`, from now on."""
+    with editing(optimizer) as optimizer:
+        optimizer.rate_factor = Buffer(factor, cast=False)
+    return optimizer
 
 
 def _with_parameters(model: M, parameters: Arrays, before: Arrays, after: Arrays) -> M:

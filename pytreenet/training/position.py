@@ -8,18 +8,20 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax
 import numpy as np
 
 from pytreenet.core import Module
-from pytreenet.training import checksums, members
+from pytreenet.training import checksums, members, stored_state
 from pytreenet.training.data import Batch, Loader, Source
 from pytreenet.training.history import History
+from pytreenet.training.length import Length
 from pytreenet.training.loss import Report
 from pytreenet.training.record import Record, Settings
+from pytreenet.training.scores import RunningScores
 from pytreenet.training.tally import PLAIN_MEAN, RunningTallies, Tally, on_host
 
 if TYPE_CHECKING:
@@ -105,8 +107,13 @@ class Position:
     | field | meaning |
     |---|---|
     | `epoch`, `steps` | the numbers of finished epochs and of accepted steps |
-    | `batches_done`, `tallies` | the accepted steps of the current epoch, and their values |
-    | `stopped_with_epochs` | if a callback ended the run, the epochs that were asked for; else 0 |
+    | `batches_done` | the accepted steps of the current epoch |
+    | `entry_steps` | the number of accepted steps at each finished entry of the history |
+    | `tallies`, `scores` | the values of the steps since the last entry |
+    | `skipped`, `retired` | what the history shows under these names |
+    | `callbacks` | their states and the steps that they have not seen, as of the last save |
+    | `is_stopping` | whether a callback has asked to end the run at the next entry |
+    | `stopped_with_epochs` | if it has ended so, the epochs or steps that were asked for; else 0 |
     | `structure_changed` | whether a callback changed a static value, which no file holds |
     | `data_checksum` | the checksum of the whole arrays, or 0 for a loader |
     | `hyperparams_checksum` | that of the injected hyperparameters with which the run began |
@@ -120,6 +127,10 @@ class Position:
     epoch: int = 0
     steps: int = 0
     batches_done: int = 0
+    entry_steps: tuple[int, ...] = ()
+    skipped: tuple[int, ...] = ()
+    retired: tuple[int, ...] = ()
+    is_stopping: bool = False
     stopped_with_epochs: int = 0
     structure_changed: bool = False
     data_checksum: int = 0
@@ -129,23 +140,53 @@ class Position:
     settings: Settings | None = None
     history_for_file: dict[str, Any] | None = None
     tallies: RunningTallies = dataclasses.field(default_factory=RunningTallies)
+    scores: RunningScores = dataclasses.field(default_factory=RunningScores)
+    callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
     history: History = dataclasses.field(default_factory=History)
 
-    def is_finished(self, epochs: int) -> bool:
-        return self.epoch >= epochs or self.stopped_with_epochs > 0
+    @property
+    def steps_at_last_entry(self) -> int:
+        return self.entry_steps[-1] if self.entry_steps else 0
+
+    def is_finished(self, length: Length) -> bool:
+        done = self.epoch if length.steps is None else self.steps_at_last_entry
+        return done >= length.total or self.stopped_with_epochs > 0
 
     def copy(self) -> Self:
         """A copy for `go_back_to`. It shares the history and the record, which may be long."""
-        return dataclasses.replace(self, tallies=RunningTallies(dict(self.tallies.by_name)))
+        return dataclasses.replace(
+            self,
+            tallies=RunningTallies(dict(self.tallies.by_name)),
+            scores=RunningScores(self.scores.metrics, dict(self.scores.kept)),
+        )
 
     def go_back_to(self, earlier: Self) -> None:
         vars(self).update(vars(earlier))
         del self.history.step_losses[self.steps :]
+        self._show_in_history()
+
+    def skip(self, step: int) -> None:
+        self.skipped += (step,)
+        self._show_in_history()
+
+    def retire(self, members: Iterable[int]) -> None:
+        self.retired = tuple(dict.fromkeys([*self.retired, *members]))
+        self._show_in_history()
+
+    def revive(self, members: Iterable[int]) -> None:
+        revived = set(members)
+        self.retired = tuple(member for member in self.retired if member not in revived)
+        self._show_in_history()
+
+    def _show_in_history(self) -> None:
+        self.history.skipped, self.history.retired = list(self.skipped), list(self.retired)
 
     def record_step(self, batch: Batch, report: Report) -> None:
         self.steps += 1
         self.batches_done += 1
         self.tallies.add(report.tallies)
+        if report.summaries:
+            self.scores.add(report.summaries, report.mask_of_left_out())
         self.history.step_losses.append(on_host(report.values["loss"]))
         if self.record is not None:
             self.record.settings = self.settings
@@ -156,14 +197,25 @@ class Position:
         if self.record is not None:
             self.history_for_file = {name: copy.copy(each) for name, each in self.history.items()}
 
-    def next_epoch(self, stopped_with_epochs: int) -> None:
+    def training_values(self) -> dict[str, Any]:
+        """The loss and the metrics of the steps since the last entry."""
+        values = self.tallies.result()
+        return values | self.scores.result(np.shape(values["loss"]))
+
+    def next_entry(self) -> None:
+        self.entry_steps += (self.steps,)
+        self.tallies, self.scores = RunningTallies(), RunningScores(self.scores.metrics)
+        self.history_for_file = None
+
+    def stop_if_asked(self, length: Length) -> None:
+        if self.is_stopping:
+            self.stopped_with_epochs, self.is_stopping = length.total, False
+
+    def next_epoch(self) -> None:
         if self.record is not None and self.batching.is_loader:
             self.record.training[self.epoch] = self.batches_checksum or 0
         self.epoch += 1
         self.batches_done = self.batches_checksum = 0
-        self.tallies = RunningTallies()
-        self.stopped_with_epochs = stopped_with_epochs
-        self.history_for_file = None
 
     def store_cursor_in(self, trainer: "Trainer") -> "Trainer":
         """Store the mid-epoch position in `trainer.place`. It is zero between epochs."""
@@ -199,7 +251,8 @@ class Position:
             self.record.warn_of_other_batches()
         return batches
 
-    def to_manifest(self) -> dict[str, Any]:
+    def to_manifest(self, arrays: list[Any]) -> dict[str, Any]:
+        """The keys for the file's manifest. The arrays that they number are added to `arrays`."""
         assert self.record is not None
         manifest: dict[str, Any] = {"fit": self._to_stored(self.record)}
         if self.record.settings is not None:  # A new or an older file has none until its next step.
@@ -208,6 +261,18 @@ class Position:
                 "batches": self.batches_checksum,
                 "tallies": self.tallies.by_name,
             }
+        history = self.history_for_file or self.history
+        matrices = [name for name in history if isinstance(_last(history[name]), np.ndarray)]
+        manifest["progress"] = {
+            "entries": self.entry_steps,
+            "steps": self.history.steps,
+            "skipped": self.skipped,
+            "retired": self.retired,
+            "stopping": self.is_stopping,
+            "arrays": matrices,
+            "scores": stored_state.encoded(self.scores.kept, arrays),
+            "callbacks": stored_state.encoded(self.callbacks, arrays),
+        }
         return manifest
 
     def _to_stored(self, record: Record) -> StoredRun:
@@ -228,19 +293,26 @@ class Position:
 
     @classmethod
     def from_manifest(
-        cls, manifest: Mapping[str, Any], step_losses: np.ndarray, model: Module
+        cls,
+        manifest: Mapping[str, Any],
+        step_losses: np.ndarray,
+        model: Module,
+        read_array: Callable[[int], Any],
     ) -> Self:
         stored: StoredRun = manifest["fit"]
         recorded = manifest.get("run", {})
+        progress = manifest.get("progress") or _progress_of_older(stored, len(step_losses))
         history = History()
         history.update(stored["history"])
         for name, values in stored["history"].items():
             with contextlib.suppress(TypeError, ValueError):  # A callback may have stored anything.
-                history.update(members.history_from_json(model, {name: values}))
+                if members.is_ensemble(model) or name in progress["arrays"]:
+                    history[name] = [on_host(value) for value in values]
+        history.steps = progress["steps"]
         history.step_losses = [on_host(loss) for loss in step_losses]
         tallies = RunningTallies()
         tallies.add(recorded.get("tallies") or _as_tallies(stored["means"]))
-        return cls(
+        position = cls(
             batching=Batching(*stored["cut"]),
             epoch=stored["epoch"],
             steps=len(step_losses),
@@ -251,9 +323,39 @@ class Position:
             hyperparams_checksum=stored["hyperparams"],
             batches_checksum=recorded.get("batches"),
             record=Record.from_stored(recorded, stored["openers"]),
+            entry_steps=tuple(progress["entries"]),
+            skipped=tuple(progress["skipped"]),
+            retired=tuple(progress["retired"]),
+            is_stopping=progress["stopping"],
             tallies=tallies,
+            scores=RunningScores(kept=stored_state.decoded(progress["scores"], read_array) or {}),
+            callbacks=stored_state.decoded(progress["callbacks"], read_array) or {},
             history=history,
         )
+        position._show_in_history()
+        return position
+
+
+def _last(values: Any) -> Any:
+    return values[-1] if isinstance(values, list) and values else None
+
+
+def _progress_of_older(stored: StoredRun, steps: int) -> dict[str, Any]:
+    """The key "progress" for a file that lacks it, and so has one entry for each epoch.
+
+    Such a file does not say at which steps its epochs ended, so `history.steps` has None for them.
+    """
+    epochs = stored["epoch"]
+    return {
+        "entries": [max(steps - stored["done"], 0)] * epochs,
+        "steps": [None] * epochs,
+        "skipped": [],
+        "retired": [],
+        "stopping": False,
+        "arrays": [],
+        "scores": None,
+        "callbacks": None,
+    }
 
 
 def _as_tallies(means: StoredMeans) -> dict[str, Tally]:

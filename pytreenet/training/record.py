@@ -16,6 +16,7 @@ from pytreenet.training import checksums
 from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.data import Arrays, Batch, Loader, Source
 from pytreenet.training.metrics import Metrics
+from pytreenet.training.optimizers import each_optimizer
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -43,6 +44,7 @@ class Settings:
         metrics: Metrics,
     ) -> Self:
         """`data` has the checksum of each whole array, or else a loader's length."""
+        rules = tuple(each.tx.update for each in each_optimizer(trainer.optimizer))
         loss = trainer.objective if trainer.loss is None else trainer.loss
         validation_checksum = None if validation is None else -1
         if isinstance(validation, Arrays):
@@ -52,10 +54,11 @@ class Settings:
                 **data,
                 "accumulate": trainer.accumulate,
                 "batch_axis": BatchAxis(trainer.batch_axis).first,
+                "ema": 0 if trainer.average is None else round(trainer.average.decay * 1e9),
             },
             functions={
                 "the loss": checksums.of_function(loss),
-                "the optax rule": checksums.of_function(trainer.optimizer.tx.update),
+                "the optax rule": checksums.of_function(rules),
             },
             metrics={name: checksums.of_function(metric.value) for name, metric in metrics},
             validation=validation_checksum,
@@ -90,7 +93,7 @@ class Record:
     |---|---|
     | `settings` | those with which the last step was taken |
     | `first_batches` | by epoch, the checksum of the loader's first batch; stored under "fit" |
-    | `training`, `validation` | by finished epoch, the checksum of all batches of that loader |
+    | `training`, `validation` | by finished epoch or validation, the checksum of that loader |
     | `trainers` | by step, the checksum of each trainer from which the run was resumed |
     """
 
@@ -130,7 +133,7 @@ class Record:
         checksum = 0
         for epoch in range(epochs):
             if isinstance(source, Loader):
-                if epoch == 0 or not _is_list(source):
+                if epoch == 0 or not is_list(source):
                     checksum = 0
                     for batch in self.batches_of_epoch(epoch, source):
                         if self._has_warned:
@@ -139,8 +142,12 @@ class Record:
                 if self.training.get(epoch, checksum) != checksum:
                     self.warn_of_other_batches()
                     return
-            if isinstance(validation, Loader) and (epoch >= epochs - 2 or not _is_list(validation)):
-                _exhaust(self.watched_validation(epoch, validation).batches())
+            self.repeat_validation(epoch, epochs, validation)
+
+    def repeat_validation(self, entry: int, entries: int, validation: Source | None) -> None:
+        """Run the validation loader as it was run for one of the history's finished `entries`."""
+        if isinstance(validation, Loader) and (entry >= entries - 2 or not is_list(validation)):
+            _exhaust(self.watched_validation(entry, validation).batches())
 
     def batches_of_epoch(self, epoch: int, loader: Loader) -> Iterator[Batch]:
         """The loader's batches. Warn if this epoch began with another batch before a resume."""
@@ -197,7 +204,21 @@ class _Watched(Loader):
         self._on_pass(total)
 
 
-def _is_list(loader: Loader) -> bool:
+class Interleaved(Loader):
+    """A loader that calls `between(n)` once it has given `n` batches and is asked for the next."""
+
+    def __init__(self, loader: Loader, between: Callable[[int], None]) -> None:
+        vars(self).update(vars(loader))
+        self._between, self._given = between, 0
+
+    def batches(self) -> Iterator[Batch]:
+        for batch in super().batches():
+            yield batch
+            self._given += 1
+            self._between(self._given)
+
+
+def is_list(loader: Loader) -> bool:
     """A list has no state to catch up, so we read it only as often as it takes to compare it."""
     return type(loader.source) is list
 

@@ -1,11 +1,11 @@
 """Saving a run, and getting back to it: what `fit` refuses to resume, and what it warns of."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pytreenet._base import printable, warn_user
+from pytreenet._base import dotted, printable, warn_user
 from pytreenet.checkpoint import (
     EXTRA,
     CheckpointError,
@@ -15,9 +15,11 @@ from pytreenet.checkpoint import (
     restore,
     write_checkpoint,
 )
-from pytreenet.core import Module
+from pytreenet.core import differing_names, walk_arrays
 from pytreenet.training import checksums
+from pytreenet.training.bootstrap import Bootstrapped
 from pytreenet.training.data import Arrays, Source
+from pytreenet.training.length import Length
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.position import Batching, Position, with_cursor
 from pytreenet.training.position import Cursor as Cursor
@@ -33,7 +35,7 @@ def start(
     validation: Source | None,
     shuffle: bool,
     path: Path | None,
-    epochs: int,
+    length: Length,
     metrics: Metrics = (),
 ) -> tuple["Trainer", Position]:
     """The trainer and the position to go on from: the file's, or else the trainer's own.
@@ -45,11 +47,13 @@ def start(
         data = _describe_data(source)
         if isinstance(source, Arrays):
             position.data_checksum = sum(data.values())
-        position.hyperparams_checksum = _hyperparams_checksum(trainer.optimizer)
+            data["bootstrap"] = int(isinstance(source, Bootstrapped))
+        position.hyperparams_checksum = _hyperparams_checksum(trainer)
         position.record = Record()
         position.settings = Settings.of(trainer, data, validation, metrics)
         if exists(path):
-            trainer, position = _resume(path, trainer, position, epochs)
+            trainer, position = _resume(path, trainer, position, length)
+    position.scores.metrics = metrics
     return with_cursor(trainer, Cursor()), position
 
 
@@ -62,9 +66,13 @@ def _describe_data(source: Source) -> dict[str, int]:
     return {} if length is None else {"the loader's length": length}
 
 
-def _hyperparams_checksum(optimizer: Module) -> int:
-    state = optimizer.state_dict()
-    return checksums.of_arrays([value for name, value in state.items() if ".hyperparams." in name])
+def _hyperparams_checksum(trainer: "Trainer") -> int:
+    """That of the rule's injected values, and of any rates that differ among the members."""
+    state = trainer.optimizer.state_dict()
+    injected = [value for name, value in state.items() if ".hyperparams." in name]
+    names = differing_names(trainer.model)
+    rates = [array for path, _, array in walk_arrays(trainer.model) if dotted(path) in names]
+    return checksums.of_arrays([injected, rates])
 
 
 def _position_in_trainer(trainer: "Trainer", source: Source, shuffle: bool) -> Position:
@@ -82,12 +90,14 @@ def exists(path: Path) -> bool:
 
 def save(path: Path, trainer: "Trainer", position: Position) -> None:
     step_losses = np.asarray(position.history.step_losses, np.float64)
-    notes = position.to_manifest()
-    write_checkpoint(path, trainer, notes=notes, extras={"step_losses": step_losses})
+    arrays: list[Any] = []
+    notes = position.to_manifest(arrays)
+    extras = {f"state/{number}": array for number, array in enumerate(arrays)}
+    write_checkpoint(path, trainer, notes=notes, extras={"step_losses": step_losses, **extras})
 
 
 def _resume(
-    path: Path, given: "Trainer", fresh: Position, epochs: int
+    path: Path, given: "Trainer", fresh: Position, length: Length
 ) -> tuple["Trainer", Position]:
     """The file's trainer and position. `given` and `fresh` are what `fit` would start from."""
     trainer, position = _load(path, given, fresh)
@@ -96,29 +106,32 @@ def _resume(
             f"{path} holds step {trainer.steps}, and resuming from it would undo this "
             f"trainer's {given.steps} steps. Name another file to go on from here."
         )
-    if epochs > position.stopped_with_epochs:
-        position.stopped_with_epochs = 0  # Asking for more epochs restarts a run that was stopped.
+    if position.stopped_with_epochs and length.total > position.stopped_with_epochs:
+        position.stopped_with_epochs = 0  # Asking for a longer run restarts one that was stopped.
+        if len(position.retired) == np.size(position.history["loss"][-1:]):
+            position.revive(position.retired)
 
     position.settings = fresh.settings
     if position.record is not None and position.steps > 0:
         position.record.trainers[int(trainer.steps)] = _trainer_checksum(trainer)
-    warning = _warning(given, fresh, trainer, position, epochs)
+    warning = _warning(given, fresh, trainer, position, length)
     if warning is not None:
         warn_user(f"{path} {warning}")
     return trainer, position
 
 
 def _warning(
-    given: "Trainer", fresh: Position, loaded: "Trainer", position: Position, epochs: int
+    given: "Trainer", fresh: Position, loaded: "Trainer", position: Position, length: Length
 ) -> str | None:
     """The first reason why the resumed run may not be what the caller means."""
-    if position.is_finished(epochs):
+    if position.is_finished(length):
+        done = position.epoch if length.steps is None else position.steps
         return (
-            f"holds a finished run of {position.epoch} epochs, which fit returns as it is. "
-            "Ask for more epochs to go on, or name another file to start afresh."
+            f"holds a finished run of {done} {length.unit}, which fit returns as it is. "
+            f"Ask for more {length.unit} to go on, or name another file to start afresh."
         )
     # The given trainer may be the one that began the run, or the one that the run has reached.
-    known_hyperparams = position.hyperparams_checksum, _hyperparams_checksum(loaded.optimizer)
+    known_hyperparams = position.hyperparams_checksum, _hyperparams_checksum(loaded)
     if fresh.hyperparams_checksum not in known_hyperparams:
         return (
             "has its own hyperparameters, which replace this trainer's. To change them, "
@@ -163,8 +176,8 @@ def _was_edited(given: "Trainer", loaded: "Trainer", position: Position) -> bool
 def _changed_settings(position: Position) -> list[str]:
     if position.settings is None or position.record is None or position.record.settings is None:
         return []
-    has_validated = position.epoch > 0 and "val_loss" in position.history
-    is_mid_epoch = position.batches_done > 0
+    has_validated = bool(position.entry_steps) and "val_loss" in position.history
+    is_mid_epoch = position.steps > position.steps_at_last_entry
     return position.settings.changes_since(position.record.settings, has_validated, is_mid_epoch)
 
 
@@ -180,7 +193,12 @@ def _load(path: Path, like: "Trainer", fresh: Position) -> tuple["Trainer", Posi
                 "Open it with ptn.load, and give fit another path."
             )
         step_losses = checkpoint.read(f"{EXTRA}step_losses")
-        position = Position.from_manifest(checkpoint.manifest, step_losses, like.model)
+        position = Position.from_manifest(
+            checkpoint.manifest,
+            step_losses,
+            like.model,
+            lambda number: checkpoint.read(f"{EXTRA}state/{number}"),
+        )
         if position.batching != fresh.batching:
             raise CheckpointError(
                 f"{path} is a run on {position.batching.describe()}, and this one is on "

@@ -110,5 +110,5 @@ def warn_of_plateau_by_batch(tx: Any, steps_per_epoch: int | None) -> None:
         warn_user(
             "reduce_on_plateau gets each batch's loss, whose noise it takes for a plateau, so the "
             f"learning rate falls to zero. Give it accumulation_size={steps_per_epoch or 'n'}, the "
-            "steps of an epoch, or set the rate in fit's callback= with trainer.with_hyperparams."
+            "steps of an epoch, or pass fit callbacks=[callbacks.ReduceLROnPlateau()] instead."
         )

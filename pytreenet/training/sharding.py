@@ -32,8 +32,10 @@ from pytreenet.core import (
     walk_arrays,
 )
 from pytreenet.training import members
+from pytreenet.training.average import Average
 from pytreenet.training.batch_axis import Batch, BatchAxis
 from pytreenet.training.optimizer import Optimizer, held_trees
+from pytreenet.training.optimizers import map_optimizers, optimizer_for
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -192,8 +194,13 @@ class ShardingPlan:
         specs = {number: by_name[dotted(path)][1] for path, _, number in walk_arrays(numbered)}
         return jax.tree.map(specs.get, numbered)
 
-    def _optimizer_specs(self, optimizer: Optimizer, model: Module) -> Any:
-        """An array of the state is sharded like the parameter whose name and shape it has."""
+    def _optimizer_specs(self, optimizer: Module, model: Module) -> Any:
+        return map_optimizers(
+            lambda each: self._specs_like(model, each, held_trees(each)), optimizer
+        )
+
+    def _specs_like(self, model: Module, holder: Optimizer | Average, trees: Any) -> Any:
+        """Each array in `trees` is sharded like the parameter whose name and shape it has."""
         parameters, prefix = self._shapes_and_specs(model), members.name_prefix(model)
 
         def spec_of(path: tuple[Any, ...], leaf: Any) -> PartitionSpec:
@@ -205,28 +212,28 @@ class ShardingPlan:
                         return spec
             return REPLICATED
 
-        specs = jax.tree.leaves(jax.tree.map_with_path(spec_of, held_trees(optimizer)))
-        return jax.tree.unflatten(jax.tree.structure(optimizer), specs)
+        specs = jax.tree.leaves(jax.tree.map_with_path(spec_of, trees))
+        return jax.tree.unflatten(jax.tree.structure(holder), specs)
 
     def trainer_specs(self, trainer: "Trainer") -> Any:
-        """A pytree like `trainer`. All but its model and its optimizer is replicated."""
+        """A pytree like `trainer`. All but its model, optimizer and average is replicated."""
 
         def specs_of(field: Any) -> Any:
             if field is trainer.optimizer:
                 return self._optimizer_specs(field, trainer.model)
+            if isinstance(field, Average):
+                return self._specs_like(trainer.model, field, field.arrays)
             if field is trainer.model:
                 return self._model_specs(field)
             return jax.tree.map(lambda _: REPLICATED, field)
 
         return jax.tree.map(specs_of, trainer, is_leaf=lambda node: node is not trainer)
 
-    def model_and_optimizer(
-        self, model: M, tx: Any, whole_stacks: bool = False
-    ) -> tuple[M, Optimizer]:
+    def model_and_optimizer(self, model: M, tx: Any, whole_stacks: bool = False) -> tuple[M, Any]:
         """The sharded model, and a new optimizer whose state is never whole on any device."""
 
-        def construct(model: Module) -> Optimizer:
-            return Optimizer(model, tx, whole_stacks=whole_stacks)
+        def construct(model: Module) -> Any:
+            return optimizer_for(model, tx, whole_stacks)
 
         jax.eval_shape(lambda: construct(model))  # This raises the optimizer's errors first.
         model = shard(model, self.mesh, dict(self.rules))

@@ -107,6 +107,26 @@ def added(first: Tally, second: Tally) -> Tally:
     return both
 
 
+def tally_of_sum(first: Tally, second: Tally) -> Tally:
+    """The tally of the sum of two values of one batch."""
+    (left, left_sums), (right, right_sums) = _as_one_formula(first), _as_one_formula(second)
+    offset, steps = len(_steps(left)), [left]
+    for operation, *arguments in _steps(right):
+        if operation != "number":
+            shift = len(left_sums) if operation == "sum" else offset
+            arguments = [str(int(argument) + shift) for argument in arguments]
+        steps.append(" ".join([operation, *arguments]))
+    steps.append(f"add {offset - 1} {offset + len(_steps(right)) - 1}")
+    return {"; ".join(steps): (*left_sums, *right_sums)}
+
+
+def _as_one_formula(tally: Tally) -> tuple[str, tuple[Any, ...]]:
+    if len(tally) == 1:
+        return next(iter(tally.items()))
+    weight = sum(sums[-1] for sums in tally.values())
+    return PLAIN_MEAN, (value_of(tally) * weight, weight)
+
+
 def has_mean_of_nothing(tally: Tally) -> bool:
     """Whether a formula divides zero by zero, as when all of a batch's labels are ignored."""
     for formula, sums in _in_float64(tally).items():

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import dotted, warn_user, widened
-from pytreenet.core import Module, settings_of, walk_arrays, walk_nodes
+from pytreenet._base import collect_notes, dotted, warn_user, widened
+from pytreenet.core import Module, Static, settings_of, walk_arrays, walk_nodes
 from pytreenet.training import loss_scale, members, rules
+from pytreenet.training.accumulation import microbatches_and_keys
+from pytreenet.training.average import Average
+from pytreenet.training.checks import Checks
 from pytreenet.training.data import Batch
 from pytreenet.training.gradients import (
     Gradients,
@@ -20,8 +23,11 @@ from pytreenet.training.gradients import (
 )
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
+from pytreenet.training.objectives import Objectives, with_path
 from pytreenet.training.optimizer import Optimizer, has_field
+from pytreenet.training.optimizers import Optimizers, only_training
 from pytreenet.training.sharding import ShardingPlan
+from pytreenet.training.tally import Tally, tally_of_sum
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -34,6 +40,19 @@ def update_trainer(
     plan: ShardingPlan | None, metrics: Metrics, trainer: "Trainer", batch: Batch
 ) -> tuple["Trainer", Report]:
     require_one_trainer(trainer)
+    if isinstance(trainer.optimizer, Optimizers):
+        trainer, report = _update_each_part(plan, trainer, batch)
+    else:
+        trainer, report = _update_model(plan, metrics, trainer, batch)
+    if trainer.average is not None:
+        trainer = trainer.replace(average=_next_average(trainer, batch))
+    return trainer.replace(steps=trainer.steps + 1), report
+
+
+def _update_model(
+    plan: ShardingPlan | None, metrics: Metrics, trainer: "Trainer", batch: Batch
+) -> tuple["Trainer", Report]:
+    """The update of a trainer that has one optimizer."""
     _check_optimizer(trainer.optimizer, trainer.model)
 
     is_scaled = has_field(trainer.optimizer, "loss_scale") and _can_scale(trainer.model)
@@ -53,13 +72,82 @@ def update_trainer(
     optimizer, after, report = members.for_each(run, trainer.model, batch, trainer.rng, for_one)
     optimizer = optimizer.replace(_per_member=members.is_ensemble(trainer.model))
     model = members.with_stack(trainer.model, after)
-    return trainer.replace(model=model, optimizer=optimizer, steps=trainer.steps + 1), report
+    return trainer.replace(model=model, optimizer=optimizer), report
 
 
 def model_for_evaluation(trainer: "Trainer") -> Module:
     """The model that validation, `evaluate` and `predict` run."""
+    if trainer.average is not None:
+        return trainer.average.applied_to(trainer.model).eval()  # type: ignore[no-any-return]
     model: Module = trainer.optimizer.evaluation_model(trainer.model)
     return model
+
+
+def _next_average(trainer: "Trainer", batch: Batch) -> Average:
+    def update(
+        model: Module, batch: Batch, rng: jax.Array, average: Average, weights: Gradients
+    ) -> Average:
+        criterion, key = criterion_of(trainer), step_key(rng, trainer.steps)
+
+        def run(averaged: Module) -> Module:
+            examples = batch
+            with collect_notes():  # The step itself has left these notes already.
+                if criterion.microbatches > 1:
+                    cutter = criterion.for_batch(model, batch, key)
+                    examples = microbatches_and_keys(cutter, batch, key)[0][0]
+                return criterion.measure_model(averaged, examples, key)[1]
+
+        return average.updated(weights, model, run, trainer.steps)
+
+    found = trainer.optimizer.evaluation_model(trainer.model).trainable_parameters()
+    weights = members.by_member_names(trainer.model, found)
+    return members.for_each(update, trainer.model, batch, trainer.rng, trainer.average, weights)
+
+
+# Several optimizers
+
+
+def trainer_of_part(trainer: "Trainer", path: str) -> "Trainer":
+    """A trainer with one part's optimizer and objective, in whose model all else is frozen."""
+    index = trainer.optimizer.index_of(path)
+    optimizer, objectives = trainer.optimizer.parts[index], trainer.objective
+    assert isinstance(objectives, Objectives)
+    return trainer.replace(
+        model=only_training(trainer.model, optimizer.names),
+        optimizer=optimizer,
+        objective=Static(objectives.functions[index]),
+        rng=jax.random.fold_in(trainer.rng, index),
+    )
+
+
+def update_part(
+    plan: ShardingPlan | None, trainer: "Trainer", path: str, batch: Batch
+) -> tuple["Trainer", Report]:
+    after, report = _update_model(plan, (), trainer_of_part(trainer, path), batch)
+    model = after.model.requires_grad_(True, at=trainer.model.trainable_parameters())
+    optimizer = trainer.optimizer.with_part(path, after.optimizer)
+    return trainer.replace(model=model, optimizer=optimizer), report
+
+
+def _update_each_part(
+    plan: ShardingPlan | None, trainer: "Trainer", batch: Batch
+) -> tuple["Trainer", Report]:
+    """Each objective sees the model that the update before it has left. "loss" is their sum."""
+    trainer.optimizer.require_all_covered(trainer.model)
+    reports = []
+    values: dict[str, Any] = {}
+    tallies: dict[str, Tally] = {}
+    for path in trainer.optimizer.paths:
+        trainer, report = update_part(plan, trainer, path, batch)
+        reports.append(report)
+        values |= with_path(path, report.values)
+        tallies |= with_path(path, report.tallies)
+    values["loss"] = sum(report.values["loss"] for report in reports)
+    tallies["loss"] = functools.reduce(tally_of_sum, (each.tallies["loss"] for each in reports))
+    return trainer, Report(values, tallies, Checks.joined([each.checks for each in reports]))
+
+
+# One optimizer
 
 
 def _check_optimizer(optimizer: Optimizer, model: Module) -> None:

@@ -6,7 +6,8 @@ trainer from before the window, and the window's batches, so that we can replay 
 
 Say that step 8 was accepted, steps 9 to 12 are queued, and step 11 gives NaN. `good_steps` sees the
 NaN, and from then on runs one step at each call, from the trainer of step 8. It gives steps 9 and
-10, and raises `NonFiniteError` at step 11. A step that was cut short is mended by a replay too.
+10, and at step 11 does what the `Guard` says: it raises `NonFiniteError`, or undoes that step. A
+step that was cut short is mended by a replay too.
 """
 
 import functools
@@ -17,16 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import is_inexact
-from pytreenet.core import Module, walk_arrays
-from pytreenet.training import members
 from pytreenet.training.compiled import CompiledOf
 from pytreenet.training.data import Batch
 from pytreenet.training.debug import nonfinite_error
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
-from pytreenet.training.sharding import ShardingPlan, run_on_mesh
-from pytreenet.training.tally import on_host
+from pytreenet.training.nonfinite import Guard
 
 if TYPE_CHECKING:
     from pytreenet.training.trainer import Trainer
@@ -35,7 +32,7 @@ Step = tuple[Batch, Report]
 
 _TARGET_SECONDS = 0.5
 _FEWEST_STEPS, _MOST_STEPS = 4, 64
-_MOST_BATCH_BYTES = 2**28  # This limits the batches that are kept for a replay.
+_MOST_BATCH_BYTES = 2**28  # This limits the batches and the reports that a window keeps.
 
 
 class Window:
@@ -45,11 +42,13 @@ class Window:
     hand out.
     """
 
-    def __init__(self, trainer: "Trainer", compiled_of: CompiledOf, metrics: Metrics) -> None:
+    def __init__(
+        self, trainer: "Trainer", compiled_of: CompiledOf, metrics: Metrics, guard: Guard
+    ) -> None:
         self.trainer = trainer
         self.queued: list[Step] = []
         self.capacity = _FEWEST_STEPS
-        self._compiled_of, self._metrics = compiled_of, metrics
+        self._compiled_of, self._metrics, self._guard = compiled_of, metrics, guard
         # This is the trainer after the queued steps, or None if they must be replayed.
         self._latest: Trainer | None = None
         self._start_time = 0.0
@@ -69,22 +68,21 @@ class Window:
     def good_steps(self) -> tuple["Trainer", list[Step]]:
         """Wait for the queue. Give one or more of its first steps, and the trainer after them.
 
-        Their reports are on the host. If the first step is not finite, the queue is dropped.
+        Their reports are on the host. If the first step raises, the queue is dropped.
         """
         if self._latest is not None:
             try:
-                reports, bad_update = self._wait_for(
-                    [each for _, each in self.queued], self._latest
-                )
+                reports, failed = self._wait_for([each for _, each in self.queued], self._latest)
             except Exception:  # A step failed on the device, and those before it may be good.
                 self._latest = None
                 raise
-            if not bad_update.any() and _losses_are_finite(reports):
+            if not failed.any():
                 batches = [batch for batch, _ in self.queued]
                 # Every process must wait at the same steps, and their clocks differ.
                 if jax.process_count() == 1:
-                    self._adapt_capacity(len(batches), first_batch=batches[0])
-                return self._latest, list(zip(batches, reports, strict=True))
+                    self._adapt_capacity(len(batches), first_step=self.queued[0])
+                after, reports = self._guard.undone(self.trainer, self._latest, reports, failed)
+                return after, list(zip(batches, reports, strict=True))
             self._latest = None
         return self._replay_first_step()
 
@@ -95,23 +93,27 @@ class Window:
     def _replay_first_step(self) -> tuple["Trainer", list[Step]]:
         compiled, batch = self._compiled_of(self.trainer), self.queued[0][0]
         after, report = compiled.update_in_place(_copy(self.trainer), batch, self._metrics)
-        reports, bad_update = self._wait_for([report], after)
-        if bad_update.any() or not _losses_are_finite(reports):
-            self.queued = []
-            raise nonfinite_error(self.trainer, compiled.plan, batch, reports[0], bad_update)
+        reports, failed = self._wait_for([report], after)
+        if failed.any():
+            queued, self.queued = self.queued, []
+            facts = self.trainer, compiled.plan, batch, reports[0], failed
+            self._guard.require_tolerable(failed, functools.partial(nonfinite_error, *facts))
+            self.queued = queued
+        after, reports = self._guard.undone(self.trainer, after, reports, failed)
         return after, [(batch, reports[0])]
 
     def _wait_for(self, reports: list[Report], after: "Trainer") -> tuple[list[Report], Any]:
-        """The reports on the host, and whether an array has stopped being finite in `after`."""
+        """The reports on the host, and the mask of the members for which these steps failed."""
         plan = self._compiled_of(self.trainer).plan
-        reports, bad_update = jax.device_get((reports, _is_bad_update(plan, self.trainer, after)))
-        return reports, bad_update
+        bad_update = self._guard.bad_update(plan, self.trainer, after)
+        reports, bad_update = jax.device_get((reports, bad_update))
+        return reports, self._guard.failed(reports, bad_update)
 
-    def _adapt_capacity(self, steps: int, first_batch: Batch) -> None:
+    def _adapt_capacity(self, steps: int, first_step: Step) -> None:
         seconds_per_step = (time.perf_counter() - self._start_time) / steps
-        bytes_per_batch = sum(leaf.nbytes for leaf in jax.tree.leaves(first_batch))
+        bytes_per_step = sum(leaf.nbytes for leaf in jax.tree.leaves(first_step))
         by_time = _TARGET_SECONDS / max(seconds_per_step, 1e-9)
-        by_memory = _MOST_BATCH_BYTES / max(bytes_per_batch, 1)
+        by_memory = _MOST_BATCH_BYTES / max(bytes_per_step, 1)
         self.capacity = int(np.clip(min(by_time, by_memory), _FEWEST_STEPS, _MOST_STEPS))
 
 
@@ -125,29 +127,3 @@ def _copy(trainer: "Trainer") -> "Trainer":
     leaves, structure = jax.tree.flatten(trainer)
     copy: Trainer = jax.tree.unflatten(structure, _copy_leaves(leaves))
     return copy
-
-
-def _losses_are_finite(reports: list[Report]) -> bool:
-    return bool(np.isfinite([on_host(report.values["loss"]) for report in reports]).all())
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _is_bad_update(plan: ShardingPlan | None, before: "Trainer", after: "Trainer") -> jax.Array:
-    def compare(before: "Trainer", after: "Trainer") -> jax.Array:
-        return members.compare_each(_became_nonfinite, before.model, after.model)
-
-    return run_on_mesh(plan, compare, before, after)
-
-
-def _became_nonfinite(before: Module, after: Module) -> jax.Array:
-    """Whether a value that was finite is no longer so. A buffer may become -inf, as masks do."""
-    old_arrays = {path: array for path, _, array in walk_arrays(before)}
-    flags = [jnp.array(False)]
-    for path, role, new in walk_arrays(after):
-        old = old_arrays.get(path)
-        if is_inexact(new) and old is not None and old.shape == new.shape:
-            is_allowed = jnp.isfinite(new)
-            if role.buffer:
-                is_allowed |= new == -jnp.inf
-            flags.append((jnp.isfinite(old) & ~is_allowed).any())
-    return jnp.stack(flags).any()

@@ -10,6 +10,7 @@ from pytreenet import nn
 from pytreenet.training import loop, resume
 from pytreenet.training.batch_axis import BatchAxis
 from pytreenet.training.data import as_source
+from pytreenet.training.length import Length
 
 # Each step takes 1 from w, so the loss of step n is 1 - n.
 TRAINER = ptn.Trainer(
@@ -51,8 +52,8 @@ class Log(loop.Listener):
 
 def train(batches, listeners, epochs=1):
     source = as_source(batches, None, "data", BatchAxis())
-    trainer, position = resume.start(TRAINER, source, None, False, None, epochs)
-    job = loop.Job(source, epochs, (), listeners)
+    trainer, position = resume.start(TRAINER, source, None, False, None, Length(epochs))
+    job = loop.Job(source, Length(epochs), (), listeners)
     return loop.Run(job, trainer, position, ptn.Trainer._compiled_functions).train()
 
 

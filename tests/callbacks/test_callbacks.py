@@ -1,0 +1,214 @@
+"""The stock callbacks and a user's own, each alone."""
+
+import csv
+import functools
+import signal
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import pytreenet as ptn
+from pytreenet import callbacks, nn
+
+ONE = [np.ones(1, np.float32)]
+
+
+def objective(model, x):
+    """Training adds the rate to w at each step. Validation has the distance of w from its goal."""
+    return -model["w"] * x[0] if model.training else abs(model["w"] - model["goal"])
+
+
+def walker(goal):
+    return nn.ModuleDict({"w": jnp.zeros(()), "goal": jnp.array(goal, float)})
+
+
+@functools.cache
+def walking(*goals):
+    model = nn.Ensemble(list(map(walker, goals))) if len(goals) > 1 else walker(*goals)
+    return ptn.Trainer(model, optax.sgd(optax.constant_schedule(1.0)), objective=objective)
+
+
+def fit(trainer, *given, epochs=20, **options):
+    return trainer.fit(ONE, epochs=epochs, validation=ONE, callbacks=given, **options)
+
+
+@pytest.mark.parametrize(
+    ("restore_best", "epochs", "w"), [(False, 20, 5), (True, 20, 3), (True, 4, 3)]
+)
+def test_early_stopping_waits_for_its_patience(restore_best, epochs, w):
+    stopping = callbacks.EarlyStopping(patience=2, restore_best=restore_best)
+    for _ in range(2):  # A second run starts afresh.
+        trainer, history = fit(walking(3), stopping, epochs=epochs)
+        assert history["val_loss"] == [2, 1, 0, 1, 2][:epochs] and trainer.model["w"] == w
+
+
+def test_each_member_stops_and_is_saved_at_its_own_best(tmp_path):
+    path, start = tmp_path / "new" / "best.safetensors", walking(4, 1, 2)
+    trainer, history = fit(start, callbacks.EarlyStopping(patience=2), callbacks.SaveBest(path))
+    assert history.retired == [1, 2, 0] and trainer.model.members["w"].tolist() == [6, 3, 4]
+    assert ptn.load(path, start.model).members["w"].tolist() == [4, 1, 2]
+    trainer, _ = fit(start, callbacks.EarlyStopping(patience=2, restore_best=True))
+    assert trainer.model.members["w"].tolist() == [4, 1, 2]
+
+
+def test_a_finished_run_gives_its_best_again_and_its_file_has_the_last(tmp_path):
+    def run():
+        stopping = callbacks.EarlyStopping(patience=2, restore_best=True)
+        return fit(walking(3), stopping, checkpoint=tmp_path / "run")[0].model["w"]
+
+    assert run() == 3 and ptn.load(tmp_path / "run", walker(0))["w"] == 5
+    with pytest.warns(UserWarning, match="finished run"):
+        assert run() == 3
+
+
+def test_the_best_file_has_the_average_that_was_validated(tmp_path):
+    trainer = ptn.Trainer(walker(1.5), optax.sgd(1.0), objective=objective, ema=0.5)
+    fit(trainer, callbacks.SaveBest(tmp_path / "best"), epochs=4)
+    assert ptn.load(tmp_path / "best", walker(0))["w"] == pytest.approx((0.5 * 1 + 2) / 1.5)
+
+
+def test_a_plateau_scales_a_scheduled_rule_for_each_member_and_stays_in_files(tmp_path):
+    plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=2, cooldown=1, min_factor=0.3)
+    trainer, history = fit(walking(1, 100), plateau, epochs=8)
+    factors = [1, 1, 1, 0.5, 0.5, 0.5, 0.3, 0.3]
+    np.testing.assert_allclose(history["lr_factor"], np.transpose([factors, [1] * 8]))
+    np.testing.assert_allclose(trainer.model.members["w"], [sum(factors), 8], rtol=1e-6)
+    ptn.save(tmp_path / "trainer", trainer)
+    assert ptn.tree_equal(ptn.load(tmp_path / "trainer", walking(1, 100)), trainer)
+    ptn.save(tmp_path / "trainer", walking(1, 100))
+    assert ptn.tree_equal(ptn.load(tmp_path / "trainer", trainer), walking(1, 100))
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.reader(file))
+
+
+class Logging(callbacks.Callback):
+    def on_epoch_end(self, run, values):
+        if len(run.history.steps) > 1:
+            run.log("=1+1", values["loss"] * 2)
+
+
+def test_the_csv_file_gains_a_column_keeps_names_as_text_and_appends_if_asked(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("an,earlier\nrun,here\n")
+    trainer, history = fit(walking(3), Logging(), callbacks.CSVLogger(path), epochs=2)
+    fit(trainer, callbacks.CSVLogger(path, append=True), epochs=1)
+    assert rows_of(path) == [
+        ["step", "loss", "val_loss", "'=1+1"],
+        ["1", "-0.0", "2.0", ""],
+        ["2", "-1.0", "1.0", "-2.0"],
+        ["3", "-2.0", "0.0", ""],
+    ]
+    np.testing.assert_array_equal(history["=1+1"], [np.nan, -2])
+
+
+def test_tensorboard_reads_back_each_members_points(tmp_path):
+    fit(walking(1, 100), callbacks.TensorBoard(tmp_path, every=2), epochs=4)
+    events = EventAccumulator(str(tmp_path)).Reload()
+
+    def points(tag):
+        return [(each.step, each.value) for each in events.Scalars(tag)]
+
+    assert points("val_loss/1") == [(1, 99), (2, 98), (3, 97), (4, 96)]
+    assert points("step/loss/0") == [(2, -1), (4, -3)]
+
+
+class Listing(callbacks.Callback):
+    def __init__(self, act=lambda event, step: None):
+        self.act = act
+
+    def on_start(self, run):
+        self.seen = []
+
+    def on_step(self, run, step, values):
+        self.act("step", step)
+        self.seen.append((step, values["loss"]))
+
+    def on_epoch_end(self, run, values):
+        self.seen.append("entry")
+        self.act("entry", run.history.steps[-1])
+
+
+@pytest.mark.parametrize("at", [("step", 2), ("step", 5), ("entry", 5), ("entry", 10)])
+@pytest.mark.parametrize("stop", ["error", "Ctrl-C"])
+def test_a_callback_sees_each_step_and_entry_once_through_a_resume(tmp_path, at, stop):
+    def act(*event):
+        if event == at:
+            if stop == "error":
+                raise OSError("The share is gone.")
+            signal.raise_signal(signal.SIGINT)
+
+    def run(callback):
+        options = {"steps": 10, "validate_every": 5, "checkpoint": tmp_path / "run"}
+        return walking(3).fit(ONE * 20, callbacks=callback, **options)[1]
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        if stop == "error":
+            with pytest.raises(OSError, match="share"):
+                run(Listing(act))
+        else:
+            assert run(Listing(act)).interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    run(listing := Listing())
+    steps = [(step, 1 - step) for step in range(1, 11)]
+    assert listing.seen == [*steps[:5], "entry", *steps[5:], "entry"]
+
+
+def test_a_callback_does_not_see_a_skipped_step():
+    with pytest.warns(UserWarning, match="skipped 1 of 3"):
+        batches = [ONE[0], ONE[0] * np.nan, ONE[0]]
+        _ = walking(3).fit(batches, nonfinite="skip", callbacks=[listing := Listing()])
+    assert listing.seen == [(1, 0), (3, -1), "entry"]
+
+
+def test_a_stop_after_a_step_ends_an_endless_run_with_an_entry():
+    class Stopping(callbacks.Callback):
+        def on_step(self, run, step, values):
+            run.stop()
+
+    trainer, history = walking(3).fit(ONE * 99, steps=10**9, callbacks=Stopping())
+    assert history.steps == [trainer.steps] and trainer.steps < 99
+
+
+def test_state_that_no_file_holds_gets_one_warning(tmp_path):
+    callback = Listing()
+    callback.model = walker(0)
+    with pytest.warns(UserWarning, match="Listing's 'model' is not saved") as caught:
+        fit(walking(3), callback, epochs=3, checkpoint=tmp_path / "run")
+    assert len(caught) == 1
+    with pytest.warns(UserWarning, match="had the callbacks Listing"):
+        fit(walking(3), epochs=4, checkpoint=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda _: callbacks.EarlyStopping("vall_loss"), r"monitors 'vall_loss'.*val_loss"),
+        (lambda _: callbacks.EarlyStopping("val_acuracy"), r'mode="max".*accuracy'),
+        (lambda _: callbacks.EarlyStopping, r"Use EarlyStopping\(\)"),
+        (lambda _: print, "callback="),
+        (lambda file: callbacks.CSVLogger(file / "log.csv"), "CSVLogger cannot write"),
+        (lambda file: callbacks.TensorBoard(file), "TensorBoard cannot write"),
+        (lambda file: callbacks.SaveBest(file / "best"), "SaveBest cannot write"),
+        (lambda file: callbacks.SaveBest(file.parent), "is a folder"),
+    ],
+)
+def test_a_callback_that_cannot_work_fails_before_the_first_step(tmp_path, make, message):
+    file = tmp_path / "log.csv"
+    file.write_text("an earlier run")
+    with pytest.raises((OSError, TypeError, ValueError), match=message) as caught:
+        fit(walking(3), callbacks.CSVLogger(file), make(file))
+    assert getattr(caught.value, "trainer", walking(3)).steps == 0
+    assert file.read_text() == "an earlier run"
+
+
+def test_live_plot_says_so_outside_a_notebook():
+    with pytest.warns(UserWarning, match="only in a notebook"):
+        fit(walking(3), callbacks.LivePlot(), epochs=1)
