@@ -79,7 +79,7 @@ def _layer(layer: spec.Layer) -> ptn.Module:
     raise ValueError(f"Unknown layer {layer!r}.")
 
 
-def _step(state, x, y):
+def training_step(state, x, y):
     def loss_fn(model):
         model, logits = model.step(x)
         return F.cross_entropy(logits, y), model
@@ -90,15 +90,19 @@ def _step(state, x, y):
     return (model, opt), loss
 
 
-def runner(workload: spec.Workload) -> Runner:
-    models = [
+def models_of(workload: spec.Workload) -> list[ptn.Module]:
+    return [
         _chain(workload.layers).init(0).with_arrays(jax.tree.map(jnp.asarray, weights))
         for weights in workload.weights()
     ]
+
+
+def runner(workload: spec.Workload) -> Runner:
+    models = models_of(workload)
     if workload.inference:
         return inference_runner(workload, lambda model, x: model(x), models[0].eval())
     states = [(model, ptn.Optimizer(model, ADAM)) for model in models]
-    return training_runner(workload, _step, states)
+    return training_runner(workload, training_step, states)
 
 
 def jax_backend_runner(workload: spec.Workload) -> Runner:

@@ -30,7 +30,10 @@ class LivePlot(Callback):
             return
         png_of(new_figure(1, 1), dpi=1)  # This fails before the first step if it cannot draw.
         self._run, self._time_of_next = run, 0.0
-        self._handle: Any = None
+        from IPython.display import display
+
+        # The figure takes its place now, or it would cut the progress bar's line in two.
+        self._handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
 
     def on_step(self, run: Run, step: int, values: Mapping[str, Any]) -> None:
         self._draw_if_due()
@@ -47,14 +50,11 @@ class LivePlot(Callback):
         start = time.monotonic()
         if self._run is None or start < self._time_of_next or not self._run.history.step_losses:
             return
-        from IPython.display import Image, display
+        from IPython.display import Image
 
         picture = png_of(figure_of(self._run.history, with_bands=True), dpi=160)
         image = Image(picture, retina=True, alt="The loss and the metrics so far")
-        if self._handle is None:
-            self._handle = display(image, display_id=True)
-        else:
-            self._handle.update(image)
+        self._handle.update(image)
         now = time.monotonic()
         self._time_of_next = now + max(self.seconds, _PAUSE_PER_DRAWING * (now - start))
 

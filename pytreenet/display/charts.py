@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_MARKED_POINTS = 30
 _MOST_LABELS = 50
+_DIVERGED_AT = 1000  # times the greatest value of the median member
 
 # Histories
 
@@ -62,18 +63,19 @@ def _draw_curves(
     with_bands: bool,
 ) -> None:
     """Draw one panel, whose x axis counts in `unit`."""
-    legend_lines, legend_labels = [], []
+    legend_lines, legend_labels, tables = [], [], []
     for name, values in curves.items():
         table = np.asarray(values, float).reshape(len(values), -1)  # one column for each member
+        tables.append(np.ma.masked_invalid(table))
         xs = np.arange(1, len(table) + 1)
         if steps is not None:
             xs = np.asarray(steps[-len(table) :], float)
         is_validation = name.startswith("val_")
         color = "C1" if is_validation else "C0"
         if with_bands and table.shape[1] != 1:
-            known: Any = np.ma.masked_invalid(table)
-            axes.fill_between(xs, known.min(1), known.max(1), color=color, alpha=0.2, linewidth=0)
-            table = np.ma.median(known, axis=1, keepdims=True).filled(np.nan)
+            least, greatest = tables[-1].min(1), tables[-1].max(1)
+            axes.fill_between(xs, least, greatest, color=color, alpha=0.2, linewidth=0)
+            table = np.ma.median(tables[-1], axis=1, keepdims=True).filled(np.nan)
         is_ensemble = table.shape[1] != 1
         is_thin = is_ensemble or (unit == "step" and steps is None)
         lines = axes.plot(
@@ -86,15 +88,30 @@ def _draw_curves(
         )
         legend_lines.append(lines[0])
         legend_labels.append("validation" if is_validation else "training")
-    drawn = np.concatenate([line.get_ydata() for line in axes.lines])
-    finite = drawn[np.isfinite(drawn)]
-    if finite.size and finite.min() > 0 and finite.max() > 100 * finite.min():
-        axes.set_yscale("log")
+    _scale_to_fit(axes, tables)
     axes.set(title=escaped(printable(title)), xlabel=unit)
     use_integer_ticks(axes.xaxis)
+    axes.locator_params("x", nbins=5)  # Step numbers are long.
     axes.grid(alpha=0.3)
     if "validation" in legend_labels:
         axes.legend(legend_lines, legend_labels)
+
+
+def _scale_to_fit(axes: Any, tables: list[Any]) -> None:
+    """A member that diverges runs off the panel, so that the others do not become one flat line."""
+    values = np.concatenate([table.compressed() for table in tables])
+    medians = np.concatenate([np.ma.median(table, axis=1).compressed() for table in tables])
+    if not values.size:
+        return
+    usual = abs(medians).max()
+    has_diverged = abs(values).max() > _DIVERGED_AT * usual > 0
+    if has_diverged:
+        values = values[abs(values) <= 3 * usual]
+    low, high = (values.min(), values.max()) if values.size else (-usual, usual)
+    if low > 0 and high > 100 * low:
+        axes.set_yscale("log")
+    if has_diverged:
+        axes.set_ylim(low - 0.1 * abs(low), high + 0.1 * abs(high))
 
 
 # Gradients
