@@ -20,7 +20,6 @@ import optax
 
 import pytreenet as ptn
 from pytreenet import nn
-from pytreenet.nn import functional as F
 
 BATCH_SIZE = 128
 MEAN, DEVIATION = 73.0, 90.0  # of the training images' pixels

@@ -14,8 +14,8 @@ class ReduceLROnPlateau(Watching):
     """Multiplies the rate by `factor` whenever a value has not improved for `patience` entries.
 
     It scales the updates of the rule, so it works on top of any schedule. Each member of an
-    ensemble has its own factor. The product of the factors so far stays with the trainer, and the
-    history has the one with which each entry was trained as "lr_factor".
+    ensemble has its own factor. The product of the factors so far stays with the trainer, until
+    `trainer.with_hyperparams(lr_factor=1)`. The history has each entry's as "lr_factor".
 
     Arguments:
 
@@ -59,7 +59,7 @@ class ReduceLROnPlateau(Watching):
 
     def on_epoch_end(self, run: Run, values: Mapping[str, Any]) -> None:
         current = rate_factor_of(run.trainer)
-        improved, is_cooling = self._has_improved(values), self._cooling > 0
+        improved, is_cooling = self._has_improved(run, values), self._cooling > 0
         run.log("lr_factor", current)
         is_due = ~improved & ~is_cooling & (self.waited >= self.patience)
         self.waited = np.where(is_due | is_cooling, 0, self.waited)

@@ -36,9 +36,15 @@ class Watching(Callback):
     def on_start(self, run: Run) -> None:
         self._forget()
 
-    def _has_improved(self, values: Mapping[str, Any]) -> np.ndarray:
+    def _has_improved(self, run: Run, values: Mapping[str, Any]) -> np.ndarray:
         """Take in an entry of the history. NaN is never an improvement."""
         value = self._value_in(values)
+        members = (len(run.trainer.model),) if value.ndim else ()
+        if value.shape != members or self.best.shape not in ((), members):
+            raise ValueError(
+                f"{type(self).__name__} follows each member, and their number has changed. Stop "
+                "the run, select the members, and call fit again."
+            )
         if self.mode == "min":
             improved = np.asarray(value < self.best - self.min_delta)
         else:
@@ -55,11 +61,6 @@ class Watching(Callback):
         value = values[self.monitor]
         if not is_number(value, values["loss"]):
             raise ValueError(f"{subject}, which has the shape {np.shape(value)}. Monitor a number.")
-        if self.best.shape not in ((), np.shape(values["loss"])):
-            raise ValueError(
-                f"{subject} for {self.best.size} members, and their number has changed. Stop the "
-                "run, select the members, and call fit again."
-            )
         return np.broadcast_to(value, np.shape(values["loss"]))
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pytreenet.training.axes import weight_axes
 from pytreenet.training.callback import Callback, Run
 from pytreenet.training.history import History, NonFiniteError, figure_of, is_number
-from pytreenet.training.learned import learned_arrays, with_learning_of
+from pytreenet.training.learned import learned_arrays, members_that_differ, with_learning_of
 from pytreenet.training.optimizer import Optimizer
 from pytreenet.training.rate_factor import rate_factor_of, require_scalable_rule, scaled_by
 from pytreenet.training.sharding import shard
@@ -20,6 +20,7 @@ __all__ = [
     "figure_of",
     "is_number",
     "learned_arrays",
+    "members_that_differ",
     "model_for_evaluation",
     "rate_factor_of",
     "require_scalable_rule",

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from pytreenet._base import describe
 from pytreenet.core import Module
@@ -75,11 +76,14 @@ class Run:
     def __init__(self, run: "loop.Run", is_resumed: bool) -> None:
         self._run, self._is_resumed = run, is_resumed
         self._event = "on_start"
-        self._values: dict[str, Any] = {}
+        self._step: int | None = None  # the step of `on_step`
+        self._values: dict[str, Any] = {}  # those of `on_epoch_end`
+        self._validated: Any = None
 
     @property
     def trainer(self) -> "Trainer":
-        """The trainer after the last accepted step. Assign it in `on_epoch_end` or `on_end`."""
+        """The current trainer. `on_epoch_end` and `on_end` may assign it. `on_step` has none."""
+        self._require_event("Using run.trainer", "on_epoch_end", "on_start", "on_end")
         return self._run.progress()[0] if self._event == "on_end" else self._run.trainer
 
     @trainer.setter
@@ -93,6 +97,17 @@ class Run:
             self._run.replace_trainer(trainer)
 
     @property
+    def validated(self) -> "Trainer":
+        """In `on_epoch_end`, the trainer that the values are of, whatever was assigned since."""
+        self._require_event("Using run.validated", "on_epoch_end")
+        return cast("Trainer", self._validated)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The run's own file, if it has one."""
+        return self._run.job.checkpoint
+
+    @property
     def history(self) -> History:
         """The history so far."""
         return self._run.history
@@ -103,8 +118,8 @@ class Run:
         return self._is_resumed
 
     def stop(self) -> None:
-        """End the run. After `on_step`, the steps that were under way are taken and validated."""
-        self._run.stop()
+        """End the run. From `on_step`, it ends 64 steps after that one, or at an earlier entry."""
+        self._run.stop(self._step if self._event == "on_step" else None)
 
     def retire(self, members: Any) -> None:
         """Hold these members of an ensemble still. The run ends once all have retired."""
@@ -124,6 +139,6 @@ class Run:
     def _require_event(self, action: str, *events: str) -> None:
         if self._event not in events:
             raise RuntimeError(
-                f"{action} in {self._event} would take effect at a step that depends on timing. "
-                f"Do it in {events[0]}, and pass validate_every= to have that come more often."
+                f"{action} is not possible in {self._event}. Do it in {events[0]}, where no step "
+                "is under way, and pass validate_every= to have that come more often."
             )

@@ -5,10 +5,14 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pytreenet._base import describe, nearest, warn_user
+from pytreenet.core import signature_of
 from pytreenet.training import callback, stored_state
 from pytreenet.training.callback import Callback
 from pytreenet.training.data import Batch
+from pytreenet.training.history import record_entry
 from pytreenet.training.loop import Listener, Run
 from pytreenet.training.loss import Report
 from pytreenet.training.tally import on_host
@@ -34,6 +38,21 @@ def checked_callbacks(given: Any) -> dict[str, Callback]:
     return by_name
 
 
+def _settings_of(each: Callback, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that hold a plain argument of the constructor, which no run has changed.
+
+    They are not saved while they stay so, and a resumed run can then be given other values.
+    """
+    if type(each).state_dict is not Callback.state_dict:
+        return {}
+    arguments = signature_of(type(each).__init__).parameters
+    return {
+        name: value
+        for name, value in vars(each).items()
+        if name.lstrip("_") in arguments and name not in stored and np.isscalar(value)
+    }
+
+
 class _Unseen(NamedTuple):
     """An accepted step that a callback has yet to see. It is saved if the run ends before that."""
 
@@ -53,12 +72,15 @@ class Callbacks(Listener):
         self._has_started = self._has_failed = self._has_checked_names = False
         self._entries_at_snapshot: int | None = None
         self._warned_of: set[tuple[str, str]] = set()
+        self._settings: dict[str, dict[str, Any]] = {}
+        self._logged: set[str] = set()  # the names that callbacks have added to the history
 
     def on_start(self, run: Run) -> None:
         stored = run.position.callbacks
         states = stored.get("states", {})
         for name, each in self._callbacks.items():
             self._views[name] = callback.Run(run, is_resumed=name in states)
+            self._settings[name] = _settings_of(each, states.get(name, {}))
             each.on_start(self._views[name])
             if name in states:
                 each.load_state_dict(stored_state.copied(states[name]))
@@ -70,6 +92,7 @@ class Callbacks(Listener):
             )
         unseen = (_Unseen(*each) for each in stored.get("unseen", ()))
         self._unseen.extend(each for each in unseen if each.callback in self._callbacks)
+        self._logged = set(stored.get("logged", ()))
         self._has_started = True
         run.signals.hold_during(self._show_steps)
 
@@ -120,7 +143,9 @@ class Callbacks(Listener):
         while self._unseen and not self._has_failed:
             name, step, values = self._unseen[0]
             self._has_failed = True  # This stays if the callback raises.
-            self._callbacks[name].on_step(self._view(name, "on_step"), step, values)
+            view = self._view(name, "on_step")
+            view._step = step
+            self._callbacks[name].on_step(view, step, values)
             self._has_failed = False
             self._unseen.popleft()
 
@@ -132,22 +157,29 @@ class Callbacks(Listener):
         return {}
 
     def on_epoch_end(self, run: Run, values: Mapping[str, Any]) -> None:
-        values = dict(values)
+        with_logged, validated = dict(values), run.trainer
         for name, each in self._callbacks.items():
             view = self._view(name, "on_epoch_end")
-            view._values = values
-            each.on_epoch_end(view, values)
+            view._values, view._validated = with_logged, validated
+            each.on_epoch_end(view, with_logged)
+            view._validated = None  # This would hold a copy of the trainer in memory.
+        self._logged |= with_logged.keys() - values.keys()
+        missing = {name: run.history[name][-1] * np.nan for name in self._logged - {*with_logged}}
+        record_entry(run.history, len(run.position.entry_steps), missing)
 
     def before_save(self, run: Run) -> None:
         if self._has_started and self._entries_at_snapshot != len(run.position.entry_steps):
             run.position.callbacks = {
                 "states": {name: self._state_of(name) for name in self._callbacks},
                 "unseen": [tuple(each) for each in self._unseen],
+                "logged": sorted(self._logged),
             }
 
     def _state_of(self, name: str) -> dict[str, Any]:
-        state = {}
+        state, settings = {}, self._settings[name]
         for key, value in self._callbacks[name].state_dict().items():
+            if key in settings and settings[key] is value:
+                continue
             try:
                 state[key] = stored_state.copied(value)
             except TypeError as error:

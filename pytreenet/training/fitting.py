@@ -95,5 +95,7 @@ def _prepared_run(trainer: "Trainer", compiled_of: CompiledOf, arguments: FitArg
         listeners.append(ProgressBar())
     if arguments.callback is not None:
         listeners.append(UserCallback(arguments.callback))
-    job = loop.Job(source, arguments.length, metrics, listeners, arguments.nonfinite)
+    job = loop.Job(
+        source, arguments.length, metrics, listeners, arguments.nonfinite, arguments.checkpoint
+    )
     return loop.Run(job, trainer, position, compiled_of)

@@ -74,7 +74,16 @@ def selected(trainer: "Trainer", indices: Any) -> "Trainer":
     rows = member_indices(trainer.model, indices, "select")
     if not rows.size:
         raise ValueError("select got no member. Keep at least one.")
-    result: Trainer = _selected(trainer._plan, trainer, rows)
+    try:
+        result: Trainer = _selected(trainer._plan, trainer, rows)
+    except ValueError as error:
+        if trainer._plan is None:
+            raise
+        raise ValueError(
+            f"The trainer's sharding rules cannot split {rows.size} members over its mesh of "
+            f"{dict(trainer._plan.mesh.shape)}. Select a number that they can, or make a new "
+            "Trainer from trainer.model[indices]."
+        ) from error
     return result
 
 

@@ -5,6 +5,10 @@ from typing import Any, Self
 
 from pytreenet._base import check_int
 
+# At most this many steps are queued on the device. So a stop that follows from a step's result can
+# always be made this many steps later, which unlike "as soon as possible" is the same in every run.
+MOST_QUEUED_STEPS = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Length:

@@ -8,6 +8,7 @@ The loop only takes steps and keeps the history. It announces events to its list
 import dataclasses
 import signal
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from pytreenet.training.compiled import Compiled, CompiledOf
 from pytreenet.training.data import Batch, Source
 from pytreenet.training.ending import Ending
 from pytreenet.training.history import History, record_entry
-from pytreenet.training.length import Length
+from pytreenet.training.length import MOST_QUEUED_STEPS, Length
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.nonfinite import Guard
@@ -95,6 +96,7 @@ class Job:
     metrics: Metrics
     listeners: Sequence[Listener]
     nonfinite: str = "raise"
+    checkpoint: Path | None = None
 
 
 class _Mark(NamedTuple):
@@ -182,9 +184,12 @@ class Run:
         """Have the finished run return this trainer. A checkpoint keeps the one that can go on."""
         self._last_trainer = self.position.store_cursor_in(trainer)
 
-    def stop(self) -> None:
-        """End the run with the history's next entry, which comes as soon as it can."""
-        self.position.is_stopping = True
+    def stop(self, because_of_step: int | None = None) -> None:
+        """End the run now. After a step, others may be queued, so it ends a fixed number later."""
+        latest = self.position.steps
+        if because_of_step is not None:
+            latest = because_of_step - self._steps_before_run + MOST_QUEUED_STEPS
+        self.position.ask_to_stop(latest)
 
     def train(self) -> tuple["Trainer", History]:
         return Ending(self).train()
@@ -213,7 +218,7 @@ class Run:
         window, listeners = self._window, self.job.listeners
         if self._batches is None:
             self._batches = self.position.rest_of_epoch(self.job.source, self.trainer)
-        while not (self.position.is_stopping or self._has_reached_entry()):
+        while not self._has_reached_entry():
             batch = next(self._batches, None)
             if batch is None:
                 self._batches = None
@@ -233,6 +238,8 @@ class Run:
 
     def _has_reached_entry(self) -> bool:
         steps = self.steps_accepted + self.steps_queued
+        if self.position.stop_at is not None and steps >= self.position.stop_at:
+            return True
         return steps > self.position.steps_at_last_entry and self.job.length.has_entry_at(steps)
 
     def _reach(self, is_end_of_epoch: bool) -> None:

@@ -18,6 +18,7 @@ from pytreenet.core import Module, walk_arrays
 from pytreenet.training import members, rules
 from pytreenet.training.history import NonFiniteError
 from pytreenet.training.learned import with_learning_of
+from pytreenet.training.length import MOST_QUEUED_STEPS
 from pytreenet.training.loss import Report
 from pytreenet.training.optimizers import each_optimizer
 from pytreenet.training.position import Position
@@ -45,7 +46,7 @@ class Guard:
 
     def __init__(self, mode: str, position: Position) -> None:
         self._mode, self._position = mode, position
-        self._explain_last_skip: Callable[[], NonFiniteError] | None = None
+        self._explain_last_skip: Callable[[], NonFiniteError] = self._explain_stored_skip
 
     def bad_update(self, plan: ShardingPlan | None, before: "Trainer", after: "Trainer") -> Any:
         """The mask, on the device, of those in which an array has stopped being finite."""
@@ -67,8 +68,8 @@ class Guard:
         """Raise `explain()` unless the run can go on after a step that has `failed`."""
         if self._mode == "raise":
             raise explain()
-        if self._mode == "retire" and (failed | self.retired(failed.shape)).all():
-            raise _with_reason(explain(), "No member of the ensemble is left to train.")
+        if self._mode == "retire" and failed.sum() + len(self._position.diverged) == failed.size:
+            raise _with_reason(explain(), "No member of the ensemble has stayed finite.")
         if self._mode == "skip":
             self._explain_last_skip = explain
             earlier = self._position.history.step_losses[1 - MOST_SKIPS_IN_A_ROW :]
@@ -96,7 +97,11 @@ class Guard:
             return
         failed = report.left_out & ~self.retired(report.left_out.shape)
         if self._mode == "retire":
-            self._position.retire(np.flatnonzero(failed).tolist())
+            position, diverged = self._position, np.flatnonzero(failed).tolist()
+            position.retire(diverged)
+            position.diverged += tuple(diverged)
+            if len(position.retired) == failed.size:  # The others had stopped early.
+                position.ask_to_stop(position.steps + MOST_QUEUED_STEPS)
         elif failed.any():
             self._position.skip(step)
 
@@ -108,12 +113,20 @@ class Guard:
         is_idle = _all_nan(position.history.step_losses[position.steps_at_last_entry :])
         return {name: on_host(_where(is_idle, np.nan, value)) for name, value in values.items()}
 
+    def _explain_stored_skip(self) -> NonFiniteError:
+        step = self._position.skipped[-1]
+        error = NonFiniteError(
+            f"Step {step} of the checkpoint's run was not finite. Name another file to see why."
+        )
+        error.step, error.batch, error.layer = step, (), None
+        return error
+
     def finish(self) -> None:
         """The run has come to its end. Say what it has skipped, or raise if that was all of it."""
         position = self._position
         if not position.skipped:
             return
-        if self._explain_last_skip is not None and _all_nan(position.history.step_losses).any():
+        if _all_nan(position.history.step_losses).any():
             raise _with_reason(self._explain_last_skip(), "Every step of the run was skipped.")
         warn_user(
             f"fit skipped {len(position.skipped)} of {position.steps} steps, which were not "

@@ -112,7 +112,8 @@ class Position:
     | `tallies`, `scores` | the values of the steps since the last entry |
     | `skipped`, `retired` | what the history shows under these names |
     | `callbacks` | their states and the steps that they have not seen, as of the last save |
-    | `is_stopping` | whether a callback has asked to end the run at the next entry |
+    | `diverged` | those of the retired members that had a step which was not finite |
+    | `stop_at` | if the run is to end with its next entry, the latest step for that entry |
     | `stopped_with_epochs` | if it has ended so, the epochs or steps that were asked for; else 0 |
     | `structure_changed` | whether a callback changed a static value, which no file holds |
     | `data_checksum` | the checksum of the whole arrays, or 0 for a loader |
@@ -130,7 +131,8 @@ class Position:
     entry_steps: tuple[int, ...] = ()
     skipped: tuple[int, ...] = ()
     retired: tuple[int, ...] = ()
-    is_stopping: bool = False
+    diverged: tuple[int, ...] = ()
+    stop_at: int | None = None
     stopped_with_epochs: int = 0
     structure_changed: bool = False
     data_checksum: int = 0
@@ -176,6 +178,7 @@ class Position:
     def revive(self, members: Iterable[int]) -> None:
         revived = set(members)
         self.retired = tuple(member for member in self.retired if member not in revived)
+        self.diverged = tuple(member for member in self.diverged if member not in revived)
         self._show_in_history()
 
     def _show_in_history(self) -> None:
@@ -207,9 +210,13 @@ class Position:
         self.tallies, self.scores = RunningTallies(), RunningScores(self.scores.metrics)
         self.history_for_file = None
 
+    def ask_to_stop(self, latest_step: int) -> None:
+        if self.stop_at is None:
+            self.stop_at = latest_step
+
     def stop_if_asked(self, length: Length) -> None:
-        if self.is_stopping:
-            self.stopped_with_epochs, self.is_stopping = length.total, False
+        if self.stop_at is not None:
+            self.stopped_with_epochs, self.stop_at = length.total, None
 
     def next_epoch(self) -> None:
         if self.record is not None and self.batching.is_loader:
@@ -268,7 +275,8 @@ class Position:
             "steps": self.history.steps,
             "skipped": self.skipped,
             "retired": self.retired,
-            "stopping": self.is_stopping,
+            "diverged": self.diverged,
+            "stop_at": self.stop_at,
             "arrays": matrices,
             "scores": stored_state.encoded(self.scores.kept, arrays),
             "callbacks": stored_state.encoded(self.callbacks, arrays),
@@ -326,7 +334,8 @@ class Position:
             entry_steps=tuple(progress["entries"]),
             skipped=tuple(progress["skipped"]),
             retired=tuple(progress["retired"]),
-            is_stopping=progress["stopping"],
+            diverged=tuple(progress["diverged"]),
+            stop_at=progress["stop_at"],
             tallies=tallies,
             scores=RunningScores(kept=stored_state.decoded(progress["scores"], read_array) or {}),
             callbacks=stored_state.decoded(progress["callbacks"], read_array) or {},
@@ -351,7 +360,8 @@ def _progress_of_older(stored: StoredRun, steps: int) -> dict[str, Any]:
         "steps": [None] * epochs,
         "skipped": [],
         "retired": [],
-        "stopping": False,
+        "diverged": [],
+        "stop_at": None,
         "arrays": [],
         "scores": None,
         "callbacks": None,

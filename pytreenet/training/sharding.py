@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pytreenet._base import (
@@ -118,6 +119,11 @@ class ShardingPlan:
         for name, rule in [*pairs, ("the batch", batch)]:
             _check_rule(name, rule, mesh)
         return cls(mesh, pairs, batch, batch_axis)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device does not pickle, so a pickle has the devices' ids."""
+        mesh = self.mesh.device_ids, self.mesh.axis_names, self.mesh.axis_types
+        return _restored_plan, (*mesh, self.rules, self.batch, self.batch_axis)
 
     def _shard_count(self, mesh_axes: Any) -> int:
         """Into how many shards one entry of a spec cuts its axis: None, a name, or several."""
@@ -245,6 +251,17 @@ class ShardingPlan:
         # The rule may not read the model's values, but the model tells `jit` which devices to use.
         return model, jax.jit(make_optimizer, keep_unused=True)(model)
 
+    def back_on_mesh(self, trainer: "Trainer") -> "Trainer":
+        """A trainer that comes from a pickle has all of its arrays on one device."""
+        if getattr(getattr(trainer.steps, "sharding", None), "mesh", None) == self.mesh:
+            return trainer
+
+        def place(array: Any, spec: PartitionSpec) -> Any:
+            return device_put(array, NamedSharding(self.mesh, spec))
+
+        placed: Trainer = jax.tree.map(place, trainer, self.trainer_specs(trainer))
+        return placed
+
     def replicate(self, tree: T) -> T:
         sharding = NamedSharding(self.mesh, REPLICATED)
         copies: T = jax.tree.map(lambda leaf: device_put(leaf, sharding), tree)
@@ -278,6 +295,18 @@ class ShardingPlan:
         axes = self.batch_axis.of_leaves(batch)
         sharded: Batch = jax.tree.unflatten(structure, map(shard_leaf, leaves, axes))
         return sharded
+
+
+def _restored_plan(ids: np.ndarray, names: Any, types: Any, *fields: Any) -> ShardingPlan:
+    """Pickles name this function."""
+    by_id = {device.id: device for device in jax.devices()}
+    if not by_id.keys() >= set(ids.flat):
+        raise ValueError(
+            f"The pickled trainer is on the devices {ids.ravel().tolist()}, and this process has "
+            f"{list(by_id)}. Use ptn.save, and ptn.load with a trainer for these devices."
+        )
+    devices = np.array([by_id[number] for number in ids.flat]).reshape(ids.shape)
+    return ShardingPlan(Mesh(devices, names, axis_types=types), *fields)
 
 
 def _check_rule(name: str, rule: Any, mesh: Mesh) -> None:

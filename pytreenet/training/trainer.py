@@ -27,7 +27,9 @@ from pytreenet.training.length import Length
 from pytreenet.training.metrics import Metrics, MetricsArgument, as_metrics
 from pytreenet.training.nonfinite import checked_mode
 from pytreenet.training.objectives import Objectives, checked_objectives
+from pytreenet.training.optimizer import hyperparameter_names
 from pytreenet.training.optimizers import Optimizers, each_optimizer, optimizer_for
+from pytreenet.training.rate_factor import rate_factor_of, scaled_by
 from pytreenet.training.sharding import Rules, ShardingPlan, current_rules
 from pytreenet.training.update import model_for_evaluation
 
@@ -234,6 +236,8 @@ class Trainer(Resumable):
         for optimizer in each_optimizer(self.optimizer):
             rule_parts.warn_of_plateau_by_batch(optimizer.tx, source.length())
         trainer: Trainer = copy.copy(self)  # If `self` is a draft, the copy is frozen.
+        if self._plan is not None:
+            trainer = self._plan.back_on_mesh(trainer)
         trainer, history = fitting.fit(trainer, Trainer._compiled_functions, arguments)
         warn_if_discarded("fit", "trainer, history", "trainer")
         return cast(Self, trainer), history
@@ -269,8 +273,18 @@ class Trainer(Resumable):
         return evaluation.predict(trainer, self._compiled, source)
 
     def with_hyperparams(self, part: str | None = None, /, **values: Any) -> Self:
-        """See `Optimizer.with_hyperparams`. With several optimizers, `part` may name just one."""
+        """See `Optimizer.with_hyperparams`. With several optimizers, `part` may name just one.
+
+        `lr_factor=1` takes back the reductions that `ReduceLROnPlateau` has made.
+        """
         self._require_several_optimizers(part)
+        injected = any(
+            "lr_factor" in hyperparameter_names(o) for o in each_optimizer(self.optimizer)
+        )
+        if "lr_factor" in values and part is None and not injected:
+            factor = jnp.broadcast_to(values.pop("lr_factor"), rate_factor_of(self).shape)
+            warn_if_discarded("with_hyperparams", "trainer", "trainer")
+            return cast(Self, scaled_by(self, factor)).with_hyperparams(**values)
         if part is None:
             optimizer = self.optimizer.with_hyperparams(**values)
         else:

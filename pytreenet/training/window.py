@@ -21,6 +21,7 @@ import numpy as np
 from pytreenet.training.compiled import CompiledOf
 from pytreenet.training.data import Batch
 from pytreenet.training.debug import nonfinite_error
+from pytreenet.training.length import MOST_QUEUED_STEPS
 from pytreenet.training.loss import Report
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.nonfinite import Guard
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 Step = tuple[Batch, Report]
 
 _TARGET_SECONDS = 0.5
-_FEWEST_STEPS, _MOST_STEPS = 4, 64
+_FEWEST_STEPS = 4
 _MOST_BATCH_BYTES = 2**28  # This limits the batches and the reports that a window keeps.
 
 
@@ -114,7 +115,7 @@ class Window:
         bytes_per_step = sum(leaf.nbytes for leaf in jax.tree.leaves(first_step))
         by_time = _TARGET_SECONDS / max(seconds_per_step, 1e-9)
         by_memory = _MOST_BATCH_BYTES / max(bytes_per_step, 1)
-        self.capacity = int(np.clip(min(by_time, by_memory), _FEWEST_STEPS, _MOST_STEPS))
+        self.capacity = int(np.clip(min(by_time, by_memory), _FEWEST_STEPS, MOST_QUEUED_STEPS))
 
 
 @jax.jit

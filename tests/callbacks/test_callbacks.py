@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import signal
 
 import jax.numpy as jnp
@@ -168,13 +169,102 @@ def test_a_callback_does_not_see_a_skipped_step():
     assert listing.seen == [(1, 0), (3, -1), "entry"]
 
 
-def test_a_stop_after_a_step_ends_an_endless_run_with_an_entry():
-    class Stopping(callbacks.Callback):
-        def on_step(self, run, step, values):
+class Stopping(callbacks.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, run, step, values):
+        if step == self.step:
             run.stop()
 
-    trainer, history = walking(3).fit(ONE * 99, steps=10**9, callbacks=Stopping())
-    assert history.steps == [trainer.steps] and trainer.steps < 99
+
+@pytest.mark.parametrize(("validate_every", "last"), [(None, 84), (50, 50)])
+def test_a_stop_after_a_step_comes_at_a_step_that_timing_does_not_change(validate_every, last):
+    options = {"steps": 10**9, "validate_every": validate_every, "callbacks": Stopping(20)}
+    trainer, history = walking(3).fit(itertools.cycle(ONE), **options)
+    assert history.steps == [trainer.steps] == [last]
+
+
+def test_a_step_has_no_trainer_because_later_steps_are_under_way():
+    class Peeking(callbacks.Callback):
+        def on_step(self, run, step, values):
+            print(run.trainer)
+
+    with pytest.raises(RuntimeError, match="not possible in on_step"):
+        fit(walking(3), Peeking())
+
+
+def test_a_resumed_run_takes_a_callbacks_new_setting(tmp_path):
+    fit(walking(3), Stopping(2), checkpoint=tmp_path / "run")
+    assert fit(walking(3), Stopping(8), epochs=30, checkpoint=tmp_path / "run")[0].steps == 8
+
+
+class Editing(callbacks.Callback):
+    def __init__(self, edit):
+        self.edit = edit
+
+    def on_epoch_end(self, run, values):
+        run.trainer = self.edit(run.trainer, run.history.steps[-1])
+
+
+def test_the_best_is_the_model_that_was_validated_and_not_a_later_edit(tmp_path):
+    pushing = Editing(lambda t, _: t.with_arrays({"model.w": t.model["w"] + 0.5}))
+    stopping = callbacks.EarlyStopping(restore_best=True)
+    trainer, _ = fit(walking(4), pushing, stopping, callbacks.SaveBest(tmp_path / "best"))
+    assert trainer.model["w"] == ptn.load(tmp_path / "best", walker(0))["w"] == 4
+
+
+def test_a_member_that_was_just_replaced_is_not_retired_for_its_old_score():
+    copying = Editing(lambda trainer, step: trainer.select([1, 1]) if step == 2 else trainer)
+    start = walking(1, 100).with_arrays({"model.members.w": jnp.array([0.0, 50.0])})
+    trainer, history = fit(start, copying, callbacks.EarlyStopping(patience=1), epochs=3)
+    assert trainer.model.members["w"].tolist() == [53, 53] and history.retired == [0]
+
+
+def test_the_best_weights_survive_when_the_last_member_diverges():
+    batches = [*ONE * 4, ONE[0] * np.nan, *ONE * 4]
+    stopping = callbacks.EarlyStopping(patience=1, restore_best=True)
+    options = {"validation": ONE, "validate_every": 1, "nonfinite": "retire"}
+    trainer, history = walking(1, 100).fit(batches, callbacks=stopping, **options)
+    assert trainer.model.members["w"].tolist() == [1, 4] and history.retired == [0, 1]
+
+
+def test_a_second_fit_that_goes_on_does_not_replace_a_better_model(tmp_path):
+    saving = callbacks.SaveBest(tmp_path / "best")
+    fit(fit(walking(1), saving, epochs=2)[0], saving, epochs=2)
+    assert ptn.load(tmp_path / "best", walker(0))["w"] == 1
+    with pytest.raises(ValueError, match="Give each its own file"):
+        fit(walking(1), callbacks.SaveBest(tmp_path / "run"), checkpoint=tmp_path / "run")
+
+
+def test_the_factor_of_the_rate_goes_back_with_the_best_or_on_request():
+    plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=1)
+    best, _ = fit(walking(1), plateau, callbacks.EarlyStopping(restore_best=True))
+    assert best.step(*ONE)[0].model["w"] == 2
+    lowered, _ = fit(walking(1), plateau, epochs=2)
+    assert lowered.step(*ONE)[0].model["w"] == 2.5
+    assert lowered.with_hyperparams(lr_factor=1).step(*ONE)[0].model["w"] == 3
+
+
+def test_a_shared_csv_file_loses_no_other_runs_rows_and_doubles_none(tmp_path):
+    def run(goal, *more, **options):
+        fit(walking(goal), callbacks.CSVLogger(tmp_path / "log", append=True), *more, **options)
+
+    failing = Editing(lambda trainer, step: trainer if step < 2 else None)
+    with pytest.raises(TypeError, match="must be a Trainer"):
+        run(3, failing, checkpoint=tmp_path / "run")
+    run(100, epochs=1)
+    run(3, epochs=3, checkpoint=tmp_path / "run")
+    assert [row[2] for row in rows_of(tmp_path / "log")[1:]] == ["2.0", "1.0", "99.0", "0.0"]
+
+
+def test_a_value_that_is_logged_only_once_has_nan_in_the_other_entries():
+    class Once(callbacks.Callback):
+        def on_epoch_end(self, run, values):
+            if run.history.steps[-1] == 2:
+                run.log("x", 7)
+
+    np.testing.assert_array_equal(fit(walking(3), Once(), epochs=3)[1]["x"], [np.nan, 7, np.nan])
 
 
 def test_state_that_no_file_holds_gets_one_warning(tmp_path):

@@ -96,8 +96,9 @@ def test_a_killed_run_resumes_bit_for_bit_with_its_logs(tmp_path):
     np.testing.assert_allclose(losses[[0, 1, 3]], np.min(history["val_loss"], 0)[[0, 1, 3]], 1e-5)
 
 
-def test_a_trainer_and_its_callbacks_come_back_from_cloudpickle(tmp_path):
-    trainer, _ = new_trainer().select([0, 1]).step(XS, YS)
+@pytest.mark.parametrize("make", [new_trainer, pytest.param(on_mesh, marks=pytest.mark.long)])
+def test_a_trainer_and_its_callbacks_come_back_from_cloudpickle(tmp_path, make):
+    trainer, _ = make().select([0, 1]).step(XS, YS)
     stock = [callbacks.EarlyStopping("loss", restore_best=True), callbacks.TensorBoard(tmp_path)]
     expected, _ = trainer.fit((XS, YS), batch_size=96, callbacks=stock)
     copy, stock = pickle.loads(cloudpickle.dumps((trainer, stock)))

@@ -1,6 +1,7 @@
 """Skipping a step that is not finite, and retiring a member that has one."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -72,6 +73,13 @@ def test_a_run_that_only_skips_ends_in_an_error(batches, reason):
         _ = single().fit(batches, nonfinite="skip", metrics="mae")
     assert caught.value.step == min(len(batches), 101)
     assert all(np.isfinite(weight).all() for weight in caught.value.trainer.model.parameters())
+
+
+def test_a_run_that_only_skipped_fails_again_when_it_is_retried(tmp_path):
+    for _ in range(2):
+        with warnings.catch_warnings(), pytest.raises(ptn.NonFiniteError, match="Every step"):
+            warnings.filterwarnings("ignore", ".*holds a finished run")
+            _ = single().fit([BAD], nonfinite="skip", metrics="mae", checkpoint=tmp_path / "run")
 
 
 def test_only_the_member_with_the_bad_step_skips_it():
