@@ -216,7 +216,7 @@ def test_a_plateau_is_not_sought_in_the_noise_between_batches():
         trainer = ptn.Trainer(layer(), optax.chain(SGD, make(**options)), loss=F.mse_loss)
         return trainer.fit((X, Y), batch_size=batch_size, epochs=0)
 
-    with pytest.warns(UserWarning, match="accumulation_size=4.*callback="):
+    with pytest.warns(UserWarning, match="accumulation_size=4.*callbacks.ReduceLROnPlateau"):
         fit(2)
     fit(2, accumulation_size=4)
     fit(8)
