@@ -1,5 +1,6 @@
 """What `metrics=` takes, and the metric "accuracy"."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -157,8 +158,20 @@ def as_metrics(metrics: MetricsArgument) -> Metrics:
         is_nameless = name.startswith("<")  # A lambda's name is "<lambda>".
         if name == "loss" or is_nameless or names.count(name) > 1:
             raise ValueError(f"A metric needs a name of its own, not {name!r}. Pass {{name: fn}}.")
-        checked.append((name, Static(metric)))
+        checked.append((name, _as_static(metric)))
     return tuple(checked)
+
+
+def _as_static(metric: Any) -> Static:
+    """A module compares by identity, so each new `F1()` would have the step compiled again."""
+    leaves, structure = jax.tree.flatten(metric)
+    is_stock = has_state(metric) and type(metric).__module__.startswith(stock.__name__)
+    return _one_static_for(structure) if is_stock and not leaves else Static(metric)
+
+
+@functools.lru_cache(maxsize=128)
+def _one_static_for(structure: Any) -> Static:
+    return Static(jax.tree.unflatten(structure, []))
 
 
 def _with_names(metrics: MetricsArgument) -> list[tuple[str, Metric]]:

@@ -1,5 +1,7 @@
 """Metrics that are modules have the whole data's value in `fit` and `evaluate`."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,3 +93,21 @@ def test_a_misspelt_or_unbuilt_metric_is_named():
         _ = trainer.fit((XS, YS), metrics="auorc")
     with pytest.raises(TypeError, match=r"Use F1\(\)"):
         _ = trainer.fit((XS, YS), metrics=[metrics.F1])
+
+
+def test_a_new_stock_metric_traces_the_step_again_only_if_its_settings_differ():
+    traces = itertools.count()
+
+    def loss(output, target):
+        next(traces)
+        return F.cross_entropy(output, target)
+
+    def traces_for(metric):
+        before = next(traces)
+        trainer.evaluate((XS[:8], YS[:8]), metrics=[metric])
+        return next(traces) - before - 1
+
+    trainer = ptn.Trainer(nn.Linear(4, 3).init(0), optax.sgd(0.0), loss=loss)
+    assert traces_for(metrics.F1()) > 0
+    assert traces_for(metrics.F1()) == traces_for("f1") == 0
+    assert traces_for(metrics.F1("micro")) > 0
