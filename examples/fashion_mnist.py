@@ -97,7 +97,7 @@ def read(folder, split):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
-    parser.add_argument("--epochs", type=int, default=24)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true", help="score a sixth of the training set")
     options = parser.parse_args(argv)
