@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import check_number, dotted, widened
-from pytreenet.core import Buffer, Module, members_of, walk_arrays
+from pytreenet.core import Buffer, Module, walk_arrays
 from pytreenet.training import members
 from pytreenet.training.rules import Arrays
 
@@ -46,11 +46,10 @@ class Average(Module):
         if self.decay in (0, 1):
             raise ValueError(f"ema must be between 0 and 1, such as 0.999, not {decay}.")
         weights = members.by_member_names(model, model.trainable_parameters())
-        ensemble = members_of(model)
         arrays = _Averages(
             weights=jax.tree.map(lambda weight: jnp.copy(widened(weight)), weights),
             statistics=jax.tree.map(jnp.copy, _statistics_of(members.called_module(model))),
-            updates=place(jnp.zeros(() if ensemble is None else ensemble.n, jnp.int32)),
+            updates=place(jnp.zeros(members.shape_of(model), jnp.int32)),
         )
         self.arrays: Any = Buffer(arrays, cast=False)
 

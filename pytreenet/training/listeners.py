@@ -94,11 +94,11 @@ class CatchingUp(Listener):
         self.source, self._validation, self._record = source, validation, position.record
         self._entries = len(position.entry_steps)
         self._entry_at = {steps: entry for entry, steps in enumerate(position.entry_steps)}
-        has_entry_per_epoch = self._entries == position.epoch and (
-            position.steps - position.batches_done == position.steps_at_last_entry
+        steps_before_epoch = position.steps - position.batches_done
+        self._is_by_epoch = (
+            self._entries == position.epoch and steps_before_epoch == position.steps_at_last_entry
         )
-        self._is_by_epoch = has_entry_per_epoch
-        if not has_entry_per_epoch and isinstance(source, Loader) and not is_list(source):
+        if not self._is_by_epoch and isinstance(source, Loader) and not is_list(source):
             self.source = Interleaved(source, self._repeat_validation)
 
     def on_start(self, run: Run) -> None:
@@ -152,14 +152,20 @@ class WatchingShapes(Listener):
         self._seen[tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))] = None
         if len(self._seen) > _MOST_SHAPES:
             *_, before, now = self._seen
-            paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch))
-            changes = [each for each in zip(paths, before, now, strict=False) if each[1] != each[2]]
-            example = ": batch{} was {} and is now {}".format(*changes[0]) if changes else ""
+            example = _first_change(batch, before, now)
             warn_user(
                 f"The batches have had {len(self._seen)} different shapes, and the step is "
                 f"compiled again for each{printable(example)}. Pad them to a few sizes, such as "
                 "powers of two."
             )
+
+
+def _first_change(batch: Batch, before: Sequence[Any], now: Sequence[Any]) -> str:
+    """Words about the first of the batch's arrays whose shape is not what it was, if any."""
+    for (path, _), old, new in zip(jax.tree.leaves_with_path(batch), before, now, strict=False):
+        if old != new:
+            return f": batch{jax.tree_util.keystr(path)} was {old} and is now {new}"
+    return ""
 
 
 class ProgressBar(Listener):

@@ -40,6 +40,12 @@ def count(model: Module) -> int | None:
     return None if members is None else members.n
 
 
+def shape_of(model: Module) -> tuple[int, ...]:
+    """The shape of an array with one number for each member, which is `()` for a single model."""
+    size = count(model)
+    return () if size is None else (size,)
+
+
 # Running each member
 
 
@@ -237,6 +243,12 @@ def _member_axes(members: Members, batch: Batch) -> tuple[int | None, ...]:
 
 
 # Values with one number for each member
+
+
+def fill_rows(mask: np.ndarray, number: float, array: Any) -> Any:
+    """`array`, with `number` all over the rows of the members that are in the mask."""
+    rows = np.expand_dims(mask, tuple(range(mask.ndim, np.ndim(array))))
+    return np.where(rows, number, array)
 
 
 def describe_loss(loss: Any, failed: Any) -> tuple[str, float]:

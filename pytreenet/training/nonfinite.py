@@ -20,6 +20,7 @@ from pytreenet.training.history import NonFiniteError
 from pytreenet.training.learned import with_learning_of
 from pytreenet.training.length import MOST_QUEUED_STEPS
 from pytreenet.training.loss import Report
+from pytreenet.training.members import fill_rows
 from pytreenet.training.optimizers import each_optimizer
 from pytreenet.training.position import Position
 from pytreenet.training.sharding import ShardingPlan, run_on_mesh
@@ -111,7 +112,7 @@ class Guard:
         if not (position.retired or position.skipped):
             return dict(values)
         is_idle = _all_nan(position.history.step_losses[position.steps_at_last_entry :])
-        return {name: on_host(_where(is_idle, np.nan, value)) for name, value in values.items()}
+        return {name: on_host(fill_rows(is_idle, np.nan, value)) for name, value in values.items()}
 
     def _explain_stored_skip(self) -> NonFiniteError:
         step = self._position.skipped[-1]
@@ -144,15 +145,10 @@ def _with_reason(error: NonFiniteError, reason: str) -> NonFiniteError:
     return error
 
 
-def _where(mask: np.ndarray, number: float, array: Any) -> Any:
-    """`array`, with `number` all over the rows that are in the mask."""
-    return np.where(np.expand_dims(mask, tuple(range(mask.ndim, np.ndim(array)))), number, array)
-
-
 def _without(left_out: np.ndarray, report: Report) -> Report:
     return report._replace(
-        values={name: _where(left_out, np.nan, on_host(v)) for name, v in report.values.items()},
-        tallies=jax.tree.map(functools.partial(_where, left_out, 0), report.tallies),
+        values={name: fill_rows(left_out, np.nan, on_host(v)) for name, v in report.values.items()},
+        tallies=jax.tree.map(functools.partial(fill_rows, left_out, 0), report.tallies),
         left_out=left_out,
     )
 

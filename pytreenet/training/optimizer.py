@@ -107,8 +107,7 @@ class Optimizer(LoadingRules, Module):
         if masters:
             self.master: Any = Buffer(_Held(jax.tree.map(jnp.copy, masters)), cast=False)
         if loss_scale.computes_in_float16(model):
-            ensemble = members_of(model)
-            scale = loss_scale.unchosen_scale(() if ensemble is None else (ensemble.n,))
+            scale = loss_scale.unchosen_scale(members.shape_of(model))
             self.loss_scale: Any = Buffer(scale, cast=False)
         if rules.is_evaluated_elsewhere(self.state):
             marks = self._mapped(trained_weights.marks_of)(parameters)

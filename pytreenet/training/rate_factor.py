@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet.core import members_of
-from pytreenet.training import rules
+from pytreenet.training import members, rules
 from pytreenet.training.optimizer import has_field, with_rate_factor
 from pytreenet.training.optimizers import each_optimizer, map_optimizers
 
@@ -19,8 +18,7 @@ def rate_factor_of(trainer: "Trainer") -> np.ndarray:
     optimizer = each_optimizer(trainer.optimizer)[0]
     if has_field(optimizer, "rate_factor"):
         return np.asarray(optimizer.rate_factor)
-    ensemble = members_of(trainer.model)
-    return np.ones(() if ensemble is None else ensemble.n, np.float32)
+    return np.ones(members.shape_of(trainer.model), np.float32)
 
 
 def scaled_by(trainer: "Trainer", factor: Any) -> "Trainer":

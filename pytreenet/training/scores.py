@@ -19,6 +19,7 @@ import numpy as np
 from pytreenet import metrics as stock
 from pytreenet._base import describe
 from pytreenet.core import Module
+from pytreenet.training.members import fill_rows
 from pytreenet.training.metrics import Metrics, has_state
 from pytreenet.training.tally import on_host
 
@@ -90,10 +91,7 @@ class RunningScores:
 
 def _zeroed(summary: Any, left_out: np.ndarray) -> np.ndarray:
     """A stock metric takes a summary of zeros for one of no examples."""
-    if not left_out.any():
-        return np.asarray(summary)
-    rows = np.expand_dims(left_out, tuple(range(left_out.ndim, summary.ndim)))
-    return np.where(rows, 0, summary)
+    return np.asarray(fill_rows(left_out, 0, summary) if left_out.any() else summary)
 
 
 def _add_sums(metric: Any, total: Any, summary: Any, left_out: np.ndarray) -> Any:
