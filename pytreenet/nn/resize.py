@@ -26,7 +26,7 @@ Size = int | Sequence[int] | None
 Scale = float | Sequence[float] | None
 
 # These modes blend neighbouring pixels. Each mode needs the given number of spatial axes.
-_INTERPOLATING_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_INTERPOLATING_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3}
 
 
 def _check_options(
@@ -40,6 +40,8 @@ def _check_options(
         check_flag(align_corners, "align_corners")
     if align_corners is not None and mode not in _INTERPOLATING_RANKS:
         raise ValueError(f"align_corners has no meaning with mode={mode!r}. Leave it out.")
+    if align_corners and mode == "lanczos":
+        raise ValueError("mode='lanczos' cannot align the corners. Leave align_corners out.")
     if recompute and size is not None:
         raise ValueError("recompute_scale_factor has no meaning with size. Leave it out.")
 
@@ -57,6 +59,14 @@ def _check_options(
     if not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"scale_factor must be positive, not {scale_factor}.")
     return None, (scales if np.ndim(given) else scales[0])
+
+
+def _check_antialias(antialias: bool, mode: str) -> bool:
+    if check_flag(antialias, "antialias") and mode not in _FILTERS:
+        raise ValueError(f"antialias=True needs one of the modes {tuple(_FILTERS)}, not {mode!r}.")
+    if mode == "lanczos" and not antialias:
+        raise ValueError("mode='lanczos' always antialiases. Use F.interpolate(antialias=True).")
+    return bool(antialias)
 
 
 def _nearest_indices(size: int, out: int, step: float, exact: bool) -> Any:
@@ -108,6 +118,50 @@ def _interpolate_axis(
     return blended
 
 
+def _triangle(distance: Any) -> Any:
+    return np.maximum(1 - distance, 0)
+
+
+def _cubic(distance: Any) -> Any:
+    """Keys's cubic kernel with a = -0.5, which PyTorch and Pillow use for antialiasing."""
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = -0.5 * (distance - 1) * (distance - 2) ** 2
+    return np.select([distance < 1, distance < 2], [near, far])
+
+
+def _lanczos(distance: Any) -> Any:
+    return np.where(distance < 3, np.sinc(distance) * np.sinc(distance / 3), 0)
+
+
+# For each mode that can antialias: its filter, and the distance at which the filter ends.
+_FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2), "lanczos": (_lanczos, 3)}
+
+
+def _filter_axis(x: jax.Array, axis: int, out: int, step: float, mode: str) -> jax.Array:
+    """Resize one axis to `out` with a filter that widens as the axis shrinks.
+
+    For example, when 8 pixels shrink to 4 linearly, the filter is twice as wide as usual, and
+    output 1 blends the pixels 1 to 4 with the weights 1/8, 3/8, 3/8 and 1/8. A filter that reaches
+    over the edge is cut off there, and scaled so that its weights still sum to one.
+    """
+    size = x.shape[axis]
+    if size == out:
+        return x
+    weigh, radius = _FILTERS[mode]
+    width = max(step, 1)
+    centres = (np.arange(out) + 0.5) * step
+    starts = np.maximum(np.floor(centres - radius * width + 0.5), 0).astype(np.int32)
+    stops = np.minimum(np.floor(centres + radius * width + 0.5), size).astype(np.int32)
+    indices = starts + np.arange((stops - starts).max(), dtype=np.int32)[:, None]
+    inside = indices < stops
+    weights = np.where(inside, weigh(np.abs(indices + 0.5 - centres) / width), 0)
+    weights /= weights.sum(0)
+    # A product with one `(size, out)` matrix would spread a NaN over the whole axis.
+    along_axis = (1,) * axis + indices.shape + (1,) * (x.ndim - axis - 1)
+    taps = jnp.where(inside.reshape(along_axis), jnp.take(x, indices, axis, mode="clip"), 0)
+    return (taps * weights.reshape(along_axis).astype(x.dtype)).sum(axis)
+
+
 def _copy_nearest_on_axis(x: jax.Array, axis: int, out: int, step: float, exact: bool) -> jax.Array:
     """Resize one axis to `out` by copying the nearest pixel."""
     size = x.shape[axis]
@@ -119,15 +173,23 @@ def _copy_nearest_on_axis(x: jax.Array, axis: int, out: int, step: float, exact:
     return jnp.take(x, indices, axis, mode="clip")
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _resample(
-    x: jax.Array, out: tuple[int, ...], steps: tuple[float, ...], mode: str, align_corners: bool
+    x: jax.Array,
+    out: tuple[int, ...],
+    steps: tuple[float, ...],
+    mode: str,
+    align_corners: bool,
+    antialias: bool,
 ) -> jax.Array:
     """Resize each spatial axis in turn. A step is the distance between outputs, in input pixels."""
     interpolates = mode in _INTERPOLATING_RANKS
     y = widened(x) if interpolates else x
     for axis, size, step in zip(range(2, x.ndim), out, steps, strict=True):
-        if interpolates:
+        if antialias:
+            corner_step = (x.shape[axis] - 1) / (size - 1) if size > 1 else 0
+            y = _filter_axis(y, axis, size, corner_step if align_corners else step, mode)
+        elif interpolates:
             y = _interpolate_axis(y, axis, size, step, mode == "bicubic", align_corners)
         else:
             y = _copy_nearest_on_axis(y, axis, size, step, mode == "nearest-exact")
@@ -143,12 +205,20 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> jax.Array:
-    """`nn.Upsample` as a function."""
-    if check_flag(antialias, "antialias"):
-        raise NotImplementedError("antialias=True is not supported. Use jax.image.resize.")
+    """`nn.Upsample` as a function, which can also antialias.
+
+    With `antialias=True`, an image that shrinks is averaged over all the pixels that an output
+    covers, as Pillow does it. The mode must then be "bilinear", "bicubic" or "lanczos". The last
+    is a windowed sinc with three lobes, and exists only with `antialias=True`.
+
+    >>> stripes = jnp.array([[[[0.0, 9.0, 0.0]]]])
+    >>> [round(F.interpolate(stripes, 1, mode="bilinear", antialias=a).item(), 2) for a in (0, 1)]
+    [9.0, 3.86]
+    """
     size, scale_factor = _check_options(
         size, scale_factor, mode, align_corners, recompute_scale_factor
     )
+    antialias = _check_antialias(antialias, mode)
     x = as_floating(as_array(input)) if mode in _INTERPOLATING_RANKS else as_array(input)
     given = scale_factor if size is None else size
     if mode in _INTERPOLATING_RANKS:
@@ -175,7 +245,29 @@ def interpolate(
         steps = tuple(1 / scale for scale in scales)
     else:
         steps = tuple(old / new for old, new in zip(x.shape[2:], out, strict=True))
-    return _resample(x, out, steps, mode, bool(align_corners))  # type: ignore[no-any-return]
+    y: jax.Array = _resample(x, out, steps, mode, bool(align_corners), antialias)
+    return y
+
+
+def upsample(
+    input: Any,
+    size: Size = None,
+    scale_factor: Scale = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> jax.Array:
+    """PyTorch's older name for `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+def upsample_nearest(input: Any, size: Size = None, scale_factor: Scale = None) -> jax.Array:
+    """`interpolate` with `mode="nearest"`."""
+    return interpolate(input, size, scale_factor, "nearest")
+
+
+def upsample_bilinear(input: Any, size: Size = None, scale_factor: Scale = None) -> jax.Array:
+    """`interpolate` with `mode="bilinear"` and `align_corners=True`."""
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
 
 
 class Upsample(Module):
@@ -218,6 +310,7 @@ class Upsample(Module):
     ) -> None:
         options = mode, align_corners, recompute_scale_factor
         self.size, self.scale_factor = _check_options(size, scale_factor, *options)
+        _check_antialias(False, mode)
         self.mode = mode
         self.align_corners = align_corners
         self.recompute_scale_factor = recompute_scale_factor
@@ -230,3 +323,41 @@ class Upsample(Module):
         names = "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
         given = {name: getattr(self, name) for name in names}
         return ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
+
+
+class UpsamplingNearest2d(Upsample):
+    """An `Upsample` that copies the nearest pixel.
+
+        y[c, i, j] = x[c, floor(i * step), floor(j * step)]
+
+    The input is `(N, C, height, width)` and the output is `(N, C, out_height, out_width)`.
+
+    Arguments:
+
+    - `size`, `scale_factor`: as for `Upsample`.
+
+    >>> nn.UpsamplingNearest2d(scale_factor=2)(jnp.array([[[[1, 2]]]])).tolist()
+    [[[[1, 1, 2, 2], [1, 1, 2, 2]]]]
+    """
+
+    def __init__(self, size: Size = None, scale_factor: Scale = None) -> None:
+        super().__init__(size, scale_factor, "nearest")
+
+
+class UpsamplingBilinear2d(Upsample):
+    """An `Upsample` that blends linearly, and lines up the centres of the corner pixels.
+
+        output i reads the position i * (in_size - 1) / (out_size - 1)
+
+    The input is `(N, C, height, width)` and the output is `(N, C, out_height, out_width)`.
+
+    Arguments:
+
+    - `size`, `scale_factor`: as for `Upsample`.
+
+    >>> nn.UpsamplingBilinear2d((1, 3))(jnp.array([[[[0.0, 4.0]]]])).tolist()
+    [[[[0.0, 2.0, 4.0]]]]
+    """
+
+    def __init__(self, size: Size = None, scale_factor: Scale = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", align_corners=True)

@@ -56,9 +56,9 @@ def test_nearest_keeps_integer_labels_exact():
         (lambda: nn.Upsample(4, mode="bilinear")(ROW), r"height, width\), got \(1, 1, 3\)"),
         (lambda: nn.Upsample((4, 2))(ROW), r"height, width\), got \(1, 1, 3\)"),
         (lambda: nn.Upsample(scale_factor=0.1)(ROW), "leaves nothing"),
-        (lambda: F.interpolate(ROW, 2, mode="linear", antialias=True), "antialias"),
+        (lambda: F.interpolate(ROW, 2, mode="linear", antialias=True), "antialias=True needs one"),
     ],
 )
 def test_a_bad_argument_or_input_is_named(make, message):
-    with pytest.raises((ValueError, NotImplementedError), match=message):
+    with pytest.raises(ValueError, match=message):
         make()
