@@ -3,6 +3,7 @@
 | file | job |
 |---|---|
 | `saving`, `loading` | `save` and `load` |
+| `metadata` | the notes that a user stores with a model |
 | `naming` | from a file's names to a model's, for `rename=` |
 | `structure` | the stack, buffers and ties that `load` gives a model |
 | `statics`, `used_names` | the static values that a file records, such as a number of heads |
@@ -15,6 +16,7 @@
 from pytreenet.checkpoint.folders import holds_checkpoint, is_orbax_path, require_usable_path
 from pytreenet.checkpoint.format import EXTRA, CheckpointError, encode
 from pytreenet.checkpoint.loading import load, load_published, restore
+from pytreenet.checkpoint.metadata import read_metadata
 from pytreenet.checkpoint.paths import PathLike, as_path, require_no_broken_link
 from pytreenet.checkpoint.reading import opened, read_json, read_shard_index
 from pytreenet.checkpoint.saving import save, write_checkpoint
@@ -31,6 +33,7 @@ __all__ = [
     "load_published",
     "opened",
     "read_json",
+    "read_metadata",
     "read_shard_index",
     "require_no_broken_link",
     "require_usable_path",

@@ -222,6 +222,7 @@ class Folder:
         if manifest is None:
             raise CheckpointError(f"{path} was not written by ptn.save. Open it with Orbax itself.")
         self.manifest: dict[str, Any] = manifest
+        self.metadata: dict[str, Any] = manifest.get("metadata", {})
         self._entries = manifest["arrays"]
         self._numbers = {name: str(index) for index, name in enumerate(self._entries)}
         self._prefetched: dict[str, Any] = {}

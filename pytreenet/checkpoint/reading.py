@@ -48,6 +48,7 @@ class Checkpoint:
         self.path = _find_file(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.manifest: dict[str, Any] = {}  # This stays empty if another program wrote the file.
+        self.metadata: dict[str, Any] = {}  # the user's notes, or another program's
         self._locations: dict[str, _Location] = {}
         if _is_shard_index(self.path):
             for shard, names in _existing_shards(self.path).items():
@@ -68,7 +69,9 @@ class Checkpoint:
             file = stack.enter_context(safe_open(path, "numpy", backend="pread"))
         except (SafetensorError, OSError) as error:
             raise _diagnose(path, start, error) from None
-        manifest = from_metadata(file.metadata() or {}, path)
+        header = file.metadata() or {}
+        manifest = from_metadata(header, path)
+        self.metadata |= header if manifest is None else manifest.get("metadata", {})
         present = set(file.keys())
         if manifest is not None and present != set(manifest["arrays"]):
             raise damaged(path, "its arrays are not the ones that its manifest lists")

@@ -14,6 +14,7 @@ import numpy as np
 from pytreenet._base import KeyPath, describe, dotted, is_readable, is_traced, printable, to_numpy
 from pytreenet.checkpoint import folders, statics
 from pytreenet.checkpoint.format import EXTRA, FLOAT8, encode, to_metadata
+from pytreenet.checkpoint.metadata import checked_metadata
 from pytreenet.checkpoint.paths import PathLike, as_path, folder_instead_of_file
 from pytreenet.checkpoint.writing import write_atomically
 from pytreenet.core import (
@@ -45,17 +46,27 @@ _BAD_FILE_NAME = re.compile(r"\A__metadata__\Z|[\ud800-\udfff]")
 _BAD_FOLDER_NAME = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
 
-def save(path: PathLike, model: Module, *, only: str | Iterable[str] | None = None) -> None:
+def save(
+    path: PathLike,
+    model: Module,
+    *,
+    only: str | Iterable[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
     """Write a model, an ensemble or a trainer as a safetensors file, with PyTorch's names.
 
     `only` takes the dotted paths or globs of the arrays to write, such as a model's adapters. If
     the write fails or the process dies, the file that was at `path` stays whole. A path that ends
     in ".orbax" is an Orbax folder, which several processes can write together.
+
+    `metadata` is a dict of your own notes, which `read_metadata` gives back. Its values may be
+    strings, numbers, flags, None, and lists and dicts of those.
     """
     target = as_path(path)
     if os.fspath(path).endswith(("/", os.sep)) and not folders.is_orbax_path(target):
         raise folder_instead_of_file(target)
-    write_checkpoint(target, model, only)
+    notes = None if metadata is None else {"metadata": checked_metadata(metadata)}
+    write_checkpoint(target, model, only, notes)
 
 
 def require_module(model: object) -> None:
