@@ -41,11 +41,13 @@ from pytreenet.core import (
     declare_parameter,
     independent_members,
     is_building,
+    is_running,
     rematerialize,
     require_initialised,
     require_stateful,
     split_arrays,
     split_by_member,
+    stack_axes,
 )
 
 __all__ = [
@@ -78,6 +80,7 @@ __all__ = [
     "declare_parameter",
     "independent_members",
     "is_building",
+    "is_running",
     "loss_mean",
     "loss_sum",
     "note_binary_logits",
@@ -89,4 +92,5 @@ __all__ = [
     "require_stateful",
     "split_arrays",
     "split_by_member",
+    "stack_axes",
 ]

@@ -25,6 +25,7 @@ from pytreenet.core.drafts import (
     draft_of,
     editing,
     is_building,
+    is_running,
     snapshot,
 )
 from pytreenet.core.fields import (
@@ -52,7 +53,7 @@ from pytreenet.core.partition import (
     with_ordered_dicts,
     with_plain_dicts,
 )
-from pytreenet.core.reading import fields_of, read, settings_of
+from pytreenet.core.reading import fields_of, read, settings_of, stack_axes
 from pytreenet.core.repr import (
     class_name,
     extra_repr_of,
@@ -173,6 +174,7 @@ __all__ = [
     "has_own_line",
     "independent_members",
     "is_building",
+    "is_running",
     "load_arrays",
     "load_state",
     "make_plain",
@@ -208,6 +210,7 @@ __all__ = [
     "split_by_member",
     "split_distinct_arrays",
     "stack",
+    "stack_axes",
     "stateful",
     "thaw_at",
     "tie",

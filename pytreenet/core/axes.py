@@ -2,6 +2,7 @@
 
 A class declares them in `__weight_axes__`, a dict from a field's name or glob to `(in, out)`.
 `Linear` has `{"weight": (1, 0)}`. The axes are those of one layer's array, without a stack's.
+Where they depend on the instance, `__weight_axes__` may be a property.
 """
 
 import fnmatch
@@ -20,7 +21,7 @@ from pytreenet.core.stacks import _ForEach
 
 def declared_axes(layer: Node, field: Hashable, ndim: int) -> tuple[int, int] | None:
     """The input axis and the output axis of the array in `field`, if it is a weight."""
-    declared = getattr(type(layer), "__weight_axes__", {})
+    declared = getattr(layer, "__weight_axes__", {})
     axes = next(
         (declared[glob] for glob in declared if fnmatch.fnmatchcase(str(field), glob)), None
     )

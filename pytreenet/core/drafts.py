@@ -196,7 +196,7 @@ def draft_of(node: Node) -> Draft:
 
 
 def is_running(node: Node) -> bool:
-    """Whether `node` is a draft of a call that is in progress."""
+    """Whether the module is part of a call that is in progress, as `self` is within `forward`."""
     return node._draft is not None and node._draft.scope.mode is not Mode.EDIT
 
 
