@@ -14,14 +14,21 @@ from pytreenet.interop.operators import (  # noqa: F401
     comparisons,
     convolutions,
     creation,
+    fourier,
     gathering,
     joining,
     layers,
+    linalg,
+    losses,
     norms,
     products,
+    recurrent,
     reductions,
+    sampling,
     scattering,
     shapes,
+    sorting,
+    special,
 )
 from pytreenet.interop.operators.table import Updating, find_operator, register_operator
 

@@ -24,7 +24,7 @@ def _plain(name: str, function: Callable[[Tensor], Tensor]) -> None:
 
 
 _plain("relu", F.relu)
-_plain("relu6", F.relu6)
+_plain("relu6", lambda x: hardtanh(x, 0, 6) if is_exact(x.dtype) else F.relu6(x))
 _plain("selu", F.selu)
 _plain("silu", F.silu)
 _plain("mish", F.mish)

@@ -97,7 +97,7 @@ def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 @implements("pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     dtype = result_dtype(x, exponent)
-    if isinstance(exponent, int | float) and dtype != bool:
+    if isinstance(exponent, int | float) and dtype != jnp.bool_:
         if float(exponent).is_integer() and abs(exponent) <= 64:
             return pointwise(lambda x, _: lax.integer_pow(x, int(exponent)), x, exponent)
         if abs(exponent) == 0.5:
@@ -211,6 +211,13 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     return jnp.where(at_origin, lax.stop_gradient(jnp.arctan2(y, x)), angle)
 
 
+def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    if not is_complex(x.dtype):
+        return jnp.logaddexp(x, y)
+    larger, smaller = jnp.where(x.real < y.real, y, x), jnp.where(x.real < y.real, x, y)
+    return larger + jnp.log1p(jnp.exp(smaller - larger))  # The angle is not wrapped.
+
+
 def _nextafter(x: Tensor, y: Tensor) -> Tensor:
     fixed = lax.stop_gradient(x)
     zero_with_slope_one = jnp.where(jnp.isfinite(x) & (x != y), fixed - x, 0)
@@ -269,5 +276,5 @@ binary("atan2 arctan2", _atan2, to_float=True)
 binary("hypot", jnp.hypot, to_float=True)
 binary("copysign", _copysign, to_float=True)
 binary("ldexp", _ldexp, to_float=True)
-binary("logaddexp", jnp.logaddexp, to_float=True)
+binary("logaddexp", _logaddexp, to_float=True)
 binary("logaddexp2", jnp.logaddexp2, to_float=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pytreenet.interop.operators.operands import Size, Tensor
+from pytreenet.interop.operators.operands import Size, Tensor, cast, is_exact
 from pytreenet.interop.operators.table import implements
 from pytreenet.nn import functional as F
 
@@ -91,7 +91,7 @@ def _pools(rank: int) -> None:
         sizes = [per_axis(each, rank) for each in (window, stride or window, padding)]
         pool = getattr(F, f"avg_pool{rank}d")
         y = pool(x, *sizes, ceil_mode, count_include_pad, divisor and abs(divisor))
-        return -y if divisor and divisor < 0 else y
+        return cast(-y if divisor and divisor < 0 else y, x.dtype)
 
     @implements(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")
     def adaptive_avg_pool(x: Tensor, size: Sizes) -> Tensor:
@@ -106,6 +106,8 @@ def _resize(name: str, mode: str, antialias: bool = False) -> None:
     """Enter the overload that `F.interpolate` calls, which has either sizes or factors."""
 
     def interpolate(x: Tensor, size: Sizes | None, align_corners: Any, factors: Any) -> Tensor:
+        if is_exact(x.dtype) and not mode.startswith("nearest"):
+            raise NotImplementedError("PyTorch blends integers in fixed point. Use x.float()")
         return F.interpolate(x, size, factors, mode, align_corners, antialias=antialias)
 
     def copy_nearest(x: Tensor, size: Sizes | None, factors: Any) -> Tensor:

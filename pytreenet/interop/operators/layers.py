@@ -1,6 +1,7 @@
-"""Attention, embeddings and dropout."""
+"""Attention and embeddings."""
 
 import jax.numpy as jnp
+from jax import lax
 
 from pytreenet.interop.operators.gathering import checked_index
 from pytreenet.interop.operators.operands import Rng, Size, Tensor, cast, index_dtype
@@ -30,9 +31,12 @@ def attention(
 def embedding(
     weight: Tensor, ids: Tensor, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
 ) -> Tensor:
-    if scale_grad_by_freq:
-        raise NotImplementedError("scale_grad_by_freq=True is not supported")
-    return F.embedding(ids, weight, None if padding_idx < 0 else padding_idx)
+    rows = F.embedding(ids, weight, None if padding_idx < 0 else padding_idx)
+    if not scale_grad_by_freq:
+        return rows
+    counts = jnp.zeros(len(weight)).at[ids].add(1)[ids][..., None]
+    fixed = lax.stop_gradient(rows)
+    return fixed + cast((rows - fixed) / counts, rows.dtype)
 
 
 @implements("one_hot")
@@ -42,8 +46,3 @@ def one_hot(labels: Tensor, classes: Size) -> Tensor:
     labels = checked_index(labels, classes)[..., None]
     rows = labels == jnp.arange(classes).reshape(*[1] * (labels.ndim - 1), classes)
     return spoiled(labels >= classes, cast(rows, index_dtype()))
-
-
-@implements("dropout")
-def dropout(x: Tensor, p: float, train: bool, *, rng: Rng) -> Tensor:
-    return F.dropout(x, p, rng=rng()) if train and p else x

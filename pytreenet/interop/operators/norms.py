@@ -9,7 +9,15 @@ from jax import lax
 from pytreenet import kernels
 from pytreenet._base import gathered, sharded_like, widened
 from pytreenet.extend import autocast_dtype
-from pytreenet.interop.operators.operands import Scalar, Size, Tensor, cast, equals, is_empty
+from pytreenet.interop.operators.operands import (
+    Scalar,
+    Size,
+    Tensor,
+    cast,
+    equals,
+    is_complex,
+    is_empty,
+)
 from pytreenet.interop.operators.table import Updating, implements
 from pytreenet.nn import functional as F
 
@@ -134,8 +142,8 @@ def layer_norm(
 
 
 def _mean_and_inverse_deviation(x: Tensor, rank: int, eps: float) -> tuple[Tensor, Tensor]:
-    """The statistics of the last axes, which have no gradient in PyTorch."""
-    x, axes = widened(lax.stop_gradient(x)), range(-rank, 0)
+    """The statistics of the last axes."""
+    x, axes = widened(x), range(-rank, 0)
     return x.mean(axes, keepdims=True), lax.rsqrt(x.var(axes, keepdims=True) + eps)
 
 
@@ -144,11 +152,13 @@ def layer_norm_with_statistics(
     x: Tensor, shape: Sequence[Size], weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, ...]:
     y = layer_norm(x, shape, weight, bias, eps)
-    return y, *_mean_and_inverse_deviation(x, len(shape), eps)
+    return y, *_mean_and_inverse_deviation(lax.stop_gradient(x), len(shape), eps)
 
 
 @implements("rms_norm")
 def rms_norm(x: Tensor, shape: Sequence[Size], weight: Tensor, eps: float | None) -> Tensor:
+    if is_complex(x.dtype):
+        raise NotImplementedError("complex numbers are not supported")
     return x if is_empty(x) else F.rms_norm(x, shape, weight, eps)
 
 
@@ -156,7 +166,10 @@ def rms_norm(x: Tensor, shape: Sequence[Size], weight: Tensor, eps: float | None
 def group_norm(
     x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, cudnn: bool = False
 ) -> Tensor:
-    return x if is_empty(x) else F.group_norm(x, groups, weight, bias, eps)
+    if is_empty(x):
+        return x
+    affine = gathered(weight), gathered(bias)
+    return kernels.group_norm(_as_norm_input(x), *affine, groups=groups, eps=eps)[0]
 
 
 @implements("native_group_norm")

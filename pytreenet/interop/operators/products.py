@@ -11,7 +11,16 @@ from jax import lax
 
 from pytreenet.extend import cast_operands
 from pytreenet.interop.operators.arithmetic import add, mul, scaled, sub
-from pytreenet.interop.operators.operands import Scalar, Tensor, aligned, cast, equals, is_empty
+from pytreenet.interop.operators.operands import (
+    Scalar,
+    Tensor,
+    aligned,
+    cast,
+    equals,
+    index_dtype,
+    is_empty,
+    is_exact,
+)
 from pytreenet.interop.operators.reductions import total, vector_norm
 from pytreenet.interop.operators.table import implements
 from pytreenet.nn import functional as F
@@ -70,7 +79,14 @@ def tensordot(x: Tensor, other: Tensor, dims: Sequence[int], other_dims: Sequenc
 @implements("einsum")
 def einsum(equation: str, arrays: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Tensor:
     equation = _spelled_out(equation.replace(" ", ""), [x.ndim for x in arrays])
+    if len(arrays) == 1 and is_exact(arrays[0].dtype) and _sums(equation):
+        arrays = [cast(arrays[0], index_dtype())]  # as `sum` widens integers
     return jnp.einsum(equation, *cast_operands(*arrays))
+
+
+def _sums(equation: str) -> bool:
+    inputs, output = equation.split("->")
+    return set(inputs) != set(output)
 
 
 def _spelled_out(equation: str, ranks: Sequence[int]) -> str:

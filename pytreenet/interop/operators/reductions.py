@@ -29,7 +29,7 @@ from pytreenet.interop.operators.table import implements
 
 
 def _accumulated(function: Callable[[Tensor], Tensor], x: Tensor, dtype: DType) -> Tensor:
-    """Apply a sum or a product. Integers add up in the widest type, and floats in at least 32 bits."""
+    """Apply a sum or a product, in the widest integer or in at least 32 bits of float."""
     if dtype is None:
         dtype = index_dtype() if is_exact(x.dtype) else x.dtype
     x = cast(x, dtype)
@@ -226,6 +226,8 @@ def cumprod(x: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
 @implements("logcumsumexp.default", "_logcumsumexp")
 @also_for_scalars
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    if is_complex(x.dtype):
+        raise NotImplementedError("complex numbers are not supported")
     return _accumulated(lambda x: lax.cumlogsumexp(x, axis_of(dim, x.ndim)), x, None)
 
 

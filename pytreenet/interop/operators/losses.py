@@ -1,0 +1,66 @@
+"""Losses. Those that are not here are short formulas, which PyTorch's decompositions spell out."""
+
+import jax.numpy as jnp
+
+from pytreenet.interop.operators.operands import Tensor, is_exact
+from pytreenet.interop.operators.table import implements
+from pytreenet.nn import functional as F
+
+_REDUCTIONS = ("none", "mean", "sum")  # ATen gives the position in this tuple.
+
+
+@implements("cross_entropy_loss")
+def cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
+    if logits.ndim == 1 and is_exact(target.dtype):
+        target = target.reshape(())
+    return F.cross_entropy(
+        logits,
+        target,
+        weight,
+        ignore_index=ignored,
+        reduction=_REDUCTIONS[reduction],
+        label_smoothing=smoothing,
+    )
+
+
+@implements("nll_loss_nd", "nll_loss", "nll_loss2d")
+def nll_loss(
+    scores: Tensor, target: Tensor, weight: Tensor, reduction: int, ignored: int
+) -> Tensor:
+    target = target.reshape(()) if scores.ndim == 1 else target
+    return F.nll_loss(
+        scores, target, weight, ignore_index=ignored, reduction=_REDUCTIONS[reduction]
+    )
+
+
+@implements("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    logits: Tensor, target: Tensor, weight: Tensor, pos_weight: Tensor, reduction: int
+) -> Tensor:
+    return F.binary_cross_entropy_with_logits(
+        logits, target, weight, reduction=_REDUCTIONS[reduction], pos_weight=pos_weight
+    )
+
+
+@implements("mse_loss")
+def mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return F.mse_loss(*jnp.broadcast_arrays(x, target), reduction=_REDUCTIONS[reduction])
+
+
+@implements("l1_loss")
+def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return F.l1_loss(*jnp.broadcast_arrays(x, target), reduction=_REDUCTIONS[reduction])
+
+
+@implements("smooth_l1_loss")
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    x, target = jnp.broadcast_arrays(x, target)
+    return F.smooth_l1_loss(x, target, reduction=_REDUCTIONS[reduction], beta=beta)
+
+
+@implements("huber_loss")
+def huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    x, target = jnp.broadcast_arrays(x, target)
+    return F.huber_loss(x, target, _REDUCTIONS[reduction], delta)
