@@ -87,10 +87,9 @@ def unfold(
     x = as_array(input)
     require_channels(x, 2)
     require_spatial_size(x, [max(least, 1) for least in patches.min_size()])
-    values_per_patch = x.shape[-3] * math.prod(patches.kernel_size)
-    num_patches = math.prod(patches.counts(x.shape[-2:]))
-    y: jax.Array = _cut(x, patches)
-    return y.reshape(*x.shape[:-3], values_per_patch, num_patches)
+    # Under Explicit mesh axes, one reshape can merge only one run of axes, or split only one axis.
+    columns = jax.lax.collapse(_cut(x, patches), -2)
+    return jax.lax.collapse(columns, -4, -1)
 
 
 def fold(
@@ -116,7 +115,8 @@ def fold(
             f"output_size={size} holds {counts[0]} by {counts[1]} patches, got {x.shape}. "
             "Use the options that cut the patches."
         )
-    x = x.reshape(*x.shape[:-2], x.shape[-2] // taps, *patches.kernel_size, *counts)
+    x = x.reshape(*x.shape[:-2], x.shape[-2] // taps, *patches.kernel_size, x.shape[-1])
+    x = x.reshape(*x.shape[:-1], *counts)
     return _add_up(x, size, patches)  # type: ignore[no-any-return]
 
 

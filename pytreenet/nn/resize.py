@@ -20,7 +20,7 @@ from pytreenet.extend import (
     check_sizes,
 )
 from pytreenet.nn._spatial import as_floating, describe_layout
-from pytreenet.nn.pool import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from pytreenet.nn.adaptive_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
 Size = int | Sequence[int] | None
 Scale = float | Sequence[float] | None

@@ -22,7 +22,8 @@ def pixel_shuffle(input: Any, upscale_factor: int) -> jax.Array:
     channels //= factor**2
     blocks = x.reshape(*batch, channels, factor, factor, height, width)
     blocks = jnp.moveaxis(blocks, (-4, -3), (-3, -1))  # (..., height, factor, width, factor)
-    return blocks.reshape(*batch, channels, height * factor, width * factor)
+    # Under Explicit mesh axes, one reshape can merge only one run of axes, or split only one axis.
+    return jax.lax.collapse(jax.lax.collapse(blocks, -2), -3, -1)
 
 
 def pixel_unshuffle(input: Any, downscale_factor: int) -> jax.Array:
@@ -36,7 +37,8 @@ def pixel_unshuffle(input: Any, downscale_factor: int) -> jax.Array:
             f"an input of shape {x.shape}. Pad or crop it."
         )
     height, width = height // factor, width // factor
-    blocks = x.reshape(*batch, channels, height, factor, width, factor)
+    rows = x.reshape(*batch, channels, height, factor, width * factor)
+    blocks = rows.reshape(*batch, channels, height, factor, width, factor)
     blocks = jnp.moveaxis(blocks, (-3, -1), (-4, -3))  # (..., factor, factor, height, width)
     return blocks.reshape(*batch, channels * factor**2, height, width)
 

@@ -103,13 +103,9 @@ def test_averages_neither_wrap_integers_nor_overflow_half_precision():
     [
         (lambda: nn.MaxPool2d(0), "kernel_size must be at least 1"),
         (lambda: nn.MaxPool2d(3, padding=2), "at most half"),
-        (lambda: nn.MaxPool2d(2, return_indices=True), "return_indices=True is not supported"),
-        (lambda: nn.AdaptiveMaxPool2d(2, True), "return_indices=True is not supported"),
-        (lambda: F.max_pool1d(ROW, 2, return_indices=True), "return_indices"),
-        (lambda: F.adaptive_max_pool1d(ROW, 2, True), "return_indices"),
-        (lambda: nn.AvgPool2d(2, divisor_override=0), "divisor_override must be at least 1"),
+        (lambda: nn.AvgPool2d(2, divisor_override=0), "divisor_override must not be 0"),
         (lambda: nn.AdaptiveAvgPool2d((1, 2, 3)), "output_size must be one number or a tuple of 2"),
-        (lambda: nn.AdaptiveAvgPool2d(0), "output_size must be at least 1"),
+        (lambda: nn.AdaptiveAvgPool2d(-1), "output_size must be at least 0"),
         (lambda: nn.MaxPool2d(2)(ROW), r"\(\.\.\., channels, height, width\), got \(1, 6\)"),
         (lambda: nn.AvgPool1d(7)(ROW), r"at least \(7,\), got an input of shape \(1, 6\)"),
         (lambda: nn.MaxPool2d(2)(np.zeros((4, 8, 8, 1))), "channels-last"),
@@ -117,10 +113,33 @@ def test_averages_neither_wrap_integers_nor_overflow_half_precision():
     ],
 )
 def test_a_bad_argument_or_input_is_named(make, message):
-    with pytest.raises((ValueError, NotImplementedError), match=message):
+    with pytest.raises(ValueError, match=message):
         make()
 
 
 def test_repr_shows_the_windows_and_the_options_that_are_not_defaults():
     assert repr(nn.MaxPool1d(2)) == "MaxPool1d(kernel_size=(2,), stride=(2,), padding=(0,))"
     assert repr(nn.AvgPool1d(3, 2, 1, True)).endswith("padding=(1,), ceil_mode=True)")
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.MaxPool2d((2, 3), return_indices=True), nn.AdaptiveMaxPool2d(1, True)]
+)
+def test_an_index_counts_row_by_row_to_the_first_maximum_or_the_last_nan(layer):
+    nan, low = np.nan, -np.inf
+    x = np.float32([[[0, 0, 7], [7, 0, 0]], [[nan, 9, 0], [0, nan, 0]], [[low] * 3] * 2])
+    y, indices = jax.jit(layer)(x)
+    np.testing.assert_array_equal(y.ravel(), [7, nan, low])
+    assert indices.dtype == jnp.int32 and indices.ravel().tolist() == [2, 4, 0]
+
+
+def test_an_index_never_points_into_the_padding():
+    y, indices = F.max_pool1d(np.int32([[-5, -6, -7, -4]]), 3, 1, 1, 2, return_indices=True)
+    assert y.tolist() == [[-4, -5]] and indices.tolist() == [[3, 0]]
+    with pytest.raises(ValueError, match="only padding"):
+        F.max_pool1d(np.zeros((1, 2)), 2, 1, 1, 3, return_indices=True)
+
+
+@pytest.mark.parametrize("layer", [nn.AdaptiveAvgPool1d(0), nn.AdaptiveMaxPool1d(0)])
+def test_an_adaptive_pool_may_have_no_bins(layer):
+    assert jax.jit(layer)(ROW).shape == (1, 0)

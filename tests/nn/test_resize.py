@@ -57,8 +57,26 @@ def test_nearest_keeps_integer_labels_exact():
         (lambda: nn.Upsample((4, 2))(ROW), r"height, width\), got \(1, 1, 3\)"),
         (lambda: nn.Upsample(scale_factor=0.1)(ROW), "leaves nothing"),
         (lambda: F.interpolate(ROW, 2, mode="linear", antialias=True), "antialias=True needs one"),
+        (lambda: nn.Upsample(4, mode="lanczos"), "always antialiases"),
+        (lambda: F.interpolate(ROW, 2, None, "lanczos", True, antialias=True), "cannot align"),
     ],
 )
 def test_a_bad_argument_or_input_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("mode", "method"), [("bilinear", "linear"), ("bicubic", "cubic"), ("lanczos", "lanczos3")]
+)
+def test_antialiasing_agrees_with_jax_image(mode, method):
+    x = np.random.default_rng(0).standard_normal((2, 3, 17, 5), np.float32)
+    wanted = jax.image.resize(x, (2, 3, 4, 9), method, antialias=True)
+    y = F.interpolate(x, (4, 9), mode=mode, antialias=True)
+    np.testing.assert_allclose(y, wanted, atol=1e-5)
+
+
+def test_antialiasing_spreads_an_infinity_only_as_far_as_the_filter_reaches():
+    x = np.float32([[[[1, 1, 1, np.inf, 1, 1, 1, 1]]]])
+    y = F.interpolate(x, (1, 4), mode="bilinear", antialias=True)
+    np.testing.assert_allclose(y[0, 0, 0], [1, np.inf, np.inf, 1], 1e-6)
