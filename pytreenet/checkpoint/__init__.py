@@ -20,6 +20,7 @@ from pytreenet.checkpoint.metadata import read_metadata
 from pytreenet.checkpoint.paths import PathLike, as_path, require_no_broken_link
 from pytreenet.checkpoint.reading import opened, read_json, read_shard_index
 from pytreenet.checkpoint.saving import save, write_checkpoint
+from pytreenet.checkpoint.writing import replacing
 
 __all__ = [
     "EXTRA",
@@ -35,6 +36,7 @@ __all__ = [
     "read_json",
     "read_metadata",
     "read_shard_index",
+    "replacing",
     "require_no_broken_link",
     "require_usable_path",
     "restore",

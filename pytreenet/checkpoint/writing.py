@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,20 @@ _NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, e
 
 
 def write_atomically(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """Write a file beside `path`, flush it to the disk, and only then rename it to `path`."""
+    """Write a safetensors file by way of `replacing`."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    with replacing(path, SafetensorError) as partial:
+        save_file(arrays, partial, metadata)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *failures: type[Exception]) -> Iterator[Path]:
+    """Yield a file to write beside `path`, flush it to the disk, and only then rename it to `path`.
+
+    The file is alone in a temporary folder. `failures` are the writer's kinds of `OSError`.
+    """
     path = target_of(path)
     if os.path.isdir(path):
         raise folder_instead_of_file(path)
@@ -33,12 +44,12 @@ def write_atomically(path: Path, arrays: dict[str, np.ndarray], metadata: dict[s
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".pytreenet-", path.parent) as folder:
             partial = Path(folder, "arrays")
-            save_file(arrays, partial, metadata)
+            yield partial
             with partial.open("r+b") as file:
                 _flush(file.fileno())
             _set_permissions(partial, path)
             partial.replace(path)
-    except (OSError, SafetensorError) as error:
+    except (OSError, *failures) as error:
         kept = " The file that was there is unchanged." if os.path.exists(path) else ""
         raise OSError(printable(f"Could not write {path}: {error}.{kept}")) from error
     flush_folder(path.parent)

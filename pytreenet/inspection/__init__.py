@@ -6,6 +6,7 @@ A net is an `Inspection`, which holds the blobs of one run. Both words come from
 | file | job |
 |---|---|
 | `observer` | names each call of a layer, for both `inspect` and `summary` |
+| `scopes` | marks a jaxpr's equations with their layers, for `export` |
 | `net`, `views` | `inspect`, and the objects that it returns |
 | `trace`, `recorder` | run the model and keep its blobs |
 | `taps`, `patches` | take a blob's gradient; replace a blob's value |
@@ -16,6 +17,7 @@ A net is an `Inspection`, which holds the blobs of one run. Both words come from
 
 from pytreenet.inspection.net import Inspection, as_net, inspect
 from pytreenet.inspection.nonfinite import origin
+from pytreenet.inspection.scopes import LayerScopes as LayerScopes
 from pytreenet.inspection.summarise import summary
 from pytreenet.inspection.trace import Globs, Outcome, gather
 

@@ -9,6 +9,7 @@ from pytreenet.kernels.attention import attend as attend
 from pytreenet.kernels.attention import attention_weights as attention_weights
 from pytreenet.kernels.attention_jax import Options as Options
 from pytreenet.kernels.backends import backend, use_backend
+from pytreenet.kernels.backends import use_portable as use_portable
 from pytreenet.kernels.batchnorm import batch_norm, batch_norm_inference
 from pytreenet.kernels.channelwise import add_bias as add_bias
 from pytreenet.kernels.convolution.functions import conv, conv_algorithms, conv_transpose

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pytreenet.kernels.backends import is_portable
+
 # A head with more scores than this is computed in blocks, each of so many queries.
 _MOST_SCORES = 512 * 512
 _BLOCK = 128
@@ -76,7 +78,7 @@ def output(
         return _weighted_sum(q, k, v, masks, noise, options)
     has_few_queries = isinstance(q.shape[-2], int) and q.shape[-2] <= _FEW_QUERIES
     is_on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (q, k, v))
-    if not has_few_queries or is_on_a_mesh or jax.default_backend() != "cpu":
+    if not has_few_queries or is_on_a_mesh or is_portable() or jax.default_backend() != "cpu":
         return _sum_of_finite_values(q, k, v, masks, noise, options)
 
     # A matrix product drops batch axes of size 1. If the branch below kept them, XLA would copy a

@@ -14,7 +14,8 @@ from pytreenet.kernels.llvm.target import Target, host, obstacle
 
 Backend = Literal["llvm", "jax"]
 
-# The user's choice is None, "jax" or a `Target`. It is part of the key of every jit cache.
+# The user's choice is None, "jax" or a `Target`, and `export` sets "portable". The choice is part of
+# the key of every jit cache.
 _chosen = jax.make_user_context(None)
 
 
@@ -53,6 +54,18 @@ def use_target(target: Target) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def use_portable() -> Iterator[None]:
+    """Trace for a file that runs elsewhere: with none of our primitives, and no tuning for XLA."""
+    with _chosen("portable"):
+        yield
+
+
+def is_portable() -> bool:
+    """Whether `use_portable` holds."""
+    return bool(_chosen.value == "portable")
+
+
 def current_target() -> Target | None:
     """What to compile the kernels that are being traced for, or None for the JAX back end."""
     chosen = _chosen.value
@@ -72,8 +85,8 @@ def matmul_precision() -> str | None:
 
 
 def jax_is_asked_for() -> bool:
-    """Whether `use_backend("jax")` holds, which rules out cuDNN's attention too."""
-    return bool(_chosen.value == "jax")
+    """Whether `use_backend("jax")` or `use_portable` holds. Each rules out cuDNN's attention."""
+    return _chosen.value in ("jax", "portable")
 
 
 def may_compile(context: Any) -> bool:

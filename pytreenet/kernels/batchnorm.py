@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pytreenet.kernels import portable
+from pytreenet.kernels.backends import is_portable
 from pytreenet.kernels.channelwise import Channelwise, fusing_call, has_kernels
 from pytreenet.kernels.geometry import channels_first, channels_last, per_channel
 from pytreenet.kernels.llvm.batchnorm import moments
@@ -46,6 +48,8 @@ def batch_norm_inference(
     x: Array, mean: Array, var: Array, weight: Array | None, bias: Array | None, *, eps: float
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * weight + bias` for x `(N, C, *size)`, in float32 or wider."""
+    if is_portable():
+        return portable.batch_norm(x, mean, var, weight, bias, eps)
     if not has_kernels(x, mean, var, weight, bias):
         return _plain_inference(x, mean, var, weight, bias, eps)  # type: ignore[no-any-return]
     return fusing_call(_ByGiven(eps), x, weight, bias, mean, var, None)

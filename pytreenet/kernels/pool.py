@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pytreenet.kernels import pool_slices
+from pytreenet.kernels import pool_slices, portable
+from pytreenet.kernels.backends import is_portable
 from pytreenet.kernels.fusing import fused
 from pytreenet.kernels.geometry import Geometry, Ints, Pairs, channels_first, channels_last
 from pytreenet.kernels.llvm import pool as compiled
@@ -59,6 +60,8 @@ def sum_pool(x: Array, *, window: Ints, stride: Ints, padding: Pairs) -> Array:
 def _pool(kind: Callable[[Geometry], Operation], x: Array, g: Geometry) -> Array:
     if 0 in g.out:
         return jnp.zeros((*x.shape[:2], *g.out), x.dtype)
+    if is_portable():
+        return portable.max_pool(x, g) if kind is _Max else portable.sum_pool(x, g)
     is_crowded = usable_target(x) is not None and _is_crowded(g)
 
     def run(x: Array) -> Array:

@@ -17,10 +17,12 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from pytreenet.kernels.backends import is_portable
+
 
 def materialize(x: Array) -> Array:
     """The identity. On a CPU, x is computed once into memory, and so is its gradient."""
-    result: Array = _materialize_p.bind(x)
+    result: Array = x if is_portable() else _materialize_p.bind(x)
     return result
 
 

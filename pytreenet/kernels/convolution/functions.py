@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pytreenet.kernels import portable
+from pytreenet.kernels.backends import is_portable
 from pytreenet.kernels.convolution.causality import time_axes
 from pytreenet.kernels.convolution.primitives import bind
 from pytreenet.kernels.convolution.problem import Problem
@@ -139,6 +141,9 @@ def _shape_error(x: Array, weight: Array, g: Geometry) -> str:
 def _apply(role: str, g: Geometry, x: Array, weight: Array, bias: Array | None) -> Array:
     if x.dtype != weight.dtype:
         raise TypeError(f"Expected x and weight of one dtype, got {x.dtype} and {weight.dtype}.")
+    if is_portable():
+        plain = portable.conv if role == "forward" else portable.conv_transpose
+        return plain(x, weight, bias, g)
 
     def run(x: Array, weight: Array, bias: Array | None) -> Array:
         w = taps_first(weight)

@@ -1,0 +1,106 @@
+"""An ".onnx" file: its inputs and outputs around the translated program, and running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from pytreenet.interop.exporting.call import Call, Input
+from pytreenet.interop.exporting.checking import Runner
+from pytreenet.interop.exporting.sizes import as_line, is_fixed
+from pytreenet.interop.exporting.tracing import Program
+from pytreenet.interop.exporting.translation import Graph, Value, computed_in, declared, translate
+
+_OPSET, _IR_VERSION = 19, 9
+_ONLY_FATAL_ERRORS = 4  # Any other error of onnxruntime's is raised, and need not be logged too.
+
+
+def serialize(call: Call, program: Program) -> bytes:
+    program.require_room()
+    input_names = [each.name for each in call.inputs]
+    output_names = [f"output.{n}" if n in input_names else n for n in program.outputs]
+    graph = Graph(call.weight_names(), [*input_names, *output_names])
+
+    pairs = zip(call.inputs, program.inputs, strict=True)
+    inputs = [Value(each.name, kind.shape, _file_dtype(each)) for each, kind in pairs]
+    with graph.at_the_start():
+        zero = _read_sizes(graph, inputs, program)
+    narrowed = [graph.cast(x, kind.dtype) for x, kind in zip(inputs, program.inputs, strict=True)]
+
+    outputs = []
+    for name, y in zip(output_names, translate(graph, program.jaxpr, narrowed), strict=True):
+        if zero is not None:  # An output that needs the guards keeps a runtime from dropping them.
+            y = graph.op("Reshape", y, graph.op("Add", graph.op("Shape", y), zero), allowzero=1)
+        graph.nodes.append(helper.make_node("Identity", [y.name], [name]))
+        outputs.append(declared(name, y.shape, y.dtype))
+
+    model = helper.make_model(
+        graph.finish([declared(x.name, x.shape, x.dtype) for x in inputs], outputs),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="pytreenet",
+    )
+    contents: bytes = model.SerializeToString()
+    return contents
+
+
+def _file_dtype(each: Input) -> np.dtype[Any]:
+    return np.dtype(np.int64) if each.was_int64 else computed_in(each.example.dtype)
+
+
+def _read_sizes(graph: Graph, inputs: Sequence[Value], program: Program) -> Value | None:
+    """Give the graph each free size, from the first axis that has it.
+
+    Returns a zero that can be computed only for sizes that the file is right for, or None if it is
+    right for all.
+    """
+    rules: dict[str, Value] = {}
+    for x in inputs:
+        for axis, size in enumerate(x.shape):
+            line = None if is_fixed(size) else as_line(size)
+            if line is None:
+                continue
+            name, factor, offset = line
+            actual = graph.op("Shape", x, shape=(1,), dtype=np.int64, start=axis, end=axis + 1)
+            if str(size) == name:
+                graph.sizes.setdefault(name, actual)
+                continue
+            multiple = graph.op("Sub", actual, graph.size(offset))
+            graph.sizes.setdefault(name, graph.op("Div", multiple, graph.size(factor)))
+            rules[f"axis {axis} of {x.name} to be {size}"] = graph.op(
+                "Equal", actual, graph.size(size)
+            )
+    for limit in program.limits:
+        rules[str(limit)] = graph.op("LessOrEqual", graph.size(limit.low), graph.size(limit.high))
+
+    # ONNX has no assertion. An index out of range is an error, and it shows the node's name.
+    zero = None
+    for text, holds in rules.items():
+        index = graph.cast(graph.op("Not", holds, dtype=bool), np.int64)
+        zero = graph.op("Gather", graph.vector([0]) if zero is None else zero, index)
+        graph.nodes[-1].name = f"this model needs {text}"
+    return zero
+
+
+def runner(contents: bytes, call: Call, program: Program) -> Runner:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL_ERRORS
+    try:
+        onnx.checker.check_model(contents)
+        session = onnxruntime.InferenceSession(contents, options, ["CPUExecutionProvider"])
+    except Exception as error:  # These libraries' errors have no common class.
+        raise NotImplementedError(
+            f"Nothing was exported, as onnxruntime cannot load the result: {error}\n"
+            "It lacks many operators for float64, so export model.float(), or to a .jax file."
+        ) from error
+
+    def run(arrays: Sequence[np.ndarray]) -> list[Any]:
+        pairs = zip(call.inputs, arrays, strict=True)
+        return list(
+            session.run(None, {each.name: x.astype(_file_dtype(each)) for each, x in pairs})
+        )
+
+    return run

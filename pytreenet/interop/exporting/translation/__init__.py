@@ -1,0 +1,28 @@
+"""From a jaxpr to ONNX's operators.
+
+| file | job |
+|---|---|
+| `graph` | collects nodes and weights, and computes free sizes inside the file |
+| `interpreter` | walks a jaxpr, and finds each primitive's rule |
+| `elementwise`, `moves`, `reductions` | arithmetic; reshapes, slices and pads; sums and sorts |
+| `products`, `pools` | matrix products and convolutions; windows |
+| `indexing`, `control` | gathers and scatters; calls, branches and loops |
+
+To support one more primitive, add a `@rule` to its family. If other primitives can express it, write
+it in JAX under `@composite`.
+"""
+
+# Importing a family registers its rules.
+from pytreenet.interop.exporting.translation import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    moves,
+    pools,
+    products,
+    reductions,
+)
+from pytreenet.interop.exporting.translation.graph import Graph, Value, computed_in, declared
+from pytreenet.interop.exporting.translation.interpreter import translate
+
+__all__ = ["Graph", "Value", "computed_in", "declared", "translate"]
