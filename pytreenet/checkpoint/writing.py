@@ -28,10 +28,10 @@ def write_atomically(path: Path, arrays: dict[str, np.ndarray], metadata: dict[s
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *failures: type[Exception]) -> Iterator[Path]:
+def replacing(path: Path, failure: type[Exception] = OSError) -> Iterator[Path]:
     """Yield a file to write beside `path`, flush it to the disk, and only then rename it to `path`.
 
-    The file is alone in a temporary folder. `failures` are the writer's kinds of `OSError`.
+    The file is alone in a temporary folder. `failure` is what the writer raises for a full disk.
     """
     path = target_of(path)
     if os.path.isdir(path):
@@ -49,7 +49,7 @@ def replacing(path: Path, *failures: type[Exception]) -> Iterator[Path]:
                 _flush(file.fileno())
             _set_permissions(partial, path)
             partial.replace(path)
-    except (OSError, *failures) as error:
+    except (OSError, failure) as error:
         kept = " The file that was there is unchanged." if os.path.exists(path) else ""
         raise OSError(printable(f"Could not write {path}: {error}.{kept}")) from error
     flush_folder(path.parent)

@@ -14,8 +14,8 @@ from pytreenet.kernels.llvm.target import Target, host, obstacle
 
 Backend = Literal["llvm", "jax"]
 
-# The user's choice is None, "jax" or a `Target`, and `export` sets "portable". The choice is part of
-# the key of every jit cache.
+# The user's choice is None, "jax" or a `Target`, and `export` sets "portable". The choice is part
+# of the key of every jit cache.
 _chosen = jax.make_user_context(None)
 
 

@@ -204,7 +204,7 @@ class _RunningNorm(LoadingRules, Module):
             )
         y, batch_mean, batch_var = self._normalise_by_input_stats(x)
         if has_running_stats and self.track_running_stats:
-            if len(x) == 0:
+            if x.shape[0] == 0:
                 raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
             require_stateful(self, "its running statistics")
             momentum = self._next_momentum()
@@ -247,7 +247,7 @@ class _BatchNorm(_RunningNorm):
         ranks = (0, 1) if self._rank == 1 else (self._rank,)
         expected = " or ".join(describe_layout("N", channels, rank) for rank in ranks)
         if x.ndim - 2 not in ranks:
-            unbatched = x.ndim - 1 in ranks and len(x) == channels
+            unbatched = x.ndim - 1 in ranks and x.shape[0] == channels
             fix = " Add a batch axis with x[None]." if unbatched else ""
             raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.{fix}")
         if x.shape[1] != channels:

@@ -314,11 +314,11 @@ class _SequenceLayer(_Recurrent):
         x = self._check_input(input, axes, ("time",))
         batched = x.ndim == 3
         x = x.swapaxes(0, 1) if batched and self.batch_first else x
-        if len(x) == 0:
+        if x.shape[0] == 0:
             raise ValueError("Expected a sequence of at least one step, got an empty one.")
         batch = x.shape[1:-1]
         if batched:
-            note_sequences(type(self).__name__, len(x), batch[0], has_state=hx is not None)
+            note_sequences(type(self).__name__, x.shape[0], batch[0], has_state=hx is not None)
         state = self._check_state(hx, (self.num_layers * self._num_directions(), *batch))
         if not batched:
             x = x[:, None]
@@ -326,7 +326,7 @@ class _SequenceLayer(_Recurrent):
                 state = tuple(part[:, None] for part in state)
         running = None
         if lengths is not None:
-            x, running = _mask_padding(x, _check_lengths(lengths, batch, len(x)))
+            x, running = _mask_padding(x, _check_lengths(lengths, batch, x.shape[0]))
 
         x, state = self._run_layers(x, state, running)
         if not batched:
@@ -383,8 +383,8 @@ def _mask_padding(x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Arra
     A traced length that is out of range cannot raise an error. That sequence is filled with NaN and
     runs for every step, so that the mistake shows in the output.
     """
-    bad = (lengths < 1) | (lengths > len(x))
-    running = jnp.arange(len(x))[:, None, None] < lengths
+    bad = (lengths < 1) | (lengths > x.shape[0])
+    running = jnp.arange(x.shape[0])[:, None, None] < lengths
     return nan_where(bad, jnp.where(running, x, 0)), running | bad
 
 

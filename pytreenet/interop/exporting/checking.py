@@ -131,7 +131,7 @@ def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> st
 
 def _refusal(problem: str, sizes: Sizes) -> ValueError:
     advice = (
-        " The usual cause is a Python branch on a free size, such as `if x.shape[0] == 1`, of which "
-        'a file holds one side. Remove the branch, or fix that axis with "_" in shapes=.'
+        " The usual cause is a Python branch on a free size, such as `if x.shape[0] == 1`, of "
+        'which a file holds one side. Remove the branch, or fix that axis with "_" in shapes=.'
     )
     return ValueError(f"Nothing was exported. {problem}{advice if sizes else ''}")

@@ -14,7 +14,7 @@ Shapes = str | Sequence[str | None] | Mapping[str, str | None] | None
 
 @dataclasses.dataclass(frozen=True)
 class FreeAxes:
-    """Each input's shape as text, such as `("b", "2*t", "8")`, and each name's size in the example."""
+    """Each input's shape as text, such as `("b", "2*t", "8")`, and the example's sizes."""
 
     shapes: list[tuple[str, ...]]
     example: dict[str, int]
@@ -32,7 +32,7 @@ def free_axes(shapes: Shapes, inputs: Sequence[Input]) -> FreeAxes:
 
 
 def _spec_of_each(shapes: Shapes, inputs: Sequence[Input]) -> list[list[str]]:
-    """For each array, the entries of its spec. An array with no spec of its own has a free axis 0."""
+    """For each array, the entries of its spec. An array with no spec has a free axis 0."""
     arguments = list(dict.fromkeys(each.argument for each in inputs))
     if isinstance(shapes, str):
         longest = max(each.example.ndim for each in inputs)

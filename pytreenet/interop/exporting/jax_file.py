@@ -46,7 +46,7 @@ def _arguments(call: Call, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, 
 
 
 def _in_order(tree: Any, places: list[int]) -> list[Any]:
-    """The tree's leaves, each moved to its place. JAX sorts a dict's keys, and the program does not."""
+    """The tree's leaves in the program's order, since JAX's order has each dict's keys sorted."""
     leaves = dict(zip(places, jax.tree.leaves(tree), strict=True))
     return [leaves[place] for place in range(len(places))]
 

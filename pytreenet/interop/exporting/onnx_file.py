@@ -4,22 +4,61 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
-from onnx import helper
 
 from pytreenet.interop.exporting.call import Call, Input
 from pytreenet.interop.exporting.checking import Runner
 from pytreenet.interop.exporting.sizes import as_line, is_fixed
 from pytreenet.interop.exporting.tracing import Program
-from pytreenet.interop.exporting.translation import Graph, Value, computed_in, declared, translate
+from pytreenet.interop.exporting.translation import Body, Graph, Value, computed_in, translate
 
 _OPSET, _IR_VERSION = 19, 9
 _ONLY_FATAL_ERRORS = 4  # Any other error of onnxruntime's is raised, and need not be logged too.
 
 
 def serialize(call: Call, program: Program) -> bytes:
+    from onnx import helper
+
     program.require_room()
+    model = helper.make_model(
+        _graph_proto(_graph_of(call, program)),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="pytreenet",
+    )
+    contents: bytes = model.SerializeToString()
+    return contents
+
+
+def _graph_proto(body: Body) -> Any:
+    from onnx import helper, numpy_helper
+
+    def declared(x: Value) -> Any:
+        sizes = [int(size) if is_fixed(size) else str(size) for size in x.shape]
+        return helper.make_tensor_value_info(x.name, attribute(computed_in(x.dtype)), sizes)
+
+    def attribute(value: Any) -> Any:
+        if isinstance(value, np.dtype):
+            return helper.np_dtype_to_tensor_dtype(value)
+        return _graph_proto(value) if isinstance(value, Body) else value
+
+    nodes = [
+        helper.make_node(
+            node.operator,
+            node.inputs,
+            node.outputs,
+            node.name,
+            **{key: attribute(value) for key, value in node.attributes.items()},
+        )
+        for node in body.nodes
+    ]
+    inputs, outputs = [*map(declared, body.inputs)], [*map(declared, body.outputs)]
+    graph = helper.make_graph(nodes, body.name, inputs, outputs)
+    for name, array in body.weights.items():
+        graph.initializer.append(numpy_helper.from_array(array, name))
+    return graph
+
+
+def _graph_of(call: Call, program: Program) -> Body:
     input_names = [each.name for each in call.inputs]
     output_names = [f"output.{n}" if n in input_names else n for n in program.outputs]
     graph = Graph(call.weight_names(), [*input_names, *output_names])
@@ -30,21 +69,12 @@ def serialize(call: Call, program: Program) -> bytes:
         zero = _read_sizes(graph, inputs, program)
     narrowed = [graph.cast(x, kind.dtype) for x, kind in zip(inputs, program.inputs, strict=True)]
 
-    outputs = []
+    outputs = {}
     for name, y in zip(output_names, translate(graph, program.jaxpr, narrowed), strict=True):
         if zero is not None:  # An output that needs the guards keeps a runtime from dropping them.
             y = graph.op("Reshape", y, graph.op("Add", graph.op("Shape", y), zero), allowzero=1)
-        graph.nodes.append(helper.make_node("Identity", [y.name], [name]))
-        outputs.append(declared(name, y.shape, y.dtype))
-
-    model = helper.make_model(
-        graph.finish([declared(x.name, x.shape, x.dtype) for x in inputs], outputs),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="pytreenet",
-    )
-    contents: bytes = model.SerializeToString()
-    return contents
+        outputs[name] = y
+    return graph.finish(inputs, outputs)
 
 
 def _file_dtype(each: Input) -> np.dtype[Any]:
@@ -81,11 +111,14 @@ def _read_sizes(graph: Graph, inputs: Sequence[Value], program: Program) -> Valu
     for text, holds in rules.items():
         index = graph.cast(graph.op("Not", holds, dtype=bool), np.int64)
         zero = graph.op("Gather", graph.vector([0]) if zero is None else zero, index)
-        graph.nodes[-1].name = f"this model needs {text}"
+        graph.nodes[-1] = graph.nodes[-1]._replace(name=f"this model needs {text}")
     return zero
 
 
 def runner(contents: bytes, call: Call, program: Program) -> Runner:
+    import onnx
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_ERRORS
     try:

@@ -10,7 +10,7 @@ import jax
 from pytreenet._base import printable
 from pytreenet.checkpoint import PathLike, as_path, replacing
 from pytreenet.inspection import LayerScopes
-from pytreenet.interop.exporting import jax_file
+from pytreenet.interop.exporting import jax_file, onnx_file
 from pytreenet.interop.exporting.call import Call
 from pytreenet.interop.exporting.checking import Reference, check
 from pytreenet.interop.exporting.free_axes import Shapes, free_axes
@@ -83,7 +83,7 @@ def _kind_of_file(name: str) -> ModuleType:
             "An .onnx file needs onnx and onnxruntime. In a clone of pytreenet, run: "
             'pip install ".[onnx]"'
         ) from error
-    return importlib.import_module("pytreenet.interop.exporting.onnx_file")
+    return onnx_file
 
 
 def _naming_the_layer(

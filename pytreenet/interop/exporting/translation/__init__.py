@@ -8,8 +8,8 @@
 | `products`, `pools` | matrix products and convolutions; windows |
 | `indexing`, `control` | gathers and scatters; calls, branches and loops |
 
-To support one more primitive, add a `@rule` to its family. If other primitives can express it, write
-it in JAX under `@composite`.
+To support one more primitive, add a `@rule` to its family. If other primitives can express it,
+write it in JAX under `@composite`.
 """
 
 # Importing a family registers its rules.
@@ -22,7 +22,7 @@ from pytreenet.interop.exporting.translation import (  # noqa: F401
     products,
     reductions,
 )
-from pytreenet.interop.exporting.translation.graph import Graph, Value, computed_in, declared
+from pytreenet.interop.exporting.translation.graph import Body, Graph, Value, computed_in
 from pytreenet.interop.exporting.translation.interpreter import translate
 
-__all__ = ["Graph", "Value", "computed_in", "declared", "translate"]
+__all__ = ["Body", "Graph", "Value", "computed_in", "translate"]

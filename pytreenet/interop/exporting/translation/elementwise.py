@@ -9,7 +9,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from onnx import TensorProto
 
 from pytreenet.interop.exporting.translation.graph import Graph, Value
 from pytreenet.interop.exporting.translation.interpreter import composite, in_jax, rule
@@ -32,7 +31,7 @@ _LOGIC = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
 def each(
     graph: Graph, operator: str, *inputs: Value, dtype: Any = None, **attributes: Any
 ) -> Value:
-    """An operator on inputs that broadcast. ONNX does that itself, so no input is expanded first."""
+    """An operator on inputs that broadcast. ONNX does that itself, so none is expanded first."""
     small = [unexpanded(x) for x in inputs]
     y = graph.op(operator, *small, shape=_broadcast_shape(small), dtype=dtype, **attributes)
     return expand(graph, y, _broadcast_shape(inputs))
@@ -109,15 +108,15 @@ def _convert(graph: Graph, out: Any, x: Value, **_: Any) -> Value:
     if jnp.issubdtype(y.dtype, jnp.floating) and jnp.issubdtype(out.dtype, jnp.integer):
         y = _saturated(graph, y, out.dtype)
     elif out.dtype == jnp.bfloat16 and y.dtype != out.dtype:  # The float32 in the file is rounded.
-        narrow = graph.op("Cast", y, to=TensorProto.BFLOAT16)
-        y = graph.op("Cast", narrow, dtype=out.dtype, to=TensorProto.FLOAT)
+        narrow = graph.op("Cast", y, to=out.dtype)
+        y = graph.op("Cast", narrow, dtype=out.dtype, to=np.dtype(np.float32))
     elif y.dtype != out.dtype:
         y = dataclasses.replace(graph.cast(y, out.dtype), origin=None)
     return expand(graph, y, out.shape)
 
 
 def _saturated(graph: Graph, x: Value, dtype: Any) -> Value:
-    """A float as an integer. JAX takes the nearest that fits and 0 for NaN, and ONNX leaves it open."""
+    """A float as an integer: the nearest that fits, and 0 for NaN. ONNX leaves these open."""
     bounds = jnp.iinfo(dtype)
     x = graph.cast(x, jnp.promote_types(x.dtype, np.float32))
 

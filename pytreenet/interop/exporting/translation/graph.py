@@ -1,4 +1,4 @@
-"""An ONNX graph while it is being built."""
+"""An ONNX graph in plain Python. `onnx_file.py` turns it into the `onnx` library's classes."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from onnx import helper, numpy_helper
 
 from pytreenet.interop.exporting.sizes import Shape, Size, fold, is_fixed
 
@@ -50,14 +49,25 @@ def computed_in(dtype: Any) -> np.dtype[Any]:
     return np.dtype(np.float32 if dtype == jnp.bfloat16 else dtype)
 
 
-def declared(name: str, shape: Shape | None, dtype: Any) -> Any:
-    """An input or an output of a graph. A free size is declared by its formula."""
-    sizes = None if shape is None else [int(n) if is_fixed(n) else str(n) for n in shape]
-    return helper.make_tensor_value_info(name, _type_code(computed_in(dtype)), sizes)
+class Node(NamedTuple):
+    """One operator. An attribute may be a dtype or a `Body`. An absent input has the name ""."""
+
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    name: str
 
 
-def _type_code(dtype: Any) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A finished graph: that of a loop or a branch, or the outermost one, which has the weights."""
+
+    name: str
+    inputs: Sequence[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    weights: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 class Graph:
@@ -66,9 +76,9 @@ class Graph:
     """
 
     def __init__(self, weight_names: dict[int, str], reserved_names: Iterable[str]) -> None:
-        self.nodes: list[Any] = []
+        self.nodes: list[Node] = []
         self.sizes: dict[str, Value] = {}  # By formula. Each is an int64 vector of one element.
-        self._first_nodes: list[Any] = []  # These come before all others.
+        self._first_nodes: list[Node] = []  # These come before all others.
         self._stored: dict[str, np.ndarray] = {}
         self._constants: dict[object, tuple[Any, Value]] = {}
         self._weight_names = weight_names
@@ -88,7 +98,7 @@ class Graph:
         """Add a node with `count` outputs, and give their names. None is an absent input."""
         outputs = [self.new_name(operator) for _ in range(count)]
         names = ["" if x is None else x.name for x in inputs]
-        self.nodes.append(helper.make_node(operator, names, outputs, outputs[0], **attributes))
+        self.nodes.append(Node(operator, names, outputs, attributes, outputs[0]))
         return outputs
 
     def op(
@@ -108,16 +118,16 @@ class Graph:
     def cast(self, x: Value, dtype: Any) -> Value:
         if computed_in(x.dtype) == computed_in(dtype):
             return dataclasses.replace(x, dtype=np.dtype(dtype))
-        return self.op("Cast", x, dtype=dtype, to=_type_code(computed_in(dtype)))
+        return self.op("Cast", x, dtype=dtype, to=computed_in(dtype))
 
     def widened(self, x: Value) -> Value:
-        """x in a dtype that all operators take. Few take booleans, or short or unsigned integers."""
+        """x in a dtype that all operators take, as few take booleans or small integers."""
         if x.dtype.kind not in "biu":
             return x
         return self.cast(x, np.int32 if np.can_cast(x.dtype, np.int32) else np.int64)
 
     def constant(self, array: Any) -> Value:
-        """The array as a stored tensor. One that is used twice, as a tied weight is, is stored once."""
+        """The array as a tensor, which is stored once however often it is used."""
         numbers = np.asarray(array)
         weight_name = self._weight_names.get(id(array))
         is_small = weight_name is None and numbers.size <= _SMALL
@@ -128,7 +138,7 @@ class Graph:
             value = Value(name, numbers.shape, numbers.dtype, known=numbers if is_small else None)
             if numbers.dtype != computed_in(numbers.dtype):
                 with self.at_the_start():
-                    wide = self.op("Cast", value, to=_type_code(computed_in(numbers.dtype)))
+                    wide = self.op("Cast", value, to=computed_in(numbers.dtype))
                 value = dataclasses.replace(value, name=wide.name)
             self._constants[key] = array, value  # Holding the array keeps its `id` from reuse.
         return self._constants[key][1]
@@ -173,18 +183,18 @@ class Graph:
         return self.op(_SIZE_OPERATORS[operation], left, right)
 
     @contextlib.contextmanager
-    def _adding_to(self, nodes: list[Any]) -> Iterator[list[Any]]:
+    def _adding_to(self, nodes: list[Node]) -> Iterator[list[Node]]:
         outer, self.nodes = self.nodes, nodes
         try:
             yield nodes
         finally:
             self.nodes = outer
 
-    def at_the_start(self) -> contextlib.AbstractContextManager[list[Any]]:
+    def at_the_start(self) -> contextlib.AbstractContextManager[list[Node]]:
         """Add nodes to the start of the outermost graph, where every other node can read them."""
         return self._adding_to(self._first_nodes)
 
-    def inner(self) -> contextlib.AbstractContextManager[list[Any]]:
+    def inner(self) -> contextlib.AbstractContextManager[list[Node]]:
         """Add nodes to a new list, which is for `body`."""
         return self._adding_to([])
 
@@ -192,35 +202,33 @@ class Graph:
         """An input of a loop's body."""
         return Value(self.new_name("carried"), tuple(shape), np.dtype(dtype))
 
-    def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
+    def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Body:
         """The nodes added so far under `inner`, as the graph of a loop or a branch."""
         outputs = [self.op("Identity", y) for y in outputs]  # An output must be the body's own.
         nodes, _ = _needed(self.nodes, {y.name for y in outputs})
-        ends = ([declared(v.name, v.shape, v.dtype) for v in side] for side in (inputs, outputs))
-        return helper.make_graph(nodes, self.new_name("body"), *ends)
+        return Body(self.new_name("body"), inputs, nodes, outputs)
 
-    def finish(self, inputs: list[Any], outputs: list[Any]) -> Any:
+    def finish(self, inputs: Sequence[Value], outputs: dict[str, Value]) -> Body:
         """The outermost graph, without the nodes and the weights that no output needs."""
-        nodes, used = _needed([*self._first_nodes, *self.nodes], {y.name for y in outputs})
-        graph = helper.make_graph(nodes, "model", inputs, outputs)
-        for name, array in self._stored.items():
-            if name in used:
-                graph.initializer.append(numpy_helper.from_array(array, name))
-        return graph
+        ends = [Node("Identity", [y.name], [name], {}, name) for name, y in outputs.items()]
+        nodes, used = _needed([*self._first_nodes, *self.nodes, *ends], set(outputs))
+        weights = {name: array for name, array in self._stored.items() if name in used}
+        named = [Value(name, y.shape, y.dtype) for name, y in outputs.items()]
+        return Body("model", inputs, nodes, named, weights)
 
 
-def _needed(nodes: Sequence[Any], names: set[str]) -> tuple[list[Any], set[str]]:
+def _needed(nodes: Sequence[Node], names: set[str]) -> tuple[list[Node], set[str]]:
     """The nodes that lead to these names, and all the names that those nodes read."""
     kept, names = [], set(names)
     for node in reversed(nodes):
-        if names.intersection(node.output):
+        if names.intersection(node.outputs):
             kept.append(node)
             names.update(_reads(node))
     return kept[::-1], names
 
 
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
+def _reads(node: Node) -> Iterator[str]:
+    yield from node.inputs
+    for attribute in node.attributes.values():
+        for inner in attribute.nodes if isinstance(attribute, Body) else ():
             yield from _reads(inner)

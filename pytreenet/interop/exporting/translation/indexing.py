@@ -1,8 +1,8 @@
 """Gathers, scatters, and slices whose start is computed.
 
 A gather or a scatter treats its operand as a table. The axes that the indices choose along are
-flattened into rows, and the other axes stay whole. For `x[:, i, j]` with x `(2, 3, 4)`, the table is
-`(12, 2)`, and the row numbers are `4 * i + j`.
+flattened into rows, and the other axes stay whole. For `x[:, i, j]` with x `(2, 3, 4)`, the table
+is `(12, 2)`, and the row numbers are `4 * i + j`.
 """
 
 import dataclasses
@@ -104,7 +104,7 @@ class _Windows:
         return jnp.broadcast_to(rows, shape), jnp.broadcast_to(is_inside, shape)
 
     def order(self, window_places: Sequence[int], rank: int) -> list[int]:
-        """Where each axis of `(*batch, *spanned, *whole)` lies in a gather's result or in updates."""
+        """Where each axis of `(*batch, *spanned, *whole)` lies in the result or the updates."""
         kept = [axis for axis in range(len(self.shape)) if axis not in self.dropped]
         place_of = dict(zip(kept, window_places, strict=True))
         batch = [place for place in range(rank) if place not in window_places]

@@ -46,7 +46,7 @@ def composite(*primitives: str) -> Callable[[F], F]:
 
 
 def in_jax(graph: Graph, function: Callable[..., Any], *inputs: Value) -> Any:
-    """Add the nodes that compute a JAX function, and give its output with a `Value` for each array."""
+    """Add the nodes that compute a JAX function. Each array of its output becomes a `Value`."""
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         jaxpr, output = jax.make_jaxpr(function, return_shape=True)(*types)
@@ -61,9 +61,7 @@ def translate(graph: Graph, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
 
     def read(variable: Any) -> Value:
         if isinstance(variable, Literal):
-            is_typed = getattr(variable.val, "dtype", None) == variable.aval.dtype
-            array = variable.val if is_typed else np.asarray(variable.val, variable.aval.dtype)
-            return graph.constant(array)
+            return graph.constant(_array_of(variable))
         return values[variable] if variable in values else graph.constant(stored[variable])
 
     for equation in _needed_equations(jaxpr):
@@ -75,6 +73,12 @@ def translate(graph: Graph, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
         for variable, kind, result in zip(equation.outvars, types, results, strict=True):
             values[variable] = dataclasses.replace(graph.cast(result, kind.dtype), shape=kind.shape)
     return [read(variable) for variable in jaxpr.outvars]
+
+
+def _array_of(literal: Any) -> Any:
+    """The literal's own array, whose `id` may tell a weight's name, or its number as an array."""
+    is_typed = getattr(literal.val, "dtype", None) == literal.aval.dtype
+    return literal.val if is_typed else np.asarray(literal.val, literal.aval.dtype)
 
 
 def _needed_equations(jaxpr: Any) -> list[Any]:

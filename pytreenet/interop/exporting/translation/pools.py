@@ -99,7 +99,7 @@ def _neutral(kind: str, dtype: Any) -> np.ndarray:
         return np.zeros((), dtype)
     if jnp.issubdtype(dtype, jnp.floating):
         return np.array(-np.inf if kind == "max" else np.inf, dtype)
-    if dtype == bool:
+    if dtype == np.bool_:
         return np.array(kind == "min")
     return np.array(jnp.iinfo(dtype).min if kind == "max" else jnp.iinfo(dtype).max, dtype)
 

@@ -22,7 +22,7 @@ Edges = Sequence[tuple[Size, Size]]
 
 @rule("dot_general")
 def _dot(graph: Graph, out: Any, x: Value, y: Value, *, dimension_numbers: Any, **_: Any) -> Value:
-    """As `(*batch, rows, depth) @ (*batch, depth, columns)`. With no batch, rows keep their axes."""
+    """As `(*batch, rows, depth) @ (*batch, depth, columns)`. Without a batch, x keeps its axes."""
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_free = [axis for axis in range(x.ndim) if axis not in (*x_summed, *x_batch)]
     y_free = [axis for axis in range(y.ndim) if axis not in (*y_summed, *y_batch)]
