@@ -130,7 +130,12 @@ def _limits_in(message: str, example: dict[str, int]) -> Iterator[Limit]:
         holds = _HOLDS[relation](evaluate(left, example), evaluate(right, example))
         low, high = (left, right) if holds == relation.startswith("<") else (right, left)
         is_strict = holds != relation.endswith("=")
-        yield Limit(low, _one_less(high) if is_strict else high)
+        if not is_strict:
+            yield Limit(low, high)
+        elif high.isdigit():
+            yield Limit(low, str(int(high) - 1))
+        else:
+            yield Limit(str(int(low) + 1) if low.isdigit() else f"{low} + 1", high)
         return
     # A slice such as `table[:t]` has the size `min(t, 512)`, which then fits no axis of size `t`.
     for found in _SMALLER_OR_LARGER.finditer(message):
@@ -142,10 +147,6 @@ def _limits_in(message: str, example: dict[str, int]) -> Iterator[Limit]:
         except (ValueError, SyntaxError, KeyError):  # This `min(` was no part of a size.
             continue
         yield Limit(low, high)
-
-
-def _one_less(size: str) -> str:
-    return str(int(size) - 1) if size.isdigit() else f"{size} - 1"
 
 
 def _arguments(text: str) -> list[str]:

@@ -77,8 +77,7 @@ def translate(graph: Graph, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
 
 def _array_of(literal: Any) -> Any:
     """The literal's own array, whose `id` may tell a weight's name, or its number as an array."""
-    is_typed = getattr(literal.val, "dtype", None) == literal.aval.dtype
-    return literal.val if is_typed else np.asarray(literal.val, literal.aval.dtype)
+    return literal.val if literal.aval.ndim else np.asarray(literal.val, literal.aval.dtype)
 
 
 def _needed_equations(jaxpr: Any) -> list[Any]:

@@ -40,7 +40,13 @@ def _reduce(
             raise Unsupported("on integers")
         if any(x.shape[axis] == 0 for axis in axes):
             return expand(graph, graph.scalar(primitive == "reduce_and", bool), out.shape)
-    return graph.op(_REDUCTIONS[primitive], graph.widened(x), graph.vector(axes), keepdims=0)
+    along = graph.vector(axes)
+    y = graph.op(_REDUCTIONS[primitive], graph.widened(x), along, keepdims=0)
+    if primitive in ("reduce_max", "reduce_min") and jnp.issubdtype(x.dtype, jnp.floating):
+        # onnxruntime's maximum skips a NaN. The sum of the magnitudes is NaN only if there is one.
+        total = graph.op("ReduceL1", x, along, keepdims=0)
+        y = graph.op("Where", graph.op("IsNaN", total), total, y, dtype=x.dtype)
+    return y
 
 
 def _place(
