@@ -24,7 +24,16 @@ MAY_IMPORT = {
     "training": {"core", "checkpoint", "inspection", "display", "kernels", "metrics"},
     "callbacks": {"training", "checkpoint", "display"},
     "models": {"extend", "nn", "checkpoint"},
-    "interop": {"extend", "nn", "kernels", "inspection", "checkpoint", "display"},
+    "interop": {
+        "core",
+        "_fingerprints",
+        "extend",
+        "nn",
+        "kernels",
+        "inspection",
+        "checkpoint",
+        "display",
+    },
 }
 
 # What a layer may take from `_base`: shorthand for JAX and for messages, which holds no state of a

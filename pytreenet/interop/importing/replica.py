@@ -1,0 +1,124 @@
+"""A PyTorch model that has the structure which an imported model has now.
+
+Since the import, a user may have changed modes, dtypes and settings, or put in layers that PyTorch
+has never seen. The replica follows all that, so its capture has no outdated size in it.
+"""
+
+import copy
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from pytreenet import nn
+from pytreenet._base import KeyPath
+from pytreenet.core import Module, fields_of
+from pytreenet.interop.importing.copying import blank_like, torch_dtype, without_weights
+from pytreenet.interop.importing.source import Source, origin_of
+from pytreenet.interop.importing.stand_ins import Predictions, StandIn
+
+_CONTAINERS: dict[type, Any] = {
+    nn.ModuleList: torch.nn.ModuleList,
+    nn.ModuleDict: torch.nn.ModuleDict,
+    nn.Sequential: torch.nn.Sequential,
+}
+
+
+class Layer(NamedTuple):
+    """One module of a replica that can be called."""
+
+    module: Any
+    path: KeyPath
+    source: Source | None  # None if our own code, and not PyTorch's, computes it
+
+
+class Replica:
+    def __init__(self, model: Any, predictions: Predictions) -> None:
+        self.layers: list[Layer] = []
+        self._predictions = predictions
+        self._blanks: list[Any] = []
+        self._claimed: set[int] = set()
+        self.root = self._build(model, None, (), {})
+
+    def is_blank(self, tensor: Any) -> bool:
+        """Whether this is, or was, one of the replica's weights, which have no values."""
+        return any(tensor.untyped_storage() is blank.untyped_storage() for blank in self._blanks)
+
+    def _build(
+        self, ours: Any, theirs: Any, path: KeyPath, origins: Mapping[KeyPath, Hashable]
+    ) -> Any:
+        """The PyTorch module for `ours`. `theirs` is what the parent's copy has in that place.
+
+        `origins` tells what the import put at each path, so we know whether `theirs` still fits.
+        """
+        source = getattr(ours, "_source", None)
+        is_container = type(ours) in _CONTAINERS
+        is_unchanged = (
+            isinstance(ours, Module)
+            and not is_container
+            and origins.get(path) == origin_of(ours)
+            and theirs is not None
+            and id(theirs) not in self._claimed
+        )
+        if source is not None:
+            module = theirs if is_unchanged else self._fresh_copy(source)
+            origins = {(*path, *inner): origin for inner, origin in source.parts.items()}
+        elif is_container:
+            fits = type(theirs) is _CONTAINERS[type(ours)] and id(theirs) not in self._claimed
+            module = theirs if fits else _CONTAINERS[type(ours)]()
+        elif is_unchanged and not isinstance(theirs, torch.nn.RNNBase):
+            module = theirs  # A recurrent layer would fix the length of its input.
+        else:
+            module = StandIn(ours, path, self._predictions)
+        self._claimed.add(id(module))
+        if type(ours) not in (nn.ModuleList, nn.ModuleDict):
+            self.layers.append(Layer(module, path, source))
+        if isinstance(ours, Module):
+            module.training = ours.training
+            self._copy_fields(ours, module, path, origins, is_stock=source is None)
+        return module
+
+    def _fresh_copy(self, source: Source) -> Any:
+        module = without_weights(source.module, "cpu")
+        self._blanks += [*module.parameters(), *module.buffers()]
+        return module
+
+    def _copy_fields(
+        self,
+        ours: Any,
+        module: Any,
+        path: KeyPath,
+        origins: Mapping[KeyPath, Hashable],
+        is_stock: bool,
+    ) -> None:
+        old_children, children = module._modules, {}
+        keeps_settings = is_stock and not isinstance(module, StandIn)
+        for key, slot, value in fields_of(ours):
+            name = str(key)
+            is_layer = callable(value) and (name in old_children or type(ours) in _CONTAINERS)
+            if isinstance(value, Module) or is_layer:
+                children[name] = self._build(value, old_children.get(name), (*path, key), origins)
+            elif not slot.static:
+                self._put_tensor(module, name, value, slot.role)
+            elif name in old_children:
+                children[name] = None
+            elif name in module._parameters or name in module._buffers:
+                setattr(module, name, None)
+            elif not keeps_settings and name != "_source":
+                vars(module)[name] = copy.deepcopy(value) if isinstance(value, list) else value
+        old_children.clear()
+        old_children.update(children)
+
+    def _put_tensor(self, module: Any, name: str, array: Any, role: Any) -> None:
+        table = module._buffers if role.buffer else module._parameters
+        old = table.get(name)
+        dtype = torch_dtype(role.export or array.dtype)
+        if old is not None and not old.is_floating_point() and not dtype.is_floating_point:
+            dtype = old.dtype if old.dtype in (torch.int32, torch.int64) else dtype
+        shape = [size or 0 for size in array.shape]  # A lazy layer has None among its sizes.
+        fits = old is not None and old.dtype == dtype and list(old.shape) == shape
+        if not fits or id(old) in self._claimed:
+            like = torch.empty(0) if role.buffer else torch.nn.Parameter(torch.empty(0))
+            table[name] = blank_like(like, "cpu", shape, dtype)
+            self._blanks.append(table[name])
+        self._claimed.add(id(table[name]))

@@ -1,0 +1,363 @@
+"""Running the steps of a capture on JAX's arrays.
+
+A submodule is called as in any other model, so its hooks run and `inspect` sees it. If it is an
+imported one, its `forward` claims the call that its parent has announced, and runs that call's
+steps as part of the same `Run`.
+"""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pytreenet._base import (
+    KeyPath,
+    autocast_dtype,
+    compute_dtype,
+    describe,
+    detach,
+    dotted,
+    is_array,
+    is_inexact,
+    printable,
+)
+from pytreenet.core import assign, draft_of, read, require_stateful
+from pytreenet.interop.importing.problems import Problem, refusal
+from pytreenet.interop.importing.sizes import Sizes
+from pytreenet.interop.importing.steps import (
+    Arm,
+    Branch,
+    Call,
+    Context,
+    CustomGradient,
+    Operation,
+    Program,
+    Ref,
+    Step,
+    own_reads,
+    refs_in,
+    walk,
+)
+from pytreenet.interop.importing.trees import leaves_of, map_leaves, structure_of
+from pytreenet.interop.importing.values import Detached, Field, Value, View, with_gradient_of
+from pytreenet.interop.operators import Updating, find_operator
+
+_announced = contextvars.ContextVar["tuple[Run, Call] | None"]("announced", default=None)
+
+
+def claim_call(module: Any, inputs: Any) -> Callable[[], Any] | None:
+    """A function that runs the steps which the module's parent has captured for this call.
+
+    This is None if there is no such parent, or if a hook has changed the shapes of the inputs.
+    """
+    announced = _announced.get()
+    if announced is None or announced[1].source is not module._source:
+        return None
+    run, call = announced
+    arrays = run.match(call.inputs, inputs)
+    return None if arrays is None else functools.partial(run.enter, module, call, arrays)
+
+
+@contextlib.contextmanager
+def _announcing(call: "tuple[Run, Call] | None") -> Iterator[None]:
+    token = _announced.set(call)
+    try:
+        yield
+    finally:
+        _announced.reset(token)
+
+
+class Run:
+    """One call of an imported module, with all the calls of its submodules."""
+
+    def __init__(self, module: Any, program: Program, sizes: Sizes) -> None:
+        self.program, self.sizes = program, sizes
+        self.modules: list[tuple[KeyPath, Any]] = [((), module)]  # the calls that are under way
+        self.values: dict[Ref, Value] = {}
+        self.problems: list[Problem] = []
+
+    def start(self, arrays: list[Any]) -> Any:
+        self.values = dict(zip(self.program.inputs, map(Value, arrays), strict=True))
+        with _announcing(None):
+            self._run(self.program.steps)
+        if self.problems:
+            raise refusal(type(self.modules[0][1]).__name__, self.problems)
+        return self._read(self.program.results)
+
+    # Arrays
+
+    def _value(self, ref: Ref) -> Value:
+        if ref not in self.values:
+            if ref in self.program.fields:
+                get, put = self._read_field, self._write_field
+                self.values[ref] = Field(functools.partial(get, ref), functools.partial(put, ref))
+            elif ref in self.program.constants:
+                return self.values.setdefault(ref, _Constant(self.program.constants[ref]))
+            else:
+                raise RuntimeError(
+                    "PyTorch's code takes a tensor out of a layer by another way than its result, "
+                    "and a hook has changed the shapes of that layer's inputs. Remove the hook."
+                )
+        return self.values[ref]
+
+    def _read(self, tree: Any) -> Any:
+        return map_leaves(
+            lambda x: self._value(x).read() if isinstance(x, Ref) else self.sizes(x), tree
+        )
+
+    def _find(self, path: KeyPath) -> Any:
+        """The field at a path. We start at the innermost call, which may be inside a transform."""
+        start, found = next(each for each in self.modules[::-1] if path[: len(each[0])] == each[0])
+        return functools.reduce(read, path[len(start) :], found)
+
+    def _read_field(self, ref: Ref) -> Any:
+        array = self._find(self.program.fields[ref])
+        return array if jnp.issubdtype(ref.dtype, jnp.inexact) else array.astype(ref.dtype)
+
+    def _write_field(self, ref: Ref, array: Any) -> None:
+        *path, name = self.program.fields[ref]
+        holder = self._find(tuple(path))
+        require_stateful(holder, repr(name))
+        assign(draft_of(holder), name, detach(array).astype(read(holder, name).dtype))
+
+    def _write(self, ref: Ref, array: Any, context: Context) -> None:
+        value = self._value(ref)
+        if not context.has_gradient:
+            array = with_gradient_of(value.read(), array)
+        value.write(array)
+
+    def _shape(self, ref: Ref) -> tuple[Any, ...]:
+        return tuple(map(self.sizes, ref.shape))
+
+    def match(self, expected: Any, given: Any) -> dict[Ref, Any] | None:
+        """The array in `given` for each `Ref` in `expected`, or None if the two do not fit."""
+        if structure_of(expected) != structure_of(given):
+            return None
+        arrays: dict[Ref, Any] = {}
+        for wanted, leaf in zip(leaves_of(expected), leaves_of(given), strict=True):
+            if isinstance(wanted, Ref):
+                fits = is_array(leaf) and leaf.shape == self._shape(wanted)
+                fits = fits and arrays.setdefault(wanted, leaf) is leaf
+            else:
+                value = self.sizes(wanted)
+                fits = leaf is value or (not is_array(leaf) and leaf == value)
+            if not fits:
+                return None
+        return arrays
+
+    # Steps
+
+    def _run(self, steps: list[Step]) -> None:
+        for step in steps:
+            match step:
+                case Operation():
+                    self._operation(step)
+                case Call():
+                    self._call(step)
+                case CustomGradient():
+                    self._custom_gradient(step)
+                case Branch():
+                    self._branch(step)
+            for ref in self.program.last_reads.get(step, ()):
+                if ref not in self.program.fields:
+                    self.values.pop(ref, None)
+
+    def _operation(self, step: Operation) -> None:
+        refs = step.written or refs_in(step.results)
+        try:
+            result = self._compute(step, *self._read((step.args, step.kwargs)))
+        except NotImplementedError as error:
+            cause, fix = f"{step.name}: {error}".rstrip("."), "Register your own version of it."
+            self.problems.append(Problem(cause, fix, self.modules[-1][0], step.line))
+            result = [jnp.zeros(self._shape(ref), ref.dtype) for ref in refs]
+        except Exception as error:
+            if step.line is not None:
+                error.add_note(printable(f"In {step.name}, from PyTorch's line: {step.line.text}"))
+            raise
+        if isinstance(result, Updating):
+            result, updates = result
+            for position, array in updates.items():
+                self._write(step.args[position], array, step.context)
+        arrays = [leaf for leaf in leaves_of(result) if leaf is not None]
+        for index, (ref, array) in enumerate(zip(refs, arrays, strict=False)):
+            array = self._as_in_pytorch(array, ref, step)
+            if step.written:
+                self._write(ref, array, step.context)
+            elif ref.base is None:
+                self.values[ref] = Value(array)
+            else:
+                self.values[ref] = self._view(step, ref.base, index, array)
+
+    def _compute(self, step: Operation, args: Any, kwargs: Any) -> Any:
+        function: Any = step.function or find_operator(step.name)
+        if _draws(function):
+            kwargs = kwargs | {"rng": self.modules[-1][1].next_key}
+        with _computing_in(step.context):
+            return function(*args, **kwargs)
+
+    def _as_in_pytorch(self, array: Any, ref: Ref, step: Operation) -> Any:
+        """An operator's result in PyTorch's dtype, once we know that it has PyTorch's shape."""
+        array = array if isinstance(array, jax.Array) else jnp.asarray(array)
+        if array.shape != self._shape(ref) and not self.sizes.are_free:
+            raise RuntimeError(
+                f"{step.name} gave {describe(array)}, where PyTorch gives the shape "
+                f"{self._shape(ref)}. Correct it with ptn.register_operator."
+            )
+        is_narrowed = autocast_dtype() is not None and is_inexact(array) and is_inexact(ref)
+        if not is_narrowed and (array.dtype != ref.dtype or array.weak_type):
+            array = array.astype(ref.dtype)
+        return array if step.context.has_gradient else detach(array)
+
+    def _view(self, step: Operation, base: Ref, index: int, array: Any) -> View:
+        args, kwargs = self._read((step.args, step.kwargs))
+        position = step.args.index(base)
+
+        def select(whole: Any) -> Any:
+            given = [*args[:position], whole, *args[position + 1 :]]
+            part = leaves_of(self._compute(step, given, kwargs))[index]
+            return part.astype(whole.dtype) if is_plain_view else part
+
+        is_plain_view = array.dtype == args[position].dtype
+        kind = Detached if "detach" in step.name else View
+        return kind(array, self._value(base), select)
+
+    def _call(self, call: Call) -> None:
+        args, kwargs = self._read(call.inputs)
+        with _announcing((self, call)), _computing_in(call.context):
+            output = self._find(call.path)(*args, **kwargs)
+        refs, arrays = refs_in(call.results), [x for x in leaves_of(output) if is_array(x)]
+        self._check_output(call, refs, arrays, output)
+        for ref, array in zip(refs, arrays, strict=True):
+            array = array if call.context.has_gradient or call.source else detach(array)
+            if call.written:
+                self._write(call.written[0], array, call.context)
+            value = self.values.get(ref)
+            if call.source is None and ref.base is not None:
+                reshape = functools.partial(lax.reshape, new_sizes=array.shape)
+                self.values[ref] = View(array, self._value(ref.base), reshape)
+            elif isinstance(value, View):
+                value.show(array)
+            elif value is None or value.read() is not array:
+                self.values[ref] = Value(array)
+
+    def _check_output(self, call: Call, refs: list[Ref], arrays: list[Any], output: Any) -> None:
+        expected = [self._shape(ref) for ref in refs]
+        shapes = [array.shape for array in arrays]
+        if self.sizes.are_free:  # Two formulas for one size may look different.
+            expected, shapes = _fixed_sizes(expected, shapes)
+        if shapes != expected:
+            raise ValueError(
+                f"{printable(dotted(call.path))} gave {describe(output)}, where PyTorch's code "
+                f"around it was captured for the shapes {expected}. A hook must keep the shapes of "
+                "a result. To change them, replace the layer."
+            )
+
+    def enter(self, module: Any, call: Call, arrays: dict[Ref, Any]) -> Any:
+        """Run the steps of a submodule's call. A hook may have given it other arrays."""
+        outer = {ref: self._value(ref) for ref in arrays}
+        inner = {ref: Value(x) for ref, x in arrays.items() if x is not outer[ref].read()}
+        self.values |= inner
+        self.modules.append((call.path, module))
+        try:
+            with _announcing(None):
+                self._run(call.steps)
+            output = self._read(call.results)
+        finally:
+            self.modules.pop()
+            self.values |= outer
+        for ref, value in inner.items():
+            if value.writes:
+                outer[ref].write(value.read())
+        return output
+
+    def _inside(self, arrays: dict[Ref, Any], steps: list[Step], outputs: Any) -> Any:
+        """Run steps inside one of JAX's transforms, where they see only these arrays."""
+        run = Run(None, self.program, self.sizes)
+        run.modules, run.problems = self.modules, self.problems
+        run.values = {ref: Value(array) for ref, array in arrays.items()}
+        run._run(steps)
+        return run._read(outputs)
+
+    def _reads_from_outside(self, step: Step) -> dict[Ref, Any]:
+        parts = list(walk([step]))
+        made = {ref for part in parts for ref in refs_in(part.results)}
+        made.update(ref for part in parts for ref in getattr(part, "output_gradients", ()))
+        refs = [ref for part in parts for ref in own_reads(part) if ref not in made]
+        return {ref: self._value(ref).read() for ref in refs}
+
+    def _branch(self, step: Branch) -> None:
+        outside = self._reads_from_outside(step)
+
+        def function_of(arm: Arm) -> Callable[[], Any]:
+            return lambda: list(self._inside(outside, arm.steps, arm.outputs))
+
+        condition = jnp.reshape(self._read(step.condition), ())
+        arrays = lax.cond(condition, *map(function_of, step.arms))
+        self.values |= dict(zip(step.results, map(Value, arrays), strict=True))
+
+    def _custom_gradient(self, step: CustomGradient) -> None:
+        outside = self._reads_from_outside(step)
+        made = {ref for part in walk(step.steps) for ref in refs_in(part.results)}
+        read_later = [ref for part in walk(step.backward) for ref in own_reads(part)]
+        saved = [ref for ref in read_later + refs_in(step.input_gradients) if ref in made]
+        # Draws and writes happen here, once, and the custom rule only attaches the gradient.
+        inputs = {ref: detach(array) for ref, array in outside.items()}
+        outputs, kept = self._inside(inputs, step.steps, (step.outputs, saved))
+        known = inputs | dict(zip(saved, kept, strict=True))
+
+        def backward(arrays: list[Any], cotangents: list[Any]) -> Any:
+            given = dict(zip(known, arrays, strict=True))
+            for ref, cotangent in zip(step.output_gradients, cotangents, strict=True):
+                given[ref] = cotangent if is_inexact(ref) else jnp.zeros(cotangent.shape, ref.dtype)
+            found = self._inside(given, step.backward, step.input_gradients)
+            found += [None] * (len(step.inputs) - len(found))
+            pairs = zip(found, step.inputs, strict=True)
+            return [_as_gradient(g, given[ref]) for g, ref in pairs], None, None
+
+        attach = jax.custom_vjp(lambda inputs, outputs, arrays: outputs)
+        attach.defvjp(lambda inputs, outputs, arrays: (outputs, arrays), backward)
+        arrays = attach([outside[ref] for ref in step.inputs], outputs, list(known.values()))
+        self.values |= dict(zip(step.results, map(Value, arrays), strict=True))
+
+
+class _Constant(Value):
+    """A constant of the graph. It becomes a JAX array at each read, under the trace of that read."""
+
+    def read(self) -> Any:
+        return jnp.asarray(super().read())
+
+
+def _as_gradient(gradient: Any, array: Any) -> Any:
+    """As PyTorch does, take None for zeros, and sum over the axes along which `array` broadcast."""
+    if gradient is None:
+        return jnp.zeros_like(array)
+    broadcast = functools.partial(jnp.broadcast_to, shape=gradient.shape)
+    return jax.linear_transpose(broadcast, array)(gradient.astype(array.dtype))[0]
+
+
+def _fixed_sizes(first: list[Any], second: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Both lists of shapes, with None for each size that is free."""
+    return tuple(  # type: ignore[return-value]
+        [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
+        for shapes in (first, second)
+    )
+
+
+def _computing_in(context: Context) -> Any:
+    if context.autocast is False:
+        return compute_dtype(None)
+    return contextlib.nullcontext() if context.autocast is None else compute_dtype(context.autocast)
+
+
+@functools.cache
+def _draws(function: Callable[..., Any]) -> bool:
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except ValueError:  # A function that is written in C may have no signature.
+        return False

@@ -1,0 +1,115 @@
+"""Watching the model's Python, while it is captured, for what a graph cannot hold."""
+
+import collections
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from pytreenet.interop.importing.marks import Marks
+from pytreenet.interop.importing.problems import Line, Problem, current_line
+
+BRANCHES_ON_DATA = (
+    "Python's control flow depends on a tensor's values",
+    "Use torch.where or torch.cond.",
+)
+_READS_DATA = ("Python reads a tensor's values", "Keep the computation in tensors.")
+_HOOKS_GRADIENT = ("a hook changes a tensor's gradient", "Use a torch.autograd.Function.")
+_DRAWS = (
+    "Python or NumPy draws a random number, which would be the same in every call",
+    "Draw it with torch.rand.",
+)
+
+_DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
+_NUMBERS = {"__int__": 1, "__index__": 1, "__float__": 1.0}
+_WHEN_NEVER_DRAWN = {"lt": False, "le": False, "gt": True, "ge": True}
+_MOST_REPEATS = 8
+
+
+class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Notes each place where Python asks for a tensor's values, and answers with a guess.
+
+    PyTorch would stop at the first. With the guess, the model runs on to the other places.
+    """
+
+    def __init__(self, marks: Marks) -> None:
+        super().__init__()
+        self.problems: list[Problem] = []
+        self._marks = marks
+        self._visits = collections.Counter[Line | None]()
+        self._uniform: dict[int, Any] = {}  # the results of `torch.rand`, by id
+        self._decided: dict[int, tuple[Any, bool]] = {}
+        self._random_state = _random_state()
+
+    def note(self, cause_and_fix: tuple[str, str], line: Line | None) -> None:
+        self.problems.append(Problem(*cause_and_fix, self._marks.running[-1], line))
+
+    def check_draws(self) -> None:
+        """Note a problem if Python's or NumPy's global generator has been used."""
+        if (state := _random_state()) != self._random_state:
+            self._random_state = state
+            self.note(_DRAWS, current_line())
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        if name == "mark.default":
+            self.check_draws()
+        if name in ("__get__", "__set__") and function.__self__ is torch._C.TensorBase.data:
+            return self._data(*args)
+        if name == "__bool__" and id(args[0]) in self._decided:
+            return self._decided[id(args[0])][1]
+        if name == "register_hook":
+            self.note(_HOOKS_GRADIENT, current_line())
+            return None
+        if name in ("numpy", "__array__"):
+            self.note(_READS_DATA, current_line())
+            return np.ones([int(size) for size in args[0].shape], np.float32)
+        try:
+            result = function(*args, **(kwargs or {}))
+        except (
+            GuardOnDataDependentSymNode,
+            torch._subclasses.fake_tensor.DataDependentOutputException,
+        ):
+            if name not in _DECISIONS and name not in _NUMBERS:
+                raise
+            return self._guess(name)
+        self._follow_draws(name, args, result)
+        return result
+
+    def _data(self, tensor: Any, new: Any = None) -> Any:
+        """Read or assign `tensor.data`, which `torch.export` does not follow."""
+        if new is None:
+            return tensor.detach()
+        tensor.detach().copy_(new.detach())
+        return None
+
+    def _guess(self, name: str) -> Any:
+        line = current_line()
+        if name in _NUMBERS:
+            self.note(_READS_DATA, line)
+            return _NUMBERS[name]
+        self.note(BRANCHES_ON_DATA, line)
+        self._visits[line] += 1
+        if line is not None and line.text.startswith("assert"):
+            return not line.text.startswith("assert not")
+        return self._visits[line] % _MOST_REPEATS == 0  # The answer varies, so that a loop ends.
+
+    def _follow_draws(self, name: str, args: Any, result: Any) -> None:
+        """`if torch.rand([]) < rate` skips a layer in many models. It is decided if `rate` is 0."""
+        if name == "rand":
+            self._uniform[id(result)] = result
+        comparison = name.strip("_")
+        if comparison in _WHEN_NEVER_DRAWN and id(args[0]) in self._uniform:
+            if isinstance(args[-1], int | float) and args[-1] <= 0:
+                self._decided[id(result)] = result, _WHEN_NEVER_DRAWN[comparison]
+
+
+def _random_state() -> Any:
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), words.tobytes(), position
