@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 
@@ -95,3 +96,9 @@ def torch_dtype(dtype: Any) -> Any:
     """PyTorch's name for a dtype. JAX's default integer stands for PyTorch's, which is int64."""
     name = np.dtype(dtype).name
     return torch.int64 if name == "int32" else getattr(torch, name)
+
+
+def jax_dtype(dtype: Any) -> Any:
+    """The dtype in which JAX holds a tensor. It has 32 bits for 64, unless x64 is on."""
+    name = str(dtype).removeprefix("torch.").replace("complex32", "complex64")
+    return jax.dtypes.canonicalize_dtype(np.dtype(name))

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from pytreenet._base import is_array
+from pytreenet._base import is_array, warn_user
+from pytreenet.interop.importing.assignments import Assignments
 from pytreenet.interop.importing.copying import torch_dtype
 from pytreenet.interop.importing.gradients import capturing_gradients
 from pytreenet.interop.importing.marks import Marks
@@ -77,14 +78,14 @@ def _record_once(
     for layer in replica.layers:
         if layer.module is not replica.root:
             marks.watch(layer)
-    watcher = Watcher(marks)
+    watcher, assignments = Watcher(marks), Assignments(replica.root)
 
     def call(tensors: list[Any]) -> list[Any]:
         remaining = iter(tensors)
         args, kwargs = map_leaves(
             lambda leaf: next(remaining) if is_array(leaf) else leaf, inputs, for_torch=True
         )
-        with watcher, capturing_gradients(marks):
+        with watcher, capturing_gradients(marks), assignments.following():
             output = getattr(replica.root, method)(*args, **kwargs)
             marks.add("result", output)
         return [leaf for leaf in leaves_of(output) if isinstance(leaf, torch.Tensor)]
@@ -109,6 +110,12 @@ def _record_once(
             raise refusal(type(model).__name__, watcher.problems) from None
         error.add_note("PyTorch raised this while it ran the model on the inputs' shapes.")
         raise
+    if assignments.lost:
+        warn_user(
+            f"{type(model).__name__} reads and then assigns {', '.join(assignments.lost[:5])} in "
+            "forward. Each call of the imported model starts from the value at the import, which "
+            "is right only for a cache. Keep state in a buffer of a fixed shape."
+        )
     return Recording(exported, replica, marks, predictions, watcher.problems)
 
 

@@ -327,7 +327,7 @@ class Run:
 
 
 class _Constant(Value):
-    """A constant of the graph. It becomes a JAX array at each read, under the trace of that read."""
+    """A constant of the graph. Each read makes a JAX array, under the trace of that read."""
 
     def read(self) -> Any:
         return jnp.asarray(super().read())

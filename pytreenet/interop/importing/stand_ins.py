@@ -1,25 +1,22 @@
 """What PyTorch's code calls in place of a layer that only JAX can run, such as a new head."""
 
 import dataclasses
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import torch
 
-from pytreenet._base import KeyPath, as_dtype, is_array
+from pytreenet._base import KeyPath, is_array
 from pytreenet.core import Module, snapshot
-from pytreenet.interop.importing.copying import torch_dtype
+from pytreenet.interop.importing.copying import jax_dtype, torch_dtype
 from pytreenet.interop.importing.sizes import SYMBOLIC, Sizes, size_or_number
 from pytreenet.interop.importing.trees import leaves_of, map_leaves, structure_of
 
 
 class ShapesNeeded(BaseException):
     """Ends a capture, so that another one can run. `torch.export` cannot run inside itself."""
-
-
-def jax_dtype(dtype: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(as_dtype(dtype))
 
 
 class Spec:
@@ -109,7 +106,8 @@ def _output_shapes(layer: Any, inputs: Any) -> Any:
         if module is None:
             output = layer(*args, **kwargs)
         else:
-            output = module.init(0, *args, **kwargs).step(*args, **kwargs, rng=0)[1]
+            with warnings.catch_warnings(action="ignore"):  # The real call gives any that matter.
+                output = module.init(0, *args, **kwargs).step(*args, **kwargs, rng=0)[1]
         found.append(map_leaves(lambda x: Spec(x.shape, x.dtype) if is_array(x) else x, output))
 
     arrays = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in _specs(inputs)]

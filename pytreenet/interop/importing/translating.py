@@ -1,14 +1,14 @@
-"""From the flat graph that `torch.export` gives to steps that are nested as the layers' calls are."""
+"""From the flat graph of `torch.export` to steps that are nested as the layers' calls are."""
 
 import operator
 from typing import Any
 
-import numpy as np
 import torch
 from jax import lax
 from torch.export.graph_signature import InputKind
 
 from pytreenet._base import KeyPath, to_numpy
+from pytreenet.interop.importing.copying import jax_dtype
 from pytreenet.interop.importing.marks import MARK, TENSOR, Mark
 from pytreenet.interop.importing.problems import Line, Problem, line_in_text, refusal
 from pytreenet.interop.importing.recording import Recording
@@ -20,7 +20,6 @@ from pytreenet.interop.importing.resolving import (
     plan_for,
 )
 from pytreenet.interop.importing.sizes import SYMBOLIC, depends_on_data, size_or_number
-from pytreenet.interop.importing.stand_ins import jax_dtype
 from pytreenet.interop.importing.steps import (
     Arm,
     Branch,
@@ -312,7 +311,7 @@ def _resolved(leaf: Any, named: dict[Any, Any]) -> Any:
     if isinstance(leaf, torch.fx.Node):
         return named[leaf]
     if isinstance(leaf, torch.dtype):
-        return np.dtype(jax_dtype(leaf))
+        return jax_dtype(leaf)
     return size_or_number(leaf)
 
 

@@ -105,9 +105,9 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name == "rand":
             self._uniform[id(result)] = result
         comparison = name.strip("_")
-        if comparison in _WHEN_NEVER_DRAWN and id(args[0]) in self._uniform:
-            if isinstance(args[-1], int | float) and args[-1] <= 0:
-                self._decided[id(result)] = result, _WHEN_NEVER_DRAWN[comparison]
+        compares_draw = comparison in _WHEN_NEVER_DRAWN and id(args[0]) in self._uniform
+        if compares_draw and isinstance(args[-1], int | float) and args[-1] <= 0:
+            self._decided[id(result)] = result, _WHEN_NEVER_DRAWN[comparison]
 
 
 def _random_state() -> Any:
