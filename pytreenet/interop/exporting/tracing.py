@@ -119,7 +119,8 @@ def program_of(
         return list(outputs.values())
 
     with kernels.use_portable():
-        jaxpr = jax.make_jaxpr(flat)(*inputs)
+        # `lojax` spells out the functions that JAX keeps as one step, such as `searchsorted`.
+        jaxpr = jax.jit(flat).trace(*inputs).lojax.jaxpr
     return Program(jaxpr, inputs, names, places, limits)
 
 

@@ -4,7 +4,8 @@
 |---|---|
 | `graph` | collects nodes and weights, and computes free sizes inside the file |
 | `interpreter` | walks a jaxpr, and finds each primitive's rule |
-| `elementwise`, `moves`, `reductions` | arithmetic; reshapes, slices and pads; sums and sorts |
+| `elementwise`, `formulas` | arithmetic; the functions that ONNX lacks |
+| `moves`, `reductions` | reshapes, slices and pads; sums and sorts |
 | `products`, `pools` | matrix products and convolutions; windows |
 | `indexing`, `control` | gathers and scatters; calls, branches and loops |
 
@@ -16,6 +17,7 @@ write it in JAX under `@composite`.
 from pytreenet.interop.exporting.translation import (  # noqa: F401
     control,
     elementwise,
+    formulas,
     indexing,
     moves,
     pools,

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet.interop.exporting.sizes import Size
-from pytreenet.interop.exporting.translation.elementwise import is_negative
+from pytreenet.interop.exporting.translation.formulas import is_negative
 from pytreenet.interop.exporting.translation.graph import Graph, Value
 from pytreenet.interop.exporting.translation.interpreter import in_jax, rule, translate
 from pytreenet.interop.exporting.translation.moves import expand, flip, reshape
 
 
-@rule("jit", "closed_call", "call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+@rule("jit", "call", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 def _call(graph: Graph, out: Any, *inputs: Value, **params: Any) -> Any:
     jaxpr = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
     if params.get("name") == "signbit" and len(inputs) == 1:  # JAX's reads the float's bits.
@@ -79,7 +79,10 @@ def _scan(
 
 def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's inputs are the same at each step, and how many are carried."""
-    return params["num_consts"], params["num_carry"]
+    if "num_carry" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].unpack()
+    return len(fixed), len(carried)
 
 
 @rule("while")

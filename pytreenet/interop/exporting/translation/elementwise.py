@@ -1,8 +1,7 @@
-"""Primitives that compute each element alone."""
+"""Primitives that compute each element alone, and that ONNX has an operator for."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from pytreenet.interop.exporting.translation.graph import Graph, Value
-from pytreenet.interop.exporting.translation.interpreter import composite, in_jax, rule
+from pytreenet.interop.exporting.translation.interpreter import in_jax, rule
 from pytreenet.interop.exporting.translation.moves import expand, unexpanded
 
 _ARITHMETIC = {
@@ -133,7 +132,13 @@ def _saturated(graph: Graph, x: Value, dtype: Any) -> Value:
 def _divide(graph: Graph, out: Any, x: Value, y: Value) -> Value:
     if jnp.issubdtype(out.dtype, jnp.floating):
         return each(graph, "Div", x, y)
-    return _integer_division(graph, out, x, y, "Div", graph.constant(~np.zeros((), out.dtype)))
+    divisor = unexpanded(y).known
+    if divisor is not None and divisor.all():
+        return _arithmetic("Div", graph, out, x, y)
+    # A runtime would stop at a division by zero, for which JAX sets all bits.
+    safe, is_zero = in_jax(graph, lambda y: (jnp.where(y == 0, 1, y), y == 0), y)
+    quotient = graph.cast(_arithmetic("Div", graph, out, x, safe), out.dtype)
+    return _select(graph, out, is_zero, quotient, graph.constant(~np.zeros((), out.dtype)))
 
 
 @rule("rem")
@@ -142,18 +147,6 @@ def _remainder(graph: Graph, out: Any, x: Value, y: Value) -> Value:
         return each(graph, "Mod", x, y, fmod=1)
     quotient = graph.cast(_divide(graph, out, x, y), out.dtype)
     return in_jax(graph, lambda x, y, quotient: x - y * quotient, x, y, quotient)  # type: ignore[no-any-return]
-
-
-def _integer_division(
-    graph: Graph, out: Any, x: Value, y: Value, operator: str, by_zero: Value
-) -> Value:
-    """A runtime would stop at a division by zero, for which JAX gives `by_zero`."""
-    divisor = unexpanded(y).known
-    if divisor is not None and divisor.all():
-        return _arithmetic(operator, graph, out, x, y)
-    safe, is_zero = in_jax(graph, lambda y: (jnp.where(y == 0, 1, y), y == 0), y)
-    quotient = graph.cast(_arithmetic(operator, graph, out, x, safe), out.dtype)
-    return _select(graph, out, is_zero, quotient, by_zero)
 
 
 @rule("pow")
@@ -188,92 +181,3 @@ def _shift(direction: str, graph: Graph, out: Any, x: Value, by: Value) -> Value
 
 rule("shift_left")(functools.partial(_shift, "LEFT"))
 rule("shift_right_logical")(functools.partial(_shift, "RIGHT"))
-
-
-@composite("shift_right_arithmetic")
-def _shift_with_sign(x: Array, by: Array) -> Array:
-    sign = lax.shift_right_logical(x, lax.full_like(x, 8 * x.dtype.itemsize - 1))
-    return lax.shift_right_logical(x ^ -sign, by) ^ -sign
-
-
-@composite("integer_pow")
-def _integer_power(x: Array, *, y: int) -> Array:
-    if y < 0:
-        return 1 / _integer_power(x, y=-y)
-    if y < 2:
-        return x if y else jnp.ones_like(x)
-    root = _integer_power(x, y=y // 2)
-    return root * root * x if y % 2 else root * root
-
-
-@composite("square")
-def _square(x: Array) -> Array:
-    return x * x
-
-
-@composite("one_minus_square")
-def _one_minus_square(x: Array) -> Array:
-    return (1 - x) * (1 + x)
-
-
-@composite("is_finite")
-def _is_finite(x: Array) -> Array:
-    return abs(x) < np.inf
-
-
-@composite("exp2")
-def _exp2(x: Array, **_: Any) -> Array:
-    return lax.pow(jnp.full_like(x, 2), x)
-
-
-@composite("cbrt")
-def _cube_root(x: Array, **_: Any) -> Array:
-    return lax.sign(x) * abs(x) ** (1 / 3)
-
-
-@composite("expm1")
-def _expm1(x: Array, **_: Any) -> Array:
-    """Near zero the difference would cancel, so the series takes its place there."""
-    return jnp.where(
-        abs(x) < 0.1, _series(x, [1 / math.factorial(n) for n in range(1, 10)]), jnp.exp(x) - 1
-    )
-
-
-@composite("log1p")
-def _log1p(x: Array, **_: Any) -> Array:
-    return jnp.where(
-        abs(x) < 0.1, _series(x, [-((-1) ** n) / n for n in range(1, 16)]), jnp.log(1 + x)
-    )
-
-
-def _series(x: Array, factors: list[float]) -> Array:
-    """`factors[0] * x + factors[1] * x**2 + ...`, with as many terms as matter for `|x| < 0.1`."""
-    total = jnp.zeros((), x.dtype)
-    for factor in reversed(factors if x.dtype.itemsize > 4 else factors[:7]):
-        total = (total + factor) * x
-    return total
-
-
-@composite("erfc")
-def _erfc(x: Array) -> Array:
-    """`1 - erf(x)` loses all its digits as x grows, so a continued fraction takes over at 2."""
-    large = jnp.maximum(x, 2)
-    fraction = large
-    for n in range(12, 0, -1):
-        fraction = large + (n / 2) / fraction
-    return jnp.where(x < 2, 1 - lax.erf(x), jnp.exp(-x * x) / (math.sqrt(math.pi) * fraction))
-
-
-@composite("atan2")
-def _atan2(y: Array, x: Array) -> Array:
-    slope = jnp.where(y == 0, 0, y / x)
-    slope = jnp.where(jnp.isinf(x) & jnp.isinf(y), lax.sign(x) * lax.sign(y), slope)
-    half_turn = jnp.where(is_negative(y), -np.pi, np.pi)
-    return (
-        jnp.arctan(slope) + jnp.where(is_negative(x), half_turn, 0) + jnp.where(jnp.isnan(x), x, 0)
-    )
-
-
-def is_negative(x: Array) -> Array:
-    """`jnp.signbit` without a look at the bits. It is true for -0.0."""
-    return (x < 0) | (1 / x < 0) if jnp.issubdtype(x.dtype, jnp.floating) else x < 0

@@ -52,6 +52,9 @@ def expand(graph: Graph, x: Value, shape: Shape) -> Value:
     """Broadcast x, as NumPy does."""
     if x.shape == tuple(shape):
         return x
+    if 0 in shape:  # onnxruntime's optimiser drops an Expand from one element to none.
+        empty = graph.op("ConstantOfShape", graph.vector(shape), shape=shape, dtype=np.float32)
+        return graph.cast(empty, x.dtype)
     x = unexpanded(x)
     sizes = (1,) * (len(shape) - x.ndim) + x.shape
     counts = [1 if have == want else want for have, want in zip(sizes, shape, strict=True)]
@@ -155,7 +158,8 @@ def _unstack(graph: Graph, out: Any, x: Value, *, axis: int) -> list[Value]:
 
 @rule("concatenate")
 def _concatenate(graph: Graph, out: Any, *parts: Value, dimension: int) -> Value:
-    return graph.op("Concat", *parts, axis=dimension)
+    filled = [part for part in parts if part.shape[dimension] != 0] or parts[:1]
+    return graph.op("Concat", *filled, axis=dimension) if len(filled) > 1 else filled[0]
 
 
 @rule("stack")
