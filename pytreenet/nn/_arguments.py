@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pytreenet._base import describe, is_traced, warn_if_discarded
+from pytreenet.extend import check_key
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,6 +27,19 @@ def resolve_axis(shape: Sequence[int], dim: Any, argument: str = "dim") -> int:
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{argument}={dim} is out of range for an input of shape {tuple(shape)}.")
     return axis % len(shape)
+
+
+def axes_to_reduce(shape: Sequence[int], dim: Any) -> tuple[int, ...]:
+    """`dim` as the axes of a reduction. As in PyTorch, a scalar takes 0 or -1, and has none."""
+    axis = resolve_axis(shape or (1,), dim)
+    return (axis,) if shape else ()
+
+
+def require_rng(rng: Any, what: str) -> jax.Array:
+    """The key of a function that draws. `what` names the function in the error for no key."""
+    if rng is None:
+        raise ValueError(f"{what} needs rng=. In a module, pass rng=self.next_key().")
+    return check_key(rng, "rng")
 
 
 def changed_options(layer: Any, **defaults: Any) -> list[str]:

@@ -1,31 +1,27 @@
 """Scaled dot-product attention (Vaswani et al., 2017), alone and with several heads."""
 
-import dataclasses
 import math
 import numbers
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from pytreenet._base import describe, divisible, widened
+from pytreenet._base import widened
 from pytreenet.extend import (
     Module,
     as_array,
-    cast_operands,
     check_flag,
     check_int,
-    check_key,
     check_number,
     declare_parameter,
-    note_sequences,
 )
-from pytreenet.kernels import Options, attend, attention_weights, usable_target
-from pytreenet.nn._arguments import changed_options
+from pytreenet.kernels import Options, attend
+from pytreenet.nn._arguments import changed_options, require_rng
 from pytreenet.nn._distributions import normal, xavier_uniform
-from pytreenet.nn._inputs import broadcasts_to, require_rank
-from pytreenet.nn.dropout import ArrayRate, drop, rate_of
+from pytreenet.nn._inputs import broadcasts_to
+from pytreenet.nn._multihead import Multihead, as_mask, cast_to_one_float_dtype
+from pytreenet.nn.dropout import rate_of
 from pytreenet.nn.linear import Linear, linear
 
 
@@ -67,7 +63,7 @@ def scaled_dot_product_attention(
             k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     core_axes = 3 if enable_gqa else 2  # This many trailing axes do not broadcast.
     try:
-        batch = np.broadcast_shapes(
+        batch = jnp.broadcast_shapes(
             q.shape[:-core_axes], k.shape[:-core_axes], v.shape[:-core_axes]
         )
     except ValueError:
@@ -80,7 +76,7 @@ def scaled_dot_product_attention(
     scores_shape = (*q.shape[:-1], k.shape[-2])
     masks = []
     if attn_mask is not None:
-        mask = _as_mask(attn_mask, "attn_mask")
+        mask = as_mask(attn_mask, "attn_mask")
         if not broadcasts_to(mask.shape, scores_shape):
             raise ValueError(
                 f"Expected an attn_mask that broadcasts to {scores_shape}, got {mask.shape}."
@@ -88,7 +84,7 @@ def scaled_dot_product_attention(
         masks.append(mask)
     rate = check_number(dropout_p, "dropout_p", 0, 1)
 
-    q, k, v = _cast_to_one_float_dtype(q, k, v)
+    q, k, v = cast_to_one_float_dtype(q, k, v)
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
     elif not isinstance(scale, numbers.Real):
@@ -101,28 +97,115 @@ def scaled_dot_product_attention(
     return output[0] if q.ndim == 2 else output
 
 
-def _as_mask(value: Any, name: str) -> jax.Array:
-    mask = as_array(value, name)
-    if mask.dtype != bool and not jnp.issubdtype(mask.dtype, jnp.floating):
-        raise TypeError(
-            f"{name} must be boolean or floating, not {describe(mask)}. Use {name}.astype(bool)."
+def multi_head_attention_forward(
+    query: Any,
+    key: Any,
+    value: Any,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Any,
+    in_proj_bias: Any,
+    bias_k: Any,
+    bias_v: Any,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Any,
+    out_proj_bias: Any,
+    training: bool = True,
+    key_padding_mask: Any = None,
+    need_weights: bool = True,
+    attn_mask: Any = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Any = None,
+    k_proj_weight: Any = None,
+    v_proj_weight: Any = None,
+    static_k: Any = None,
+    static_v: Any = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+    *,
+    rng: Any = None,
+) -> tuple[jax.Array, jax.Array | None]:
+    """`nn.MultiheadAttention` with given arrays, for inputs with time first.
+
+    `use_separate_proj_weight` takes the three `*_proj_weight` in place of `in_proj_weight`.
+    `static_k` and `static_v`, each `(batch * num_heads, S, head_dim)`, take the place of the
+    projected keys and values. Dropout in training needs a key as `rng=`.
+
+    >>> x, packed, out = jnp.ones((3, 2, 4)), jnp.ones((12, 4)), jnp.eye(4)
+    >>> arrays = packed, None, None, None, False, 0.0, out, None
+    >>> output, weights = F.multi_head_attention_forward(x, x, x, 4, 2, *arrays)
+    >>> output.shape, weights.shape
+    ((3, 2, 4), (2, 3, 3))
+    """
+    size = _check_embed_dim(embed_dim_to_check, num_heads)
+    if (bias_k is None) != (bias_v is None):
+        raise ValueError("bias_k and bias_v add one key with its value. Pass both or neither.")
+    if bias_k is not None and (static_k is not None or static_v is not None):
+        raise ValueError(
+            "bias_k and bias_v cannot join static_k or static_v. Append them yourself."
         )
-    return mask
+    is_separate = check_flag(use_separate_proj_weight, "use_separate_proj_weight")
+    kdim, vdim = (
+        as_array(x).shape[-1] if is_separate and as_array(x).ndim else size for x in (key, value)
+    )
+
+    def checked(name: str, given: Any, shape: tuple[int, ...], is_used: bool) -> jax.Array | None:
+        array = as_array(given, name) if is_used else None
+        if array is not None and array.shape != shape:
+            raise ValueError(f"Expected {name} of shape {shape}, got {array.shape}.")
+        return array
+
+    attention = Multihead(
+        name="multi_head_attention_forward",
+        embed_dim=size,
+        kdim=kdim,
+        vdim=vdim,
+        num_heads=num_heads,
+        add_zero_attn=check_flag(add_zero_attn, "add_zero_attn"),
+        batch_first=False,
+        in_proj_weight=checked("in_proj_weight", in_proj_weight, (3 * size, size), not is_separate),
+        q_proj_weight=checked("q_proj_weight", q_proj_weight, (size, size), is_separate),
+        k_proj_weight=checked("k_proj_weight", k_proj_weight, (size, kdim), is_separate),
+        v_proj_weight=checked("v_proj_weight", v_proj_weight, (size, vdim), is_separate),
+        in_proj_bias=checked("in_proj_bias", in_proj_bias, (3 * size,), in_proj_bias is not None),
+        bias_k=_as_extra_row(bias_k, "bias_k", size),
+        bias_v=_as_extra_row(bias_v, "bias_v", size),
+        out_proj=lambda x: linear(x, out_proj_weight, out_proj_bias),
+        static_k=None if static_k is None else as_array(static_k, "static_k"),
+        static_v=None if static_v is None else as_array(static_v, "static_v"),
+    )
+    rate = check_number(dropout_p, "dropout_p", 0, 1) if check_flag(training, "training") else 0.0
+    return attention(
+        query,
+        key,
+        value,
+        key_padding_mask=key_padding_mask,
+        need_weights=need_weights,
+        attn_mask=attn_mask,
+        average_attn_weights=average_attn_weights,
+        is_causal=is_causal,
+        rate=rate,
+        rng=_dropout_key(rng, rate),
+    )
 
 
-def _cast_to_one_float_dtype(*heads: jax.Array) -> list[jax.Array]:
-    return cast_operands(*(x.astype(jnp.result_type(x, 1.0)) for x in heads))
+def _check_embed_dim(embed_dim: Any, num_heads: Any) -> int:
+    size = check_int(embed_dim, "embed_dim")
+    if size % check_int(num_heads, "num_heads"):
+        raise ValueError(f"embed_dim, {size}, must be a multiple of num_heads, {num_heads}.")
+    return size
+
+
+def _as_extra_row(given: Any, name: str, size: int) -> jax.Array | None:
+    row = None if given is None else as_array(given, name)
+    if row is not None and row.shape not in ((1, 1, size), (1, size), (size,)):
+        raise ValueError(f"Expected {name} of shape (1, 1, {size}), got {row.shape}.")
+    return row
 
 
 def _dropout_key(rng: Any, rate: float) -> jax.Array | None:
-    if not rate:
-        return None
-    if rng is None:
-        raise ValueError(
-            "Attention with dropout needs rng=. In a module, pass rng=self.next_key()."
-        )
-    key: jax.Array = check_key(rng, "rng")
-    return key
+    return require_rng(rng, "Attention with dropout") if rate else None
 
 
 class MultiheadAttention(Module):
@@ -179,10 +262,8 @@ class MultiheadAttention(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.embed_dim = size = check_int(embed_dim, "embed_dim")
+        self.embed_dim = size = _check_embed_dim(embed_dim, num_heads)
         self.num_heads = check_int(num_heads, "num_heads")
-        if size % num_heads:
-            raise ValueError(f"embed_dim, {size}, must be a multiple of num_heads, {num_heads}.")
         self.kdim = size if kdim is None else check_int(kdim, "kdim")
         self.vdim = size if vdim is None else check_int(vdim, "vdim")
         self.dropout = check_number(dropout, "dropout", 0, 1)
@@ -231,153 +312,36 @@ class MultiheadAttention(Module):
         where a key is *hidden*. `is_causal` also hides from query `i` the keys after `i`. A query
         that sees no key has weights of zero.
         """
-        inputs = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
-        batch, num_queries, num_keys = self._check_input_shapes(*inputs)
-        if batch:
-            note_sequences(type(self).__name__, num_queries, batch[0])
-        masks = self._check_masks(key_padding_mask, attn_mask, batch, num_queries, num_keys)
-        require_rank(self.in_proj_weight, 2, "in_proj_weight")
-        require_rank(self.in_proj_bias, 1, "in_proj_bias")
-
-        time_axis = self._time_axis(inputs[0].ndim)
-        extra_keys = self._num_extra_keys()
-        is_self_attention = query is key and key is value
-        if is_self_attention and self._uses_packed_projection(inputs[0]):
-            packed = linear(inputs[0], self.in_proj_weight, self.in_proj_bias)
-            heads = [packed.reshape(*packed.shape[:-1], 3 * self.num_heads, self.head_dim)]
-        else:
-            heads = [self._split_heads(x) for x in self._project(*inputs)]
-        if extra_keys:
-            q, k, v = heads
-            k = self._append_extra_keys(k, self.bias_k, time_axis)
-            v = self._append_extra_keys(v, self.bias_v, time_axis)
-            heads = [q, k, v]
-            masks = [_pad_mask(mask, extra_keys) for mask in masks]
-
-        rate = rate_of(self, "dropout") if self.training else 0.0
-        options = Options(time_axis, 1 / math.sqrt(self.head_dim), bool(is_causal), extra_keys)
-        heads = _cast_to_one_float_dtype(*heads)
-        rng = self.next_key() if rate != 0 else None
-        if isinstance(rate, ArrayRate):
-            attended = _attend_at_array_rate(heads, masks, rng, options, rate)
-        else:
-            options = dataclasses.replace(options, rate=rate)
-            attended = attend(heads, masks, rng, options)
-        output = self.out_proj(attended.reshape(*attended.shape[:-2], self.embed_dim))
-        if not need_weights:
-            return output, None
-        if isinstance(rate, ArrayRate):
-            weights = drop(0, attention_weights(heads, masks, None, options), rate, True, rng)
-        else:
-            weights = attention_weights(heads, masks, rng, options)
-        if average_attn_weights:
-            weights = weights.mean(-3)
-        return output, weights
-
-    def _num_extra_keys(self) -> int:
-        """The number of keys that `add_bias_kv` and `add_zero_attn` append, from 0 to 2."""
-        return int(self.bias_k is not None) + int(self.add_zero_attn)
-
-    def _uses_packed_projection(self, x: jax.Array) -> bool:
-        """Whether one matrix product should make the queries, keys and values together.
-
-        Only the compiled kernels can read the packed result without copying its three parts.
-        """
-        if self.in_proj_weight is None or self._num_extra_keys():
-            return False
-        return usable_target(x, self.in_proj_weight) is not None
-
-    def _time_axis(self, rank: int) -> int:
-        return 1 if self.batch_first and rank == 3 else 0
-
-    def _check_input_shapes(
-        self, q: jax.Array, k: jax.Array, v: jax.Array
-    ) -> tuple[tuple[int, ...], int, int]:
-        """Return the batch shape, which may be empty, and the numbers of queries and of keys."""
-        time_axis = self._time_axis(q.ndim)
-        if q.ndim in (2, 3) and q.ndim == k.ndim == v.ndim and k.shape[:-1] == v.shape[:-1]:
-            query_batch = q.shape[:time_axis] + q.shape[time_axis + 1 : -1]
-            key_batch = k.shape[:time_axis] + k.shape[time_axis + 1 : -1]
-            features = q.shape[-1], k.shape[-1], v.shape[-1]
-            if query_batch == key_batch and features == (self.embed_dim, self.kdim, self.vdim):
-                return query_batch, q.shape[time_axis], k.shape[time_axis]
-        form = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
-        raise ValueError(
-            f"Expected a query {form.format('L', self.embed_dim)}, a key "
-            f"{form.format('S', self.kdim)} and a value {form.format('S', self.vdim)}, or all "
-            f"without the batch axis, got {q.shape}, {k.shape} and {v.shape}."
+        attention = Multihead(
+            name=type(self).__name__,
+            embed_dim=self.embed_dim,
+            kdim=self.kdim,
+            vdim=self.vdim,
+            num_heads=self.num_heads,
+            add_zero_attn=self.add_zero_attn,
+            batch_first=self.batch_first,
+            in_proj_weight=self.in_proj_weight,
+            q_proj_weight=self.q_proj_weight,
+            k_proj_weight=self.k_proj_weight,
+            v_proj_weight=self.v_proj_weight,
+            in_proj_bias=self.in_proj_bias,
+            bias_k=self.bias_k,
+            bias_v=self.bias_v,
+            out_proj=self.out_proj,
         )
-
-    def _check_masks(
-        self,
-        key_padding_mask: Any,
-        attn_mask: Any,
-        batch: tuple[int, ...],
-        num_queries: int,
-        num_keys: int,
-    ) -> list[jax.Array]:
-        """Return the given masks in the kernel's form.
-
-        Each result broadcasts to `(*batch, heads, queries, keys)`. A boolean mask is inverted,
-        because for the kernel true means that a key is visible.
-        """
-        masks = []
-        if key_padding_mask is not None:
-            mask = _as_mask(key_padding_mask, "key_padding_mask")
-            expected = (*batch, num_keys)
-            if mask.shape != expected:
-                raise ValueError(
-                    f"Expected a key_padding_mask of shape {expected}, got {mask.shape}."
-                )
-            masks.append(mask[..., None, None, :])
-        if attn_mask is not None:
-            mask = _as_mask(attn_mask, "attn_mask")
-            shared_shape = (num_queries, num_keys)
-            per_head_shape = (math.prod(batch) * self.num_heads, num_queries, num_keys)
-            if mask.shape == per_head_shape:
-                mask = mask.reshape(*batch, self.num_heads, num_queries, num_keys)
-            elif mask.shape != shared_shape:
-                raise ValueError(
-                    f"Expected an attn_mask of shape {shared_shape} or {per_head_shape}, "
-                    f"got {mask.shape}."
-                )
-            masks.append(mask)
-        return [~mask if mask.dtype == bool else mask for mask in masks]
-
-    def _project(self, *inputs: jax.Array) -> list[jax.Array]:
-        weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        if self.in_proj_weight is not None:
-            weights = jnp.split(self.in_proj_weight, 3)
-        biases = [None] * 3 if self.in_proj_bias is None else jnp.split(self.in_proj_bias, 3)
-        return [
-            linear(x, weight, bias) for x, weight, bias in zip(inputs, weights, biases, strict=True)
-        ]
-
-    def _split_heads(self, x: jax.Array) -> jax.Array:
-        heads: jax.Array = divisible(x, self.num_heads)
-        return heads.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
-
-    def _append_extra_keys(
-        self, x: jax.Array, learned: jax.Array | None, time_axis: int
-    ) -> jax.Array:
-        """Append the rows of `add_bias_kv` and `add_zero_attn` to the keys or to the values.
-
-        With both options, the keys `[k0, k1]` become `[k0, k1, bias_k, 0]`. That is computed as
-        `[k0, k1, 0, 0] + [0, 0, bias_k, 0]`, in which the second term broadcasts over the batch.
-        """
-
-        def pad_time(array: jax.Array, before: int, after: int) -> jax.Array:
-            widths = [(0, 0)] * x.ndim
-            widths[time_axis] = (before, after)
-            return jnp.pad(array, widths)
-
-        extra_keys = self._num_extra_keys()
-        extended = pad_time(x, 0, extra_keys)
-        if learned is not None:
-            leading_ones = (1,) * (x.ndim - 2)
-            row = learned.reshape(*leading_ones, self.num_heads, self.head_dim)
-            extended += pad_time(row.astype(x.dtype), x.shape[time_axis], extra_keys - 1)
-        return extended
+        rate = rate_of(self, "dropout") if self.training else 0.0
+        return attention(
+            query,
+            key,
+            value,
+            key_padding_mask=key_padding_mask,
+            need_weights=need_weights,
+            attn_mask=attn_mask,
+            average_attn_weights=average_attn_weights,
+            is_causal=is_causal,
+            rate=rate,
+            rng=self.next_key() if rate != 0 else None,
+        )
 
     def extra_repr(self) -> str:
         size = self.embed_dim
@@ -385,32 +349,3 @@ class MultiheadAttention(Module):
             self, dropout=0, add_zero_attn=False, kdim=size, vdim=size, batch_first=False
         )
         return ", ".join([f"embed_dim={size}", f"num_heads={self.num_heads}", *changed])
-
-
-def _attend_at_array_rate(
-    heads: list[jax.Array], masks: list[jax.Array], rng: Any, options: Options, rate: ArrayRate
-) -> jax.Array:
-    """`attend`, whose kernels take only a Python rate. This holds all of the weights at once.
-
-    `drop` draws the mask that the kernels would.
-    """
-    q, k, v = heads if len(heads) == 3 else jnp.split(heads[0], 3, -2)
-    values = jnp.moveaxis(v, options.time, -2)
-    if masks or options.causal:
-        # Zero times NaN is NaN. From the scores, a NaN reaches only the queries that see it.
-        zero_if_finite = (jax.lax.stop_gradient(values) * 0).sum(-1, values.dtype)
-        masks = [zero_if_finite[..., None, :], *masks]
-        values = jnp.where(jnp.isfinite(values), values, 0)
-    weights = drop(0, attention_weights([q, k, v], masks, None, options), rate, True, rng)
-    wide = jnp.promote_types(v.dtype, jnp.float32)
-    sums = jnp.einsum("...ls,...sv->...lv", weights, values, preferred_element_type=wide)
-    return jnp.moveaxis(sums.astype(v.dtype), -2, options.time)
-
-
-def _pad_mask(mask: jax.Array, extra_keys: int) -> jax.Array:
-    """Add columns to `mask` for `extra_keys` more keys, which every query sees."""
-    widths = [(0, 0)] * (mask.ndim - 1) + [(0, extra_keys)]
-    is_boolean = (
-        mask.dtype == bool
-    )  # A visible key is True in a boolean mask, and 0 in a float mask.
-    return jnp.pad(mask, widths, constant_values=is_boolean)

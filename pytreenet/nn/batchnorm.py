@@ -113,6 +113,8 @@ def batch_norm(
     has nothing to act on. `nn.BatchNorm2d` keeps them.
     """
     x = _functional_input(input, running_mean, running_var, training, "training")
+    if training and x.shape[0] == 0:  # An empty batch has no statistics, and needs none.
+        return x
     if training:
         return _normalise_by_batch(x, weight, bias, check_number(eps, "eps", 0))[0]
     return _normalise_by_running_stats(
@@ -164,12 +166,11 @@ class _RunningNorm(LoadingRules, Module):
         dtype: Any,
         bias: bool,
     ) -> None:
-        self.num_features = check_int(num_features, "num_features")
+        shape = (self._set_num_features(num_features),)
         self.eps = check_number(eps, "eps", 0)
         self.momentum = None if momentum is None else check_number(momentum, "momentum", 0, 1)
         self.affine = check_flag(affine, "affine")
         self.track_running_stats = check_flag(track_running_stats, "track_running_stats")
-        shape = (num_features,)
         self.weight, self.bias = declare_affine(shape, affine, bias, device, dtype)
         if track_running_stats:
             self.running_mean = declare_buffer(shape, zeros, device, dtype)
@@ -179,6 +180,15 @@ class _RunningNorm(LoadingRules, Module):
             )
         else:
             self.running_mean = self.running_var = self.num_batches_tracked = None
+
+    def _set_num_features(self, num_features: Any) -> Any:
+        """Store the number of channels, and return the size with which to declare the arrays."""
+        self.num_features = check_int(num_features, "num_features")
+        return self.num_features
+
+    def _channels(self, x: jax.Array, axis: int) -> int:
+        """The number of channels that `x` must have along `axis`."""
+        return self.num_features
 
     def optional_on_load(self) -> tuple[str, ...]:
         """Older PyTorch files have no count of batches, so a file may leave that buffer out."""
@@ -202,10 +212,10 @@ class _RunningNorm(LoadingRules, Module):
             return _normalise_by_running_stats(
                 x, old_mean, old_var, self.weight, self.bias, self.eps
             )
+        if x.shape[0] == 0:  # An empty batch has no statistics, and needs none.
+            return x
         y, batch_mean, batch_var = self._normalise_by_input_stats(x)
         if has_running_stats and self.track_running_stats:
-            if x.shape[0] == 0:
-                raise ValueError(f"An empty batch, {x.shape}, has no statistics. Skip it.")
             require_stateful(self, "its running statistics")
             momentum = self._next_momentum()
             batch_mean, batch_var = jax.lax.stop_gradient((batch_mean, batch_var))
@@ -242,7 +252,8 @@ class _BatchNorm(_RunningNorm):
         self.axis_name = axis_name
 
     def forward(self, input: Any) -> jax.Array:
-        x, channels = as_norm_input(input), self.num_features
+        x = as_norm_input(input)
+        channels = self._channels(x, 1)
         # BatchNorm1d also takes an input that has no spatial axis.
         ranks = (0, 1) if self._rank == 1 else (self._rank,)
         expected = " or ".join(describe_layout("N", channels, rank) for rank in ranks)
@@ -367,7 +378,7 @@ class _InstanceNorm(_RunningNorm):
 
     def forward(self, input: Any) -> jax.Array:
         x = as_norm_input(input)
-        require_channels(x, self._rank, self.num_features)
+        require_channels(x, self._rank, self._channels(x, -self._rank - 1))
         return with_one_batch_axis(self._normalise, x, self._rank)
 
     def _normalise_by_input_stats(self, x: jax.Array) -> OutputAndStats:

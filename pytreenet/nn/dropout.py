@@ -13,6 +13,8 @@ from pytreenet.extend import Module, as_array, check_flag, check_key, check_numb
 from pytreenet.nn._arguments import warns_about_inplace
 from pytreenet.nn._spatial import as_floating, require_channels
 
+_SATURATION = -1.7580993408473766  # the value that SELU approaches for a very negative input
+
 
 def _scramble(x: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser: each bit of x flips each bit of the result about half the time."""
@@ -146,6 +148,43 @@ def dropout3d(
     return drop(3, input, p, training, rng)
 
 
+def _drop_to_saturation(
+    by_channel: bool, input: Any, p: Any, training: bool, rng: Any
+) -> jax.Array:
+    """Alpha dropout, of single values or of the channels on axis 1. `drop` draws the mask."""
+    x = as_array(input)
+    if by_channel and x.ndim < 2:
+        raise ValueError(f"Expected an input of shape (N, channels, ...), got {x.shape}.")
+    p = ArrayRate.of(p) if isinstance(p, jax.Array) else p
+    ones = jnp.ones(x.shape[:2] if by_channel else x.shape, jnp.float32)
+    factors = drop(0, ones, p, training, rng)
+    if factors is ones:  # Nothing is dropped.
+        return x
+    kept = jnp.sign(jax.lax.expand_dims(factors, range(factors.ndim, x.ndim)))
+    rate = p.terms[0] if isinstance(p, ArrayRate) else p
+    variance = (1 - rate) * (1 + rate * _SATURATION**2)
+    scale = jax.lax.rsqrt(jnp.where(variance > 0, variance, jnp.inf))
+    x = as_floating(x)
+    shifted = widened(x) * kept + _SATURATION * (1 - kept - rate)
+    return (scale * shifted).astype(x.dtype)
+
+
+@warns_about_inplace
+def alpha_dropout(
+    input: Any, p: float = 0.5, training: bool = False, inplace: bool = False, *, rng: Any = None
+) -> jax.Array:
+    """`nn.AlphaDropout` as a function. It acts only with `training=True`, and then needs `rng=`."""
+    return _drop_to_saturation(False, input, p, training, rng)
+
+
+@warns_about_inplace
+def feature_alpha_dropout(
+    input: Any, p: float = 0.5, training: bool = False, inplace: bool = False, *, rng: Any = None
+) -> jax.Array:
+    """`nn.FeatureAlphaDropout` as a function. With `training=True` it needs a key as `rng=`."""
+    return _drop_to_saturation(True, input, p, training, rng)
+
+
 class _Dropout(Module):
     __may_differ__: ClassVar = ("p",)
     _rank: ClassVar[int]
@@ -156,6 +195,9 @@ class _Dropout(Module):
     def forward(self, input: Any) -> jax.Array:
         p = rate_of(self, "p")
         key = self.next_key() if self.training and p != 0 else None
+        return self._drop(input, p, key)
+
+    def _drop(self, input: Any, p: float | ArrayRate, key: jax.Array | None) -> jax.Array:
         return drop(self._rank, input, p, self.training, key)
 
 
@@ -240,3 +282,50 @@ class Dropout3d(_Dropout, init=False):
     """
 
     _rank = 3
+
+
+class AlphaDropout(_Dropout, init=False):
+    """The dropout for `SELU`, which keeps an input's mean of 0 and variance of 1.
+
+        z = s with probability p, and x otherwise, where s = -1.7581 is SELU's least value
+        y = (z - p * s) / sqrt((1 - p) * (1 + p * s**2))
+
+    The input may have any shape, and the output has the same shape. In training mode the call needs
+    `rng=`. In evaluation mode the input passes through. Klambauer et al., "Self-Normalizing Neural
+    Networks", 2017.
+
+    Arguments:
+
+    - `p`: the probability that a value is dropped, from 0 to 1.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.AlphaDropout(0.5)(jnp.zeros(20), rng=0)
+    >>> sorted({round(value, 3) for value in y.tolist()})
+    [-0.779, 0.779]
+    """
+
+    def _drop(self, input: Any, p: float | ArrayRate, key: jax.Array | None) -> jax.Array:
+        return _drop_to_saturation(False, input, p, self.training, key)
+
+
+class FeatureAlphaDropout(_Dropout, init=False):
+    """`AlphaDropout` of whole channels.
+
+        z[c] = s with probability p, and x[c] otherwise, where s = -1.7581
+        y = (z - p * s) / sqrt((1 - p) * (1 + p * s**2))
+
+    The input and the output are `(N, channels, ...)`. Each example draws its own channels. In
+    training mode the call needs `rng=`. In evaluation mode the input passes through.
+
+    Arguments:
+
+    - `p`: the probability that a channel is dropped, from 0 to 1.
+    - `inplace`: accepted and ignored. The input never changes.
+
+    >>> y = nn.FeatureAlphaDropout(0.5)(jnp.zeros((1, 20, 10)), rng=0)
+    >>> sorted({round(value, 2) for value in y[0].sum(1).tolist()})
+    [-7.79, 7.79]
+    """
+
+    def _drop(self, input: Any, p: float | ArrayRate, key: jax.Array | None) -> jax.Array:
+        return _drop_to_saturation(True, input, p, self.training, key)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from pytreenet._base import gathered
 from pytreenet.extend import (
@@ -15,7 +16,7 @@ from pytreenet.extend import (
     declare_parameter,
 )
 from pytreenet.kernels import fusing_dense
-from pytreenet.nn._inputs import require_rank
+from pytreenet.nn._inputs import require_rank, with_equal_ranks
 from pytreenet.nn._parameters import (
     Initializer,
     choose_initializer,
@@ -35,6 +36,24 @@ def linear(input: Any, weight: Any, bias: Any = None) -> jax.Array:
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"Expected an input of shape (..., {weight.shape[1]}), got {x.shape}.")
     return fusing_dense(*cast_operands(x, weight, gathered(bias)))
+
+
+def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> jax.Array:
+    """`y[o] = input1 @ weight[o] @ input2 + bias[o]`, over any leading axes that both share."""
+    a, b = as_array(input1, "input1"), as_array(input2, "input2")
+    weight = as_array(weight, "The weight")
+    bias = None if bias is None else as_array(bias, "The bias")
+    require_rank(weight, 3, "a weight")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"Expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
+    if a.shape[-1:] + b.shape[-1:] != weight.shape[1:] or a.shape[:-1] != b.shape[:-1]:
+        raise ValueError(
+            f"Expected inputs of shape (..., {weight.shape[1]}) and (..., {weight.shape[2]}) with "
+            f"the same leading axes, got {a.shape} and {b.shape}."
+        )
+    a, b, weight, bias = cast_operands(a, b, gathered(weight), gathered(bias))
+    output: jax.Array = jnp.einsum("...i,oij,...j->...o", a, weight, b)
+    return output if bias is None else output + with_equal_ranks(bias, output)[0]
 
 
 class Identity(Module):
@@ -224,3 +243,74 @@ class Dense(LazyLinear):
     def extra_repr(self) -> str:
         name = getattr(self.activation, "__name__", None)
         return super().extra_repr() + (f", activation={name}" if name else "")
+
+
+class Bilinear(Module):
+    """Combines two inputs through one matrix for each output feature.
+
+        y[o] = x1 @ weight[o] @ x2 + bias[o]
+
+    The inputs are `(..., in1_features)` and `(..., in2_features)`, and the output is
+    `(..., out_features)`. `weight` is `(out_features, in1_features, in2_features)`. The weight and
+    the bias start uniform within `1 / sqrt(in1_features)` of zero.
+
+    Arguments:
+
+    - `in1_features`, `in2_features`: the sizes of the two inputs' last axes.
+    - `out_features`: the size of the output's last axis.
+    - `bias`, `device`, `dtype`, `weight_init`, `bias_init`: as for `Linear`.
+
+    >>> layer = nn.Bilinear(2, 3, 1, bias=False, weight_init=jax.nn.initializers.ones).init(0)
+    >>> layer(jnp.array([1.0, 2.0]), jnp.array([1.0, 1.0, 2.0])).tolist()
+    [12.0]
+    """
+
+    __weight_axes__: ClassVar = {"weight": (1, 0)}
+
+    weight: jax.Array
+    bias: jax.Array | None
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        shape = (
+            check_int(out_features, "out_features", 0),
+            check_int(in1_features, "in1_features"),
+            check_int(in2_features, "in2_features", 0),
+        )
+        default = fan_in_uniform(in1_features)
+        weight_init = choose_initializer(weight_init, default, "weight_init")
+        self.weight = declare_parameter(shape, weight_init, device, dtype)
+        bias_init = choose_initializer(bias_init, default, "bias_init")
+        if check_flag(bias, "bias"):
+            self.bias = declare_parameter(shape[:1], bias_init, device, dtype)
+        else:
+            self.bias = None
+
+    @property
+    def in1_features(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def in2_features(self) -> int:
+        return self.weight.shape[-1]
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.shape[-3]
+
+    def forward(self, input1: Any, input2: Any) -> jax.Array:
+        return bilinear(input1, input2, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        inputs = f"in1_features={self.in1_features}, in2_features={self.in2_features}"
+        return f"{inputs}, out_features={self.out_features}, bias={self.bias is not None}"

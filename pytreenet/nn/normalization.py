@@ -9,7 +9,7 @@ import numpy as np
 from jax.nn.initializers import ones, zeros
 
 from pytreenet import kernels
-from pytreenet._base import gathered, nan_where, widened
+from pytreenet._base import gathered, widened
 from pytreenet.extend import (
     Module,
     as_array,
@@ -18,9 +18,10 @@ from pytreenet.extend import (
     check_number,
     declare_parameter,
 )
-from pytreenet.nn._arguments import resolve_axis
+from pytreenet.nn._arguments import axes_to_reduce
 from pytreenet.nn._inputs import float32_under_autocast, require_rank
 from pytreenet.nn._spatial import as_floating, wrong_channels_error
+from pytreenet.nn.distance import p_norm
 
 Shape = int | Sequence[int]
 
@@ -135,30 +136,11 @@ def normalize(
     [[0.25, 0.75]]
     """
     x, eps = float32_under_autocast(as_floating(as_array(input))), check_number(eps, "eps", 0)
-    if check_number(p, "p") <= 0:
-        raise ValueError(f"p must be positive, not {p}.")
     dims = dim if isinstance(dim, Sequence) else (dim,)
-    axes = [resolve_axis(x.shape, each) for each in dims]
+    axes = [axis for each in dims for axis in axes_to_reduce(x.shape, each)]
     wide = widened(x)
-    norm = _p_norm(wide, p, axes)
+    norm = p_norm(wide, check_number(p, "p"), axes)
     return (wide / jnp.where(norm < eps, eps, norm)).astype(x.dtype)
-
-
-def _p_norm(x: jax.Array, p: float, axes: list[int]) -> jax.Array:
-    """`sum(abs(x) ** p) ** (1 / p)` over `axes`, with a finite gradient at zero.
-
-    A power can have an infinite slope at zero, which would make the gradient NaN. So each zero is
-    replaced by 1 before a power, and put back after the power.
-    """
-    magnitude = jnp.abs(jnp.where(x == 0, 1, x))
-    if p == jnp.inf:
-        largest = jnp.where(x == 0, 0, magnitude).max(axes, keepdims=True)
-        # On JAX 0.10, a maximum over a large array can miss a NaN.
-        return nan_where(jnp.isnan(x).any(axes, keepdims=True), largest)
-    powers = jnp.where(x == 0, 0, magnitude * magnitude if p == 2 else magnitude**p)
-    total = powers.sum(axes, keepdims=True)
-    non_zero = jnp.where(total == 0, 1, total)
-    return jnp.where(total == 0, 0, jnp.sqrt(non_zero) if p == 2 else non_zero ** (1 / p))
 
 
 class LayerNorm(Module):
@@ -340,3 +322,19 @@ class LocalResponseNorm(Module):
 
     def forward(self, input: Any) -> jax.Array:
         return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+
+class CrossMapLRN2d(LocalResponseNorm, init=False):
+    """`LocalResponseNorm` under the name that models converted from Lua Torch use.
+
+        y[c] = x[c] / (k + alpha * sum(x[j]**2) / size) ** beta
+
+    The input and the output are `(N, channels, height, width)`.
+
+    Arguments:
+
+    - `size`, `alpha`, `beta`, `k`: as for `LocalResponseNorm`.
+
+    >>> nn.CrossMapLRN2d(3)(jnp.ones((1, 4, 2, 3))).shape
+    (1, 4, 2, 3)
+    """

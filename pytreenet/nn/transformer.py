@@ -225,7 +225,8 @@ class TransformerEncoder(_LayerStack):
     - `encoder_layer`: the layer to copy, such as a `TransformerEncoderLayer`.
     - `num_layers`: the number of copies.
     - `norm`: a module to apply after the last layer, or None.
-    - `enable_nested_tensor`: it must be False, because JAX has no nested arrays.
+    - `enable_nested_tensor`, `mask_check`: accepted and ignored. They choose PyTorch's fast path,
+      which gives zeros at padded positions. Here those are computed, as in PyTorch's training mode.
 
     >>> encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4), 2).init(0).eval()
     >>> len(encoder.layers), encoder(jnp.ones((3, 2, 4)), is_causal=True).shape
@@ -238,11 +239,8 @@ class TransformerEncoder(_LayerStack):
         num_layers: int,
         norm: Module | None = None,
         enable_nested_tensor: bool = False,
+        mask_check: bool = True,
     ) -> None:
-        if enable_nested_tensor:
-            raise NotImplementedError(
-                "enable_nested_tensor=True is not supported: JAX lacks nested arrays. Leave it out."
-            )
         super().__init__(encoder_layer, num_layers, norm)
 
     def forward(

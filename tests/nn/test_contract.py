@@ -17,10 +17,16 @@ from pytreenet import nn
 VECTORS, STATE, SEQUENCE, MEMORY = (3, 4), (3, 2), (3, 2, 4), (5, 2, 4)
 IMAGE = {1: (2, 4, 5), 2: (2, 4, 5, 3), 3: (2, 4, 3, 2, 3)}
 LABELS = np.array([[0, 3, 1], [2, 2, 0]])  # one row for each of the two sets of inputs
+SIGNS = np.array([[1, -1, 1], [-1, -1, 1]])
+BAGS = np.array([[[0, 3], [1, 1], [2, 0]], [[2, 1], [0, 0], [3, 1]]])
+LABEL_LISTS = np.array([[[0, 3, -1, 0], [2, -1, 1, 1], [1, 2, 3, -1]]] * 2)
+SHARES = np.linspace(0.1, 0.9, 24, dtype=np.float32).reshape(2, *VECTORS)
+TRANSCRIPTS, LENGTHS = np.array([[[1, 3], [2, 2]]] * 2), np.array([[2, 1], [1, 2]])
+FRAMES = np.array([[3, 2], [2, 3]])
 
 
 def case(cls, *args, inputs=(VECTORS,), **options):
-    """How to construct a layer, and its inputs: shapes of random floats, or `LABELS`."""
+    """How to construct a layer, and its inputs: shapes of random floats, or two sets of values."""
     return cls.__name__, (functools.partial(cls, *args, **options), inputs)
 
 
@@ -29,8 +35,11 @@ def each_rank(name, *args, **options):
 
 
 ACTIVATIONS = """CELU ELU GELU GLU Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish ReLU
-    ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh"""
+    ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh Hardshrink Softshrink Tanhshrink RReLU"""
 REGRESSIONS = nn.BCEWithLogitsLoss, nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss
+REGRESSIONS += nn.MultiLabelSoftMarginLoss, nn.PoissonNLLLoss, nn.SoftMarginLoss
+CLASSIFIERS = nn.CrossEntropyLoss, nn.MultiMarginLoss, nn.NLLLoss, nn.NLLLoss2d
+TRIPLETS = nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss
 BLOCK = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Dropout(0.2))
 CASES = dict(
     [
@@ -78,11 +87,39 @@ CASES = dict(
             inputs=[SEQUENCE, MEMORY],
         ),
         case(nn.Transformer, 4, 2, 1, 1, 6, 0, inputs=[MEMORY, SEQUENCE]),
-        *(case(cls, inputs=[VECTORS, LABELS]) for cls in (nn.CrossEntropyLoss, nn.NLLLoss)),
+        *(case(cls, inputs=[VECTORS, LABELS]) for cls in CLASSIFIERS),
         *(case(cls, inputs=[VECTORS, VECTORS]) for cls in REGRESSIONS),
+        *(case(cls, inputs=[VECTORS] * 3) for cls in (*TRIPLETS, nn.MarginRankingLoss)),
+        *(case(cls, inputs=[SHARES, SHARES[::-1]]) for cls in (nn.BCELoss, nn.KLDivLoss)),
+        case(nn.GaussianNLLLoss, inputs=[VECTORS, VECTORS, SHARES]),
+        case(nn.MultiLabelMarginLoss, inputs=[VECTORS, LABEL_LISTS]),
+        case(nn.HingeEmbeddingLoss, inputs=[(3,), SIGNS]),
+        case(nn.CosineEmbeddingLoss, inputs=[VECTORS, VECTORS, SIGNS]),
+        case(nn.CTCLoss, inputs=[SEQUENCE, TRANSCRIPTS, FRAMES, LENGTHS]),
+        case(
+            nn.LinearCrossEntropyLoss,
+            4,
+            5,
+            bias=True,
+            options=nn.LinearCrossEntropyOptions(batch_chunk_size=2),
+            inputs=[VECTORS, LABELS],
+        ),
+        case(nn.AdaptiveLogSoftmaxWithLoss, 4, 5, [2], 2.0, inputs=[VECTORS, LABELS]),
+        *(case(cls, inputs=[VECTORS] * 2) for cls in (nn.CosineSimilarity, nn.PairwiseDistance)),
+        case(nn.Bilinear, 4, 2, 5, inputs=[VECTORS, STATE]),
+        case(nn.EmbeddingBag, 4, 2, scale_grad_by_freq=True, padding_idx=0, inputs=[BAGS]),
+        case(nn.Threshold, 0.1, 2.0),
+        case(nn.Softmin, 1),
+        case(nn.Softmax2d, inputs=[IMAGE[2]]),
+        case(nn.AlphaDropout, 0.2),
+        case(nn.FeatureAlphaDropout, 0.2, inputs=[IMAGE[1]]),
+        *each_rank("LazyBatchNorm"),
+        *each_rank("LazyInstanceNorm"),
+        case(nn.SyncBatchNorm, 4, inputs=[IMAGE[2]]),
+        case(nn.CrossMapLRN2d, 3, inputs=[IMAGE[2]]),
     ]
 )
-HAVE_NO_FORWARD = {"Module", "ModuleDict", "ModuleList"}
+HAVE_NO_FORWARD = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList"}
 
 every_layer = pytest.mark.parametrize("name", CASES)
 
@@ -95,7 +132,7 @@ def prepared(name):
     def draw(x):
         if isinstance(x, list):
             return tuple(map(draw, x))
-        return x if x is LABELS else generator.standard_normal((2, *x), np.float32)
+        return x if isinstance(x, np.ndarray) else generator.standard_normal((2, *x), np.float32)
 
     inputs = draw([*given])
     shapes = jax.eval_shape(lambda: make().init(0, *first(inputs)))
@@ -179,12 +216,12 @@ def test_evaluation_mode_needs_no_key_and_is_a_scan_carry_too(name):
 @every_layer
 def test_half_precision_keeps_the_types_of_the_layers_arrays(name):
     layer, inputs = prepared(name)
-    halves = jax.tree.map(lambda x: x if x is LABELS else x.astype(jnp.bfloat16), inputs)
+    halves = jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype.kind == "f" else x, inputs)
     cast = jax.eval_shape(lambda: layer.bfloat16())
     for model, given in [(layer.autocast(jnp.bfloat16), inputs), (cast, halves)]:
         after, (output, gradient) = jax.eval_shape(train, model, (first(given), 0))
         assert types(after) == types(gradient) == types(model)
-    wanted = jnp.float32 if name.endswith("Loss") else jnp.bfloat16
+    wanted = jnp.float32 if "Loss" in name else jnp.bfloat16
     assert all(y.dtype == wanted for y in jax.tree.leaves(output))
 
 
@@ -215,8 +252,13 @@ def test_a_layer_types_its_work_under_explicit_axes_and_keeps_the_batch_split(na
     """Explicit axes are checked in tracing, so one device is enough to find a missing rule."""
     layer, inputs = prepared(name)
     batch = 1 if any(CASES[name][1][0] is shape for shape in (SEQUENCE, MEMORY)) else 0
+
+    def split_by_example(x):
+        is_time_first = x.shape in (SEQUENCE, MEMORY)
+        return jax.device_put(x, PartitionSpec(*[None] * is_time_first, "data"))
+
     with jax.set_mesh(mesh := jax.make_mesh((1, 1), ("data", "model"))):
-        given = jax.device_put(first(inputs), PartitionSpec(*[None] * batch, "data"))
+        given = jax.tree.map(split_by_example, first(inputs))
         layer = ptn.shard(layer, mesh, {"*": weights} if weights and jax.tree.leaves(layer) else {})
         after, (y, gradient) = jax.eval_shape(train, layer, (given, 0))
     y = jax.tree.leaves(y)[0]
