@@ -153,7 +153,7 @@ def _drop_to_saturation(
 ) -> jax.Array:
     """Alpha dropout, of single values or of the channels on axis 1. `drop` draws the mask."""
     x = as_array(input)
-    if by_channel and x.ndim < 2:
+    if by_channel and training and x.ndim < 2:
         raise ValueError(f"Expected an input of shape (N, channels, ...), got {x.shape}.")
     p = ArrayRate.of(p) if isinstance(p, jax.Array) else p
     ones = jnp.ones(x.shape[:2] if by_channel else x.shape, jnp.float32)

@@ -128,7 +128,7 @@ def test_softmax_by_name_takes_the_last_axis_and_linear_changes_nothing():
         (lambda: nn.CELU(0), "alpha must not be 0"),
         (lambda: nn.Softplus(0), "beta must not be 0"),
         (lambda: nn.LeakyReLU(True), "negative_slope must be a Python number"),
-        (lambda: nn.Softmax(None), "dim must be an int"),
+        (lambda: nn.Softmax(1.0), "dim must be an int"),
         (lambda: nn.Softmax(1)(X), r"dim=1 is out of range for an input of shape \(12,\)"),
         (lambda: nn.GLU()(X[:3]), "even size"),
         (lambda: nn.PReLU(3).init(0)(np.zeros((2, 1, 3))), r"\(N, 3, \.\.\.\), got \(2, 1, 3\)"),

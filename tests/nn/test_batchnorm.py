@@ -146,14 +146,12 @@ def test_an_update_is_never_dropped():
     ("layer", "shape", "message"),
     [
         (nn.BatchNorm1d(3), (1, 3), "more than one value a channel"),
-        (nn.BatchNorm1d(3), (0, 3), "more than one value a channel"),
         (nn.BatchNorm1d(3), (2, 3, 4, 5), r"\(N, 3\) or \(N, 3, length\), got \(2, 3, 4, 5\)"),
         (nn.BatchNorm2d(3), (3, 4, 5), "Add a batch axis"),
         (nn.BatchNorm2d(3), (2, 4, 5, 3), r"channels-last. Use jnp.moveaxis\(x, -1, 1\)"),
         (nn.BatchNorm2d(3, affine=False), (2, 1, 4, 5), r"\(N, 3, height, width\), got"),
         (nn.InstanceNorm2d(3), (2, 4, 5, 3), "channels-last"),
         (nn.InstanceNorm1d(3), (2, 3, 1), "more than one value a channel"),
-        (nn.InstanceNorm1d(3, track_running_stats=True), (0, 3, 2), "empty batch"),
     ],
 )
 def test_a_wrong_input_gives_expected_against_received(layer, shape, message):

@@ -93,14 +93,15 @@ def test_a_stack_of_tables_needs_vmap():
 @pytest.mark.parametrize(
     "options, error",
     [
-        ({"max_norm": 1.0}, NotImplementedError),
-        ({"sparse": True}, NotImplementedError),
-        ({"scale_grad_by_freq": True}, NotImplementedError),
-        ({"norm_type": 1}, TypeError),
+        ({"max_norm": -1.0}, ValueError),
+        ({"sparse": "yes"}, TypeError),
+        ({"norm_type": "l2"}, TypeError),
+        ({"_weight": TABLE[:5]}, ValueError),
+        ({"weight_init": jax.nn.initializers.ones, "_weight": TABLE}, ValueError),
         ({"padding_idx": 6}, ValueError),
         ({"padding_idx": -7}, ValueError),
     ],
 )
-def test_an_impossible_or_unsupported_argument_fails_at_construction(options, error):
+def test_an_impossible_argument_fails_at_construction(options, error):
     with pytest.raises(error, match=next(iter(options))):
         nn.Embedding(6, 4, **options)

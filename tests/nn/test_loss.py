@@ -204,7 +204,7 @@ def test_cross_entropy_takes_a_batch_sharded_over_explicit_axes():
     "cls, options, error",
     [
         (nn.MSELoss, {"reduction": "average"}, ValueError),
-        (nn.MSELoss, {"size_average": False}, TypeError),
+        (nn.MSELoss, {"size_average": "sum"}, TypeError),
         (nn.CrossEntropyLoss, {"label_smoothing": 1.5}, ValueError),
         (nn.CrossEntropyLoss, {"ignore_index": 0.5}, TypeError),
         (nn.NLLLoss, {"weight": np.ones((2, 2))}, ValueError),

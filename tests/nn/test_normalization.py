@@ -99,7 +99,7 @@ def test_half_precision_squares_do_not_overflow(norm):
         (lambda: F.group_norm(X, 4), "multiple of num_groups=4"),
         (lambda: F.layer_norm(X, 5, WEIGHT[0, :1]), r"weight of shape \(5,\), got \(1,\)"),
         (lambda: F.layer_norm(X * 1j, 5), "real input"),
-        (lambda: F.normalize(X, 0), "p must be positive"),
+        (lambda: F.normalize(X, "fro"), "p must be a Python number"),
     ],
 )
 def test_a_bad_argument_or_input_is_named(make, message):

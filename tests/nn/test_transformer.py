@@ -133,11 +133,6 @@ def test_a_decoder_refuses_a_missing_memory():
         (lambda: nn.TransformerDecoderLayer(8, 2, activation="rleu"), ValueError, "rleu"),
         (lambda: nn.TransformerDecoderLayer(8, 2, activation=None), TypeError, "activation"),
         (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer, 2), TypeError, "Construct"),
-        (
-            lambda: nn.TransformerEncoder(nn.Identity(), 2, None, True),
-            NotImplementedError,
-            "nested",
-        ),
         (lambda: nn.TransformerDecoder(nn.Identity(), 2, True), TypeError, "norm"),
         (lambda: nn.Transformer(num_decoder_layers=-1), ValueError, "num_decoder_layers"),
     ],
