@@ -1,7 +1,7 @@
 """Layers, with PyTorch's arguments, parameter names, shapes and default initialisation."""
 
 from pytreenet.extend import Buffer, Module, ModuleDict, ModuleList, Parameter
-from pytreenet.nn import functional
+from pytreenet.nn import functional, init, utils
 from pytreenet.nn.activation import (
     CELU,
     ELU,
@@ -32,6 +32,14 @@ from pytreenet.nn.activation import (
     Tanhshrink,
     Threshold,
 )
+from pytreenet.nn.adaptive_pool import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+)
 from pytreenet.nn.attention import MultiheadAttention
 from pytreenet.nn.batchnorm import (
     BatchNorm1d,
@@ -46,12 +54,17 @@ from pytreenet.nn.conv import (
     Conv1d,
     Conv2d,
     Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
     LazyConv1d,
     LazyConv2d,
     LazyConv3d,
+)
+from pytreenet.nn.conv_transpose import (
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    LazyConvTranspose1d,
+    LazyConvTranspose2d,
+    LazyConvTranspose3d,
 )
 from pytreenet.nn.distance import CosineSimilarity, PairwiseDistance
 from pytreenet.nn.dropout import (
@@ -66,6 +79,8 @@ from pytreenet.nn.embedding import Embedding
 from pytreenet.nn.embedding_bag import EmbeddingBag
 from pytreenet.nn.ensemble import Ensemble
 from pytreenet.nn.flatten import Flatten, Unflatten
+from pytreenet.nn.fold import Fold, Unfold
+from pytreenet.nn.fractional_pool import FractionalMaxPool2d, FractionalMaxPool3d
 from pytreenet.nn.lazy_norm import (
     LazyBatchNorm1d,
     LazyBatchNorm2d,
@@ -102,6 +117,7 @@ from pytreenet.nn.loss import (
     TripletMarginLoss,
     TripletMarginWithDistanceLoss,
 )
+from pytreenet.nn.lp_pool import LPPool1d, LPPool2d, LPPool3d
 from pytreenet.nn.normalization import (
     CrossMapLRN2d,
     GroupNorm,
@@ -109,13 +125,24 @@ from pytreenet.nn.normalization import (
     LocalResponseNorm,
     RMSNorm,
 )
+from pytreenet.nn.padding_layers import (
+    CircularPad1d,
+    CircularPad2d,
+    CircularPad3d,
+    ConstantPad1d,
+    ConstantPad2d,
+    ConstantPad3d,
+    ReflectionPad1d,
+    ReflectionPad2d,
+    ReflectionPad3d,
+    ReplicationPad1d,
+    ReplicationPad2d,
+    ReplicationPad3d,
+    ZeroPad1d,
+    ZeroPad2d,
+    ZeroPad3d,
+)
 from pytreenet.nn.pool import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -125,9 +152,10 @@ from pytreenet.nn.pool import (
 )
 from pytreenet.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from pytreenet.nn.remat import Remat
-from pytreenet.nn.resize import Upsample
+from pytreenet.nn.resize import Upsample, UpsamplingBilinear2d, UpsamplingNearest2d
 from pytreenet.nn.scan import Scan
 from pytreenet.nn.sequential import Sequential
+from pytreenet.nn.shuffle import ChannelShuffle, PixelShuffle, PixelUnshuffle
 from pytreenet.nn.sync_batchnorm import SyncBatchNorm
 from pytreenet.nn.transformer import (
     Transformer,
@@ -136,6 +164,7 @@ from pytreenet.nn.transformer import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
+from pytreenet.nn.unpool import MaxUnpool1d, MaxUnpool2d, MaxUnpool3d
 
 __all__ = [
     "CELU",
@@ -165,6 +194,13 @@ __all__ = [
     "Bilinear",
     "Buffer",
     "CTCLoss",
+    "ChannelShuffle",
+    "CircularPad1d",
+    "CircularPad2d",
+    "CircularPad3d",
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "ConstantPad3d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -185,6 +221,9 @@ __all__ = [
     "Ensemble",
     "FeatureAlphaDropout",
     "Flatten",
+    "Fold",
+    "FractionalMaxPool2d",
+    "FractionalMaxPool3d",
     "GRUCell",
     "GaussianNLLLoss",
     "GroupNorm",
@@ -200,6 +239,9 @@ __all__ = [
     "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
     "LSTMCell",
     "LayerNorm",
     "LazyBatchNorm1d",
@@ -208,6 +250,9 @@ __all__ = [
     "LazyConv1d",
     "LazyConv2d",
     "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
     "LazyInstanceNorm1d",
     "LazyInstanceNorm2d",
     "LazyInstanceNorm3d",
@@ -224,6 +269,9 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
     "Mish",
     "Module",
     "ModuleDict",
@@ -239,13 +287,21 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterList",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "PoissonNLLLoss",
     "RMSNorm",
     "RNNCell",
     "RReLU",
     "ReLU",
     "ReLU6",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReflectionPad3d",
     "Remat",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
     "Scan",
     "Sequential",
     "SiLU",
@@ -270,6 +326,14 @@ __all__ = [
     "TripletMarginLoss",
     "TripletMarginWithDistanceLoss",
     "Unflatten",
+    "Unfold",
     "Upsample",
+    "UpsamplingBilinear2d",
+    "UpsamplingNearest2d",
+    "ZeroPad1d",
+    "ZeroPad2d",
+    "ZeroPad3d",
     "functional",
+    "init",
+    "utils",
 ]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 
 from pytreenet import kernels
-from pytreenet.extend import check_choice, check_int, check_sizes
+from pytreenet.extend import as_array, check_choice, check_int, check_sizes
 from pytreenet.nn._convolving import ConvBase, Ints, Size, check_operands, convolve_and_add_bias
 from pytreenet.nn._parameters import Initializer
 from pytreenet.nn._spatial import kernel_spans, require_spatial_size, with_one_batch_axis
@@ -35,6 +35,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_tbc",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
@@ -125,6 +126,21 @@ def conv3d(
 ) -> jax.Array:
     """`nn.Conv3d` with a given weight, `(out, in / groups, depth, height, width)`."""
     return _conv(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_tbc(input: Any, weight: Any, bias: Any, pad: int = 0) -> jax.Array:
+    """`conv1d` for an input `(time, batch, channels)` and a weight `(kernel, in, out)`.
+
+    >>> F.conv_tbc(jnp.ones((5, 2, 3)), jnp.ones((2, 3, 4)), jnp.zeros(4)).shape
+    (4, 2, 4)
+    """
+    x, weight = as_array(input), as_array(weight, "The weight")
+    if x.ndim != 3 or weight.ndim != 3 or x.shape[2] != weight.shape[1]:
+        raise ValueError(
+            "Expected an input of shape (time, batch, channels) and a weight of shape "
+            f"(kernel, channels, out), got {x.shape} and {weight.shape}."
+        )
+    return conv1d(x.transpose(1, 2, 0), weight.T, bias, padding=pad).transpose(2, 0, 1)
 
 
 class _Conv(ConvBase):

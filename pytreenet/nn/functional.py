@@ -31,16 +31,26 @@ from pytreenet.nn.activation import (
     tanhshrink,
     threshold,
 )
+from pytreenet.nn.adaptive_pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool1d_with_indices,
+    adaptive_max_pool2d,
+    adaptive_max_pool2d_with_indices,
+    adaptive_max_pool3d,
+    adaptive_max_pool3d_with_indices,
+)
 from pytreenet.nn.attention import multi_head_attention_forward, scaled_dot_product_attention
 from pytreenet.nn.batchnorm import batch_norm, instance_norm
 from pytreenet.nn.conv import (
     conv1d,
     conv2d,
     conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
+    conv_tbc,
 )
+from pytreenet.nn.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from pytreenet.nn.distance import cosine_similarity, pairwise_distance, pdist
 from pytreenet.nn.dropout import (
     alpha_dropout,
@@ -52,6 +62,14 @@ from pytreenet.nn.dropout import (
 )
 from pytreenet.nn.embedding import embedding
 from pytreenet.nn.embedding_bag import embedding_bag
+from pytreenet.nn.fold import fold, unfold
+from pytreenet.nn.fractional_pool import (
+    fractional_max_pool2d,
+    fractional_max_pool2d_with_indices,
+    fractional_max_pool3d,
+    fractional_max_pool3d_with_indices,
+)
+from pytreenet.nn.grid import affine_grid, grid_sample
 from pytreenet.nn.grouped import grouped_mm
 from pytreenet.nn.linear import bilinear, linear
 from pytreenet.nn.loss import (
@@ -79,6 +97,7 @@ from pytreenet.nn.loss import (
     triplet_margin_loss,
     triplet_margin_with_distance_loss,
 )
+from pytreenet.nn.lp_pool import lp_pool1d, lp_pool2d, lp_pool3d
 from pytreenet.nn.normalization import (
     group_norm,
     layer_norm,
@@ -88,28 +107,36 @@ from pytreenet.nn.normalization import (
 )
 from pytreenet.nn.padding import pad
 from pytreenet.nn.pool import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
     max_pool1d,
+    max_pool1d_with_indices,
     max_pool2d,
+    max_pool2d_with_indices,
     max_pool3d,
+    max_pool3d_with_indices,
 )
-from pytreenet.nn.resize import interpolate
+from pytreenet.nn.resize import interpolate, upsample, upsample_bilinear, upsample_nearest
+from pytreenet.nn.shuffle import (
+    channel_shuffle,
+    native_channel_shuffle,
+    pixel_shuffle,
+    pixel_unshuffle,
+)
+from pytreenet.nn.unpool import max_unpool1d, max_unpool2d, max_unpool3d
 
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
     "adaptive_max_pool1d",
+    "adaptive_max_pool1d_with_indices",
     "adaptive_max_pool2d",
+    "adaptive_max_pool2d_with_indices",
     "adaptive_max_pool3d",
+    "adaptive_max_pool3d_with_indices",
+    "affine_grid",
     "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
@@ -119,9 +146,11 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
+    "channel_shuffle",
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_tbc",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
@@ -137,9 +166,15 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "feature_alpha_dropout",
+    "fold",
+    "fractional_max_pool2d",
+    "fractional_max_pool2d_with_indices",
+    "fractional_max_pool3d",
+    "fractional_max_pool3d_with_indices",
     "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "grouped_mm",
     "gumbel_softmax",
@@ -160,23 +195,35 @@ __all__ = [
     "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
     "margin_ranking_loss",
     "masked_mean",
     "max_pool1d",
+    "max_pool1d_with_indices",
     "max_pool2d",
+    "max_pool2d_with_indices",
     "max_pool3d",
+    "max_pool3d_with_indices",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "mse_loss",
     "multi_head_attention_forward",
     "multi_margin_loss",
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
+    "native_channel_shuffle",
     "nll_loss",
     "normalize",
     "one_hot",
     "pad",
     "pairwise_distance",
     "pdist",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "poisson_nll_loss",
     "prelu",
     "relu",
@@ -199,4 +246,8 @@ __all__ = [
     "threshold",
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",
+    "unfold",
+    "upsample",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]

@@ -34,6 +34,13 @@ def each_rank(name, *args, **options):
     return [case(getattr(nn, f"{name}{n}d"), *args, inputs=[IMAGE[n]], **options) for n in IMAGE]
 
 
+def unpool_case(rank):
+    shape = (2, 4, *[2] * rank)
+    indices = np.broadcast_to(np.arange(2**rank).reshape(shape[2:]) * 2, (2, *shape))
+    return case(getattr(nn, f"MaxUnpool{rank}d"), 2, inputs=[shape, indices])
+
+
+PADS = "Zero", "Reflection", "Replication", "Circular"
 ACTIVATIONS = """CELU ELU GELU GLU Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish ReLU
     ReLU6 SELU SiLU Sigmoid Softplus Softsign Tanh Hardshrink Softshrink Tanhshrink RReLU"""
 REGRESSIONS = nn.BCEWithLogitsLoss, nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss
@@ -61,6 +68,20 @@ CASES = dict(
         *each_rank("InstanceNorm", 4, affine=True, track_running_stats=True),
         *each_rank("Dropout", 0.2),
         case(nn.Dropout, 0.2),
+        *each_rank("ConstantPad", 1, 0.5),
+        *(each for kind in PADS for each in each_rank(f"{kind}Pad", 1)),
+        *each_rank("LazyConvTranspose", 2, 2, stride=2),
+        *each_rank("LPPool", 2, 2),
+        *(unpool_case(rank) for rank in IMAGE),
+        case(nn.FractionalMaxPool2d, 2, 2, inputs=[IMAGE[2]]),
+        case(nn.FractionalMaxPool3d, 2, (2, 1, 2), inputs=[IMAGE[3]]),
+        case(nn.Unfold, 2, inputs=[IMAGE[2]]),
+        case(nn.Fold, (2, 6), 2, inputs=[IMAGE[1]]),
+        case(nn.PixelShuffle, 2, inputs=[IMAGE[2]]),
+        case(nn.PixelUnshuffle, 2, inputs=[(2, 3, 4, 2)]),
+        case(nn.ChannelShuffle, 2, inputs=[IMAGE[2]]),
+        case(nn.UpsamplingNearest2d, 4, inputs=[IMAGE[2]]),
+        case(nn.UpsamplingBilinear2d, 4, inputs=[IMAGE[2]]),
         case(nn.LayerNorm, 4),
         case(nn.RMSNorm, 4),
         case(nn.GroupNorm, 2, 4, inputs=[IMAGE[1]]),

@@ -8,7 +8,7 @@ import pytest
 
 from pytreenet import nn
 
-PUBLIC = [getattr(nn, name) for name in nn.__all__ if name != "functional"]
+PUBLIC = [getattr(nn, name) for name in nn.__all__ if name not in ("functional", "init", "utils")]
 LAYERS = [layer for layer in PUBLIC if layer.__module__.startswith("pytreenet.nn.")]
 each_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.__name__)
 
