@@ -37,6 +37,8 @@ class Flatten(Module):
 
     def forward(self, input: Any) -> jax.Array:
         x = as_array(input)
+        if x.ndim == 0 and {self.start_dim, self.end_dim} <= {0, -1}:
+            return x.reshape(1)
         start = resolve_axis(x.shape, self.start_dim, "start_dim")
         end = resolve_axis(x.shape, self.end_dim, "end_dim")
         if start > end:

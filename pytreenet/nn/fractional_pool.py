@@ -38,15 +38,19 @@ def _check_samples(samples: Any, x: jax.Array, rank: int) -> jax.Array:
     """Return the samples as `(..., channels, rank)`, with the input's batch axes."""
     given = widened(as_array(samples, "_random_samples"))
     shape = (*x.shape[:-rank], rank)
-    # PyTorch gives the samples of a single example a batch axis of one.
-    if given.shape not in (shape, (1, *shape)):
+    # As in PyTorch, the samples may be those of a larger batch, and the first ones are used.
+    if given.ndim == 3 and len(shape) == 2 and len(given):
+        given = given[0]
+    elif given.ndim == len(shape) == 3 and given.shape[0] != shape[0]:
+        given = given[: shape[0]]
+    if given.shape != shape:
         raise ValueError(
             f"Expected _random_samples of shape {shape} for an input of shape {x.shape}, got "
             f"{given.shape}."
         )
     if not is_traced(given) and not np.isfinite(given).all():
         raise ValueError("_random_samples must be finite. Draw them uniformly from 0 to 1.")
-    return given.reshape(shape)
+    return given
 
 
 def _window_starts(samples: jax.Array, room: int, out: int) -> jax.Array:

@@ -46,7 +46,7 @@ class _ConstantPad(Module):
             raise TypeError(f"value must be a Python number, not {describe(value)}.")
         # An int stays an int, because a float would round a large one.
         is_whole = isinstance(value, numbers.Integral)
-        self.value = int(value) if is_whole else float(value)
+        self.value: float = int(value) if is_whole else float(value)
 
     def forward(self, input: Any) -> jax.Array:
         return pad(input, self.padding, "constant", self.value)

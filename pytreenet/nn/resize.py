@@ -92,12 +92,7 @@ def _interpolation_taps(
     offsets = np.array([-1, 0, 1, 2] if cubic else [0, 1])
     index = np.floor(position) + offsets[:, None]
     distance = np.abs(index - position)
-    if cubic:  # This is Keys's cubic kernel, with a = -0.75.
-        near = (1.25 * distance - 2.25) * distance * distance + 1
-        far = -0.75 * (distance - 1) * (distance - 2) ** 2
-        weight = np.where(distance <= 1, near, far)
-    else:
-        weight = 1 - distance
+    weight = _cubic(distance, a=-0.75) if cubic else _triangle(distance)
     return np.clip(index, 0, size - 1).astype(np.int32), weight
 
 
@@ -122,10 +117,10 @@ def _triangle(distance: Any) -> Any:
     return np.maximum(1 - distance, 0)
 
 
-def _cubic(distance: Any) -> Any:
-    """Keys's cubic kernel with a = -0.5, which PyTorch and Pillow use for antialiasing."""
-    near = (1.5 * distance - 2.5) * distance * distance + 1
-    far = -0.5 * (distance - 1) * (distance - 2) ** 2
+def _cubic(distance: Any, a: float = -0.5) -> Any:
+    """Keys's cubic kernel. PyTorch takes `a = -0.5` when it antialiases, and -0.75 otherwise."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (distance - 1) * (distance - 2) ** 2
     return np.select([distance < 1, distance < 2], [near, far])
 
 

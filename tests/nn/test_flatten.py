@@ -38,3 +38,7 @@ def test_an_empty_batch_flattens():
 def test_a_bad_argument_or_input_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_scalar_flattens_to_one_value():
+    assert nn.Flatten(0)(3.0).tolist() == [3.0]

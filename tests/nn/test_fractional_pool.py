@@ -20,6 +20,13 @@ def test_the_first_sample_places_the_windows_along_the_width():
     assert indices.tolist() == [[[1, 2, 4]], [[1, 3, 4]]]
 
 
+def test_a_smaller_batch_uses_the_first_of_a_layers_samples():
+    layer = FractionalMaxPool2d(*WINDOWS, _random_samples=np.float32([[[0.5, 0]], [[0, 0]]]))
+    assert layer(X[:1]).tolist() == layer(X[None, :1])[0].tolist() == [[[10, 30, 40]]]
+    with pytest.raises(ValueError, match=r"shape \(3, 1, 2\)"):
+        layer(X[:3, None])
+
+
 def test_each_channel_draws_from_the_calls_key_in_training_only():
     layer = FractionalMaxPool2d(*WINDOWS)
     first, again, other = (np.asarray(layer(X, rng=seed))[:, 0, 1] for seed in (0, 0, 1))
