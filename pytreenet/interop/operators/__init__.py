@@ -21,14 +21,17 @@ from pytreenet.interop.operators import (  # noqa: F401
     linalg,
     losses,
     norms,
+    pools,
     products,
     recurrent,
     reductions,
+    resizing,
     sampling,
     scattering,
     shapes,
     sorting,
     special,
+    strides,
 )
 from pytreenet.interop.operators.table import Updating, find_operator, register_operator
 

@@ -24,7 +24,6 @@ def _plain(name: str, function: Callable[[Tensor], Tensor]) -> None:
 
 
 _plain("relu", F.relu)
-_plain("relu6", lambda x: hardtanh(x, 0, 6) if is_exact(x.dtype) else F.relu6(x))
 _plain("selu", F.selu)
 _plain("silu", F.silu)
 _plain("mish", F.mish)
@@ -59,6 +58,11 @@ def hardtanh(x: Tensor, low: Scalar, high: Scalar) -> Tensor:
         limits = jnp.iinfo(x.dtype)
         return jnp.clip(x, max(int(low), limits.min), min(int(high), limits.max))
     return jnp.where(x >= high, high, jnp.where(x <= low, min(low, high), x))
+
+
+@implements("relu6")
+def relu6(x: Tensor) -> Tensor:
+    return hardtanh(x, 0, 6) if is_exact(x.dtype) else F.relu6(x)
 
 
 @implements("threshold")

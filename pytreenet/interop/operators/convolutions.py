@@ -1,9 +1,11 @@
-"""Convolutions, pools and resizing."""
+"""Convolutions, and cutting an image into their windows."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from pytreenet.interop.operators.operands import Size, Tensor, cast, is_exact
+import jax
+
+from pytreenet.interop.operators.operands import Size, Tensor
 from pytreenet.interop.operators.table import implements
 from pytreenet.nn import functional as F
 
@@ -68,60 +70,24 @@ def convolution(
     return conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-def _pools(rank: int) -> None:
-    """Enter the pools over this many axes. An empty stride means the size of the window."""
-
-    @implements(f"max_pool{rank}d")
-    def max_pool(
-        x: Tensor, window: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
-    ) -> Tensor:
-        sizes = [per_axis(each, rank) for each in (window, stride or window, padding, dilation)]
-        return getattr(F, f"max_pool{rank}d")(x, *sizes, ceil_mode=ceil_mode)
-
-    @implements(f"avg_pool{rank}d")
-    def avg_pool(
-        x: Tensor,
-        window: Sizes,
-        stride: Sizes,
-        padding: Sizes,
-        ceil_mode: bool,
-        count_include_pad: bool,
-        divisor: int | None = None,
-    ) -> Tensor:
-        sizes = [per_axis(each, rank) for each in (window, stride or window, padding)]
-        pool = getattr(F, f"avg_pool{rank}d")
-        y = pool(x, *sizes, ceil_mode, count_include_pad, divisor and abs(divisor))
-        return cast(-y if divisor and divisor < 0 else y, x.dtype)
-
-    @implements(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")
-    def adaptive_avg_pool(x: Tensor, size: Sizes) -> Tensor:
-        return getattr(F, f"adaptive_avg_pool{rank}d")(x, per_axis(size, rank))
+@implements("convolution_backward")
+def convolution_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias_size: Sizes | None, *options: Any
+) -> tuple[Tensor, ...]:
+    """The gradients of the input, the weight and the bias. Those that are not wanted are None."""
+    *geometry, wanted = options
+    _, pull_back = jax.vjp(lambda x, weight: convolution(x, weight, None, *geometry), x, weight)
+    gradients = *pull_back(gradient), gradient.sum((0, *range(2, gradient.ndim)))
+    return tuple(each if keep else None for each, keep in zip(gradients, wanted, strict=True))
 
 
-for _rank in (1, 2, 3):
-    _pools(_rank)
+@implements("im2col")
+def unfold(x: Tensor, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
+    return F.unfold(x, *(per_axis(each, 2) for each in (window, dilation, padding, stride)))
 
 
-def _resize(name: str, mode: str, antialias: bool = False) -> None:
-    """Enter the overload that `F.interpolate` calls, which has either sizes or factors."""
-
-    def interpolate(x: Tensor, size: Sizes | None, align_corners: Any, factors: Any) -> Tensor:
-        if is_exact(x.dtype) and not mode.startswith("nearest"):
-            raise NotImplementedError("PyTorch blends integers in fixed point. Use x.float()")
-        return F.interpolate(x, size, factors, mode, align_corners, antialias=antialias)
-
-    def copy_nearest(x: Tensor, size: Sizes | None, factors: Any) -> Tensor:
-        return interpolate(x, size, None, factors)
-
-    implements(f"{name}.vec")(copy_nearest if mode.startswith("nearest") else interpolate)
-
-
-for _rank in (1, 2, 3):
-    _resize(f"upsample_nearest{_rank}d", "nearest")
-    _resize(f"_upsample_nearest_exact{_rank}d", "nearest-exact")
-_resize("upsample_linear1d", "linear")
-_resize("upsample_bilinear2d", "bilinear")
-_resize("upsample_bicubic2d", "bicubic")
-_resize("upsample_trilinear3d", "trilinear")
-_resize("_upsample_bilinear2d_aa", "bilinear", antialias=True)
-_resize("_upsample_bicubic2d_aa", "bicubic", antialias=True)
+@implements("col2im")
+def fold(
+    x: Tensor, size: Sizes, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Tensor:
+    return F.fold(x, *(per_axis(each, 2) for each in (size, window, dilation, padding, stride)))

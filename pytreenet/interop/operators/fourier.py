@@ -97,7 +97,7 @@ def _transforms(kind: str, on_other_axes: str) -> None:
         if dims is None:
             dims = range(-(x.ndim if sizes is None else len(sizes)), 0)
         sizes = [None] * len(dims) if sizes is None else sizes
-        steps = [
+        steps: list[list[Any]] = [
             [on_other_axes, x.shape[dim] if equals(size, -1) else size, dim]
             for size, dim in zip(sizes, dims, strict=True)
         ]

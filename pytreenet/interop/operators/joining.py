@@ -91,6 +91,16 @@ def _known_count(count: Size) -> int:
     return count
 
 
+@implements("diff")
+def diff(x: Tensor, times: int, dim: int, before: Tensor, after: Tensor) -> Tensor:
+    if times:
+        x = cat([part for part in (before, x, after) if part is not None], dim)
+    for _ in range(times):
+        later, earlier = slice_axis(x, dim, 1, None), slice_axis(x, dim, None, -1)
+        x = later ^ earlier if x.dtype == bool else later - earlier
+    return x
+
+
 @implements("meshgrid")
 def meshgrid(vectors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]:
     return list(jnp.meshgrid(*(x.ravel() for x in vectors), indexing=indexing))

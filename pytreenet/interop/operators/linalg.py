@@ -180,7 +180,8 @@ def lu_unpack(packed: Tensor, pivots: Tensor, with_data: bool, with_pivots: bool
 
 @implements("linalg_lu")
 def lu(a: Tensor, *, pivot: bool) -> Any:
-    return lu_unpack(*lu_factor(a, pivot=pivot), True, True)
+    packed, pivots = lu_factor(a, pivot=pivot)
+    return lu_unpack(packed, pivots, True, True)
 
 
 @implements("linalg_lu_solve")
@@ -219,7 +220,7 @@ def _reflect(vectors: Tensor, factors: Tensor, x: Tensor) -> Tensor:
 
 @implements("linalg_householder_product", "orgqr")
 def householder_product(vectors: Tensor, factors: Tensor) -> Tensor:
-    identity = jnp.eye(*vectors.shape[-2:], dtype=vectors.dtype)
+    identity = jnp.eye(vectors.shape[-2], vectors.shape[-1], dtype=vectors.dtype)
     return _reflect(vectors, factors, jnp.broadcast_to(identity, vectors.shape))
 
 
@@ -248,6 +249,8 @@ def eigvalsh(a: Tensor, triangle: str) -> Tensor:
 
 @implements("linalg_eig.default")
 def eig(a: Tensor) -> tuple[Tensor, Tensor]:
+    if is_empty(a):
+        return eigvals(a), cast(a, jnp.promote_types(a.dtype, "complex64"))
     values, vectors = linalg.eig(a, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
     return values, vectors
 

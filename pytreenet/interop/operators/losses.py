@@ -1,4 +1,6 @@
-"""Losses. Those that are not here are short formulas, which PyTorch's decompositions spell out."""
+"""Losses, which `nn.functional` computes."""
+
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -64,3 +66,39 @@ def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Te
 def huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     x, target = jnp.broadcast_arrays(x, target)
     return F.huber_loss(x, target, _REDUCTIONS[reduction], delta)
+
+
+@implements("binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor, reduction: int) -> Tensor:
+    return F.binary_cross_entropy(x, target, weight, reduction=_REDUCTIONS[reduction])
+
+
+@implements("soft_margin_loss")
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return F.soft_margin_loss(*jnp.broadcast_arrays(x, target), reduction=_REDUCTIONS[reduction])
+
+
+@implements("multi_margin_loss")
+def multi_margin_loss(
+    x: Tensor, target: Tensor, p: int, margin: float, weight: Tensor, reduction: int
+) -> Tensor:
+    return F.multi_margin_loss(x, target, int(p), margin, weight, reduction=_REDUCTIONS[reduction])
+
+
+@implements("multilabel_margin_loss")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return F.multilabel_margin_loss(x, target, reduction=_REDUCTIONS[reduction])
+
+
+@implements("ctc_loss")
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Tensor:
+    lengths = input_lengths, target_lengths
+    return F.ctc_loss(log_probs, targets, *lengths, blank, _REDUCTIONS[reduction], zero_infinity)

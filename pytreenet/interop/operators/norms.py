@@ -9,6 +9,7 @@ from jax import lax
 from pytreenet import kernels
 from pytreenet._base import gathered, sharded_like, widened
 from pytreenet.extend import autocast_dtype
+from pytreenet.interop.operators.arithmetic import div, mul
 from pytreenet.interop.operators.operands import (
     Scalar,
     Size,
@@ -18,6 +19,7 @@ from pytreenet.interop.operators.operands import (
     is_complex,
     is_empty,
 )
+from pytreenet.interop.operators.reductions import vector_norm
 from pytreenet.interop.operators.table import Updating, implements
 from pytreenet.nn import functional as F
 
@@ -186,3 +188,11 @@ def group_norm_with_statistics(
     grouped = x.reshape(batch, groups, channels // groups * pixels)
     mean, inverse_deviation = _mean_and_inverse_deviation(grouped, 1, eps)
     return group_norm(x, groups, weight, bias, eps), mean[..., 0], inverse_deviation[..., 0]
+
+
+@implements("_weight_norm")
+def weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor:
+    """A `dim` of -1 means one norm for the whole array."""
+    axes = [axis for axis in range(direction.ndim) if dim == -1 or axis != dim % direction.ndim]
+    norm = vector_norm(direction, 2, axes, keepdim=True) if axes else abs(direction)
+    return mul(direction, div(length, norm))

@@ -12,6 +12,7 @@ from jax import lax
 from pytreenet.extend import cast_operands
 from pytreenet.interop.operators.arithmetic import add, mul, scaled, sub
 from pytreenet.interop.operators.operands import (
+    DType,
     Scalar,
     Tensor,
     aligned,
@@ -53,6 +54,22 @@ def addmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Scalar, alpha: Scalar
 @implements("addbmm")
 def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
     return _blend(x, einsum("bij,bjk->ik", [left, right]), beta, alpha)
+
+
+@implements("_grouped_mm")
+def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, bias: Tensor, dtype: DType) -> Tensor:
+    """A mixture of experts: the rows of `x` up to each of `ends` meet one of the matrices."""
+    if bias is not None or weights.ndim != 3:
+        raise NotImplementedError("only a stack of matrices with no bias is supported")
+    x, weights = cast_operands(x, weights)
+    if ends is None:
+        return x @ weights
+    return lax.ragged_dot(x, weights, cast(jnp.diff(ends, prepend=0), "int32"))
+
+
+@implements("_int_mm")
+def integer_matmul(x: Tensor, other: Tensor) -> Tensor:
+    return jnp.matmul(x, other, preferred_element_type=jnp.int32)
 
 
 @implements("outer", "ger")
@@ -121,7 +138,8 @@ def multi_dot(arrays: Sequence[Tensor]) -> Tensor:
 
 @implements("linalg_cross")
 def cross(x: Tensor, other: Tensor, *, dim: int) -> Tensor:
-    return jnp.cross(*jnp.broadcast_arrays(x, other), axis=dim)
+    x, other = jnp.broadcast_arrays(x, other)
+    return jnp.cross(x, other, axis=dim)
 
 
 @implements("cdist", "_cdist_forward")

@@ -44,7 +44,8 @@ def _kernel_inputs(mode: str, weights: _Weights, x: Tensor, state: Sequence[Tens
 def _run_direction(
     mode: str, weights: _Weights, x: Tensor, state: Sequence[Tensor], reverse: bool
 ) -> Any:
-    return kernels.recur(mode, *_kernel_inputs(mode, weights, x, state), None, reverse)
+    hidden, inputs = _kernel_inputs(mode, weights, x, state)
+    return kernels.recur(mode, hidden, inputs, None, reverse)
 
 
 def _grouped(arrays: Sequence[Tensor], groups: int, has_biases: bool) -> list[_Weights]:

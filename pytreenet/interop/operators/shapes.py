@@ -22,6 +22,7 @@ from pytreenet.interop.operators.operands import (
     is_number,
 )
 from pytreenet.interop.operators.table import implements
+from pytreenet.nn import functional as F
 
 
 @implements("alias", "alias_copy", "clone", "contiguous", "positive", "lift", "lift_fresh")
@@ -122,7 +123,7 @@ def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     return jnp.transpose(x, dims)
 
 
-@implements("transpose.int", "transpose_copy.int", "swapaxes", "swapdims")
+@implements("transpose", "transpose_copy", "swapaxes", "swapdims")
 def transpose(x: Tensor, first: int, second: int) -> Tensor:
     return jnp.swapaxes(x, first, second) if x.ndim else x
 
@@ -267,24 +268,6 @@ def unfold(x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     return jnp.moveaxis(windows, axis + 1, -1)
 
 
-@implements("pixel_shuffle")
-def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    *batch, channels, height, width = x.shape
-    channels //= factor**2
-    blocks = x.reshape(*batch, channels, factor, factor, height, width)
-    blocks = jnp.moveaxis(blocks, (-4, -3), (-3, -1))
-    return blocks.reshape(*batch, channels, height * factor, width * factor)
-
-
-@implements("pixel_unshuffle")
-def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
-    *batch, channels, height, width = x.shape
-    height, width = height // factor, width // factor
-    blocks = x.reshape(*batch, channels, height, factor, width, factor)
-    blocks = jnp.moveaxis(blocks, (-3, -1), (-4, -3))
-    return blocks.reshape(*batch, channels * factor**2, height, width)
-
-
-@implements("channel_shuffle", "native_channel_shuffle")
-def channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    return unflatten(x, 1, [groups, -1]).swapaxes(1, 2).reshape(x.shape)
+implements("pixel_shuffle")(F.pixel_shuffle)
+implements("pixel_unshuffle")(F.pixel_unshuffle)
+implements("channel_shuffle", "native_channel_shuffle")(F.channel_shuffle)
