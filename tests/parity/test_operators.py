@@ -32,19 +32,83 @@ ENTRIES = {entry.full_name: entry for entry in samples_module.op_db}
 IN_CI = {torch.float32: 3}
 EXHAUSTIVE = {torch.float32: 10, torch.int64: 2, torch.bool: 1, torch.complex64: 1}
 
-MOST_USED = """
-    add mul div.no_rounding_mode div.floor_rounding pow remainder clamp where masked_fill eq
-    sum mean var std amax max.reduction_with_dim argmax cumsum logsumexp linalg.vector_norm
-    sort topk searchsorted view expand permute squeeze flatten unfold repeat roll tril narrow
-    cat stack split chunk unbind constant_pad_nd arange linspace full_like to
-    gather index_select index_add index_put scatter scatter_reduce.amax masked_scatter
-    matmul addmm baddbmm einsum cdist linalg.solve fft.rfft stft softmax log_softmax
-    nn.functional.linear nn.functional.conv2d nn.functional.conv_transpose1d
-    nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.batch_norm
-    nn.functional.layer_norm nn.functional.group_norm nn.functional.gelu nn.functional.embedding
-    nn.functional.scaled_dot_product_attention nn.functional.cross_entropy
-    nn.functional.interpolate.bilinear nn.functional.pad.reflect nn.functional.dropout
-""".split()
+MOST_USED = [
+    "add",
+    "mul",
+    "div.no_rounding_mode",
+    "div.floor_rounding",
+    "pow",
+    "remainder",
+    "clamp",
+    "where",
+    "masked_fill",
+    "eq",
+    "sum",
+    "mean",
+    "var",
+    "std",
+    "amax",
+    "max.reduction_with_dim",
+    "argmax",
+    "cumsum",
+    "logsumexp",
+    "linalg.vector_norm",
+    "sort",
+    "topk",
+    "searchsorted",
+    "view",
+    "expand",
+    "permute",
+    "squeeze",
+    "flatten",
+    "unfold",
+    "repeat",
+    "roll",
+    "tril",
+    "narrow",
+    "cat",
+    "stack",
+    "split",
+    "chunk",
+    "unbind",
+    "constant_pad_nd",
+    "arange",
+    "linspace",
+    "full_like",
+    "to",
+    "gather",
+    "index_select",
+    "index_add",
+    "index_put",
+    "scatter",
+    "scatter_reduce.amax",
+    "masked_scatter",
+    "matmul",
+    "addmm",
+    "baddbmm",
+    "einsum",
+    "cdist",
+    "linalg.solve",
+    "fft.rfft",
+    "stft",
+    "softmax",
+    "log_softmax",
+    "nn.functional.linear",
+    "nn.functional.conv2d",
+    "nn.functional.conv_transpose1d",
+    "nn.functional.max_pool2d",
+    "nn.functional.avg_pool2d",
+    "nn.functional.batch_norm",
+    "nn.functional.layer_norm",
+    "nn.functional.group_norm",
+    "nn.functional.gelu",
+    "nn.functional.embedding",
+    "nn.functional.scaled_dot_product_attention",
+    "nn.functional.cross_entropy",
+    "nn.functional.interpolate.bilinear",
+    "nn.functional.pad.reflect",
+    "nn.functional.dropout",
+]
 
 # The entries of which `from_torch` refuses some or all samples. Their other samples must pass.
 REFUSED = {
@@ -171,9 +235,7 @@ def as_call(entry, sample):
         given = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(given, structure)
         results = without_arbitrary_parts(entry, sample, entry.op(*args, **kwargs))
-        return [
-            y if torch.is_tensor(y) else torch.full((), y) for y in pytree.tree_leaves(results)
-        ]
+        return [y if torch.is_tensor(y) else torch.full((), y) for y in pytree.tree_leaves(results)]
 
     tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
     return function, [x.detach().requires_grad_(x.requires_grad) for x in tensors]
@@ -184,7 +246,9 @@ def calls_of(entry, counts):
     calls = []
     for dtype, count in counts.items():
         if entry.supports_dtype(dtype, "cpu"):
-            has_gradient = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+            has_gradient = entry.supports_autograd and dtype in entry.supported_backward_dtypes(
+                "cpu"
+            )
             samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradient))
             count = min(count, len(samples))
             places = [(2 * each + 1) * len(samples) // (2 * count) for each in range(count)]

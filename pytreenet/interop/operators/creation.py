@@ -102,18 +102,21 @@ def arange(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType = None)
     if any(isinstance(bound, jax.Array) for bound in bounds):
         raise NotImplementedError("the length of the range depends on data")
     dtype = given_or(dtype, result_dtype(0, *bounds))
-    if is_exact(dtype) and dtype.itemsize >= 4:  # PyTorch truncates the bounds of an int64 range.
+    if (
+        is_exact(dtype) and dtype == index_dtype()
+    ):  # PyTorch truncates the bounds of an int64 range.
         bounds = [int(bound) if is_number(bound) else bound for bound in bounds]
     if any(isinstance(bound, float) and not bound.is_integer() for bound in bounds):
         if not all(map(is_number, bounds)):
             raise NotImplementedError("a range with a fractional step cannot end at a free size")
-        values = start + step * np.arange(math.ceil((end - start) / step))
+        steps = np.arange(math.ceil((end - start) / step))
+        values = int(start) + int(step) * steps if is_exact(dtype) else start + step * steps
         return jnp.asarray(values.astype(dtype))
     start, end, step = (int(bound) if is_number(bound) else bound for bound in bounds)
     length = jax.core.max_dim(-((start - end) // step), 0)
-    steps = index_dtype() if is_exact(dtype) else wide(dtype)
-    cast(end, steps)  # This refuses a range that leaves int32.
-    return cast(iota(length, start=start, step=step, dtype=steps), dtype)
+    counted_in = index_dtype() if is_exact(dtype) else wide(dtype)
+    cast(end, counted_in)  # This refuses a range that leaves int32.
+    return cast(iota(length, start=start, step=step, dtype=counted_in), dtype)
 
 
 @implements("prims.iota")

@@ -96,14 +96,9 @@ def tensordot(x: Tensor, other: Tensor, dims: Sequence[int], other_dims: Sequenc
 @implements("einsum")
 def einsum(equation: str, arrays: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Tensor:
     equation = _spelled_out(equation.replace(" ", ""), [x.ndim for x in arrays])
-    if len(arrays) == 1 and is_exact(arrays[0].dtype) and _sums(equation):
-        arrays = [cast(arrays[0], index_dtype())]  # as `sum` widens integers
+    if all(is_exact(x.dtype) for x in arrays):  # For some equations PyTorch widens integers.
+        arrays = [cast(x, index_dtype()) for x in arrays]
     return jnp.einsum(equation, *cast_operands(*arrays))
-
-
-def _sums(equation: str) -> bool:
-    inputs, output = equation.split("->")
-    return set(inputs) != set(output)
 
 
 def _spelled_out(equation: str, ranks: Sequence[int]) -> str:
@@ -125,10 +120,8 @@ def _spelled_out(equation: str, ranks: Sequence[int]) -> str:
     return f"{','.join(terms)}->{output.replace('...', spare)}"
 
 
-@implements("bilinear")
-def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    y = einsum("...i,oij,...j->...o", [first, weight, second])
-    return y if bias is None else add(y, cast(bias, y.dtype))
+implements("bilinear")(F.bilinear)
+implements("cosine_similarity")(F.cosine_similarity)
 
 
 @implements("linalg_multi_dot", "chain_matmul")
