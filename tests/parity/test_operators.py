@@ -119,7 +119,7 @@ REASONS = {name: reason for reason, names in REFUSED.items() for name in names.s
 
 
 class Calls(torch.nn.Module):
-    """Makes each call on its own share of the inputs, and returns all the tensors that they give."""
+    """Makes each call on its own share of the inputs, and returns the tensors that they give."""
 
     def __init__(self, functions, counts):
         super().__init__()

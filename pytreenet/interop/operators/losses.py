@@ -3,8 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
-from pytreenet.interop.operators.operands import Tensor, is_exact
+from pytreenet._base import widened
+from pytreenet.extend import loss_sum
+from pytreenet.interop.operators.operands import Tensor, along, is_exact
 from pytreenet.interop.operators.table import implements
 from pytreenet.nn import functional as F
 
@@ -100,5 +103,17 @@ def ctc_loss(
     reduction: int,
     zero_infinity: bool,
 ) -> Tensor:
+    """PyTorch's gradient is larger than the true one by the probabilities, so this adds them.
+
+    A `log_softmax` before the loss cancels that term.
+    """
     lengths = input_lengths, target_lengths
-    return F.ctc_loss(log_probs, targets, *lengths, blank, _REDUCTIONS[reduction], zero_infinity)
+    losses = F.ctc_loss(log_probs, targets, *lengths, blank, "none", zero_infinity)
+    frames, labels = (jnp.reshape(jnp.asarray(each), losses.shape) for each in lengths)
+    is_read = along(jnp.arange(log_probs.shape[0]), 0, losses.ndim + 1) < frames[None]
+    is_read &= losses[None] != 0 if zero_infinity else True
+    mass = jnp.exp(jnp.where(is_read[..., None], widened(log_probs), -jnp.inf)).sum((0, -1))
+    losses += mass - lax.stop_gradient(mass)
+    if _REDUCTIONS[reduction] == "mean":
+        return jnp.mean(losses / jnp.maximum(labels, 1))
+    return loss_sum(losses) if _REDUCTIONS[reduction] == "sum" else losses

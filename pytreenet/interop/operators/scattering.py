@@ -62,13 +62,33 @@ def _write(
         return x
     values = fill_value(values, x.dtype)
     if reduce is None:
-        y = x.at[key].set(values, mode="drop")
+        y = _overwrite(x, [None if isinstance(index, slice) else index for index in key], values)
     elif x.dtype == bool:
         y = _combine(cast(x, "int32"), key, cast(values, "int32"), reduce, include_self) != 0
     else:
         y = _combine(x, key, values, reduce, include_self)
     is_bad = [(index >= size).any() for index, size in indices]
     return spoiled(functools.reduce(jnp.logical_or, is_bad), y) if is_bad else y
+
+
+def _as_key(indices: Sequence[Tensor]) -> Key:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+@jax.custom_jvp
+def _overwrite(x: Tensor, indices: Sequence[Tensor], values: Tensor) -> Tensor:
+    return x.at[_as_key(indices)].set(values, mode="drop")
+
+
+@_overwrite.defjvp
+def _overwrite_jvp(primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    """As in PyTorch, each of the values that share an index gets the whole gradient."""
+    (x, indices, values), (dx, _, d_values) = primals, tangents
+    y, key = _overwrite(x, indices, values), _as_key(indices)
+    if is_exact(x.dtype):
+        return y, dx
+    is_written = jnp.zeros(x.shape, bool).at[key].set(True, mode="drop")
+    return y, jnp.where(is_written, 0, dx).at[key].add(d_values, mode="drop")
 
 
 def _combine(x: Tensor, key: Key, values: Tensor, reduce: str, include_self: bool) -> Tensor:
