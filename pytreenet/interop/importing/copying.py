@@ -44,12 +44,18 @@ def without_weights(module: Any, device: str) -> Any:
                 if isinstance(item, torch.Tensor) and id(item) not in copies:
                     # PyTorch does not copy a tensor that has a history.
                     copies[id(item)] = item.detach().cpu().clone()
+                elif callable(item) and find_inside(item, _is_part_of_a_model) is None:
+                    copies[id(item)] = item  # Some, such as custom operators, cannot be copied.
     result = copy.deepcopy(module, copies)
     rebind = functools.partial(_rebound, copies=copies)
     for part in result.modules():
         for table in (vars(part), *(getattr(part, name) for name in _HOOK_TABLES)):
             table.update({name: _mapped(rebind, value) for name, value in table.items()})
     return result
+
+
+def _is_part_of_a_model(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module | torch.Tensor)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -69,7 +75,7 @@ def _rebound(function: Any, copies: dict[int, Any]) -> Any:
     """
 
     def was_copied(value: Any) -> bool:
-        return id(value) in copies and isinstance(value, torch.nn.Module | torch.Tensor)
+        return id(value) in copies and _is_part_of_a_model(value)
 
     def rebind(value: Any) -> Any:
         if find_inside(value, was_copied) is None:

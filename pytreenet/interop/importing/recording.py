@@ -78,7 +78,7 @@ def _record_once(
     for layer in replica.layers:
         if layer.module is not replica.root:
             marks.watch(layer)
-    watcher, assignments = Watcher(marks), Assignments(replica.root)
+    watcher, assignments = Watcher(marks, replica.weights), Assignments(replica.root)
 
     def call(tensors: list[Any]) -> list[Any]:
         remaining = iter(tensors)

@@ -36,13 +36,10 @@ class Replica:
     def __init__(self, model: Any, predictions: Predictions) -> None:
         self.layers: list[Layer] = []
         self._predictions = predictions
-        self._blanks: list[Any] = []
+        # By its memory, the path of each blank weight, or None if the model no longer has it.
+        self.weights: dict[Any, KeyPath | None] = {}
         self._claimed: set[int] = set()
         self.root = self._build(model, None, (), {})
-
-    def is_blank(self, tensor: Any) -> bool:
-        """Whether this is, or was, one of the replica's weights, which have no values."""
-        return any(tensor.untyped_storage() is blank.untyped_storage() for blank in self._blanks)
 
     def _build(
         self, ours: Any, theirs: Any, path: KeyPath, origins: Mapping[KeyPath, Hashable]
@@ -80,7 +77,8 @@ class Replica:
 
     def _fresh_copy(self, source: Source) -> Any:
         module = without_weights(source.module, "cpu")
-        self._blanks += [*module.parameters(), *module.buffers()]
+        for tensor in (*module.parameters(), *module.buffers()):
+            self.weights[tensor.untyped_storage()] = None
         return module
 
     def _copy_fields(
@@ -99,7 +97,8 @@ class Replica:
             if isinstance(value, Module) or is_layer:
                 children[name] = self._build(value, old_children.get(name), (*path, key), origins)
             elif not slot.static:
-                self._put_tensor(module, name, value, slot.role)
+                tensor = self._put_tensor(module, name, value, slot.role)
+                self.weights[tensor.untyped_storage()] = (*path, key)
             elif name in old_children:
                 children[name] = None
             elif name in module._parameters or name in module._buffers:
@@ -109,7 +108,7 @@ class Replica:
         old_children.clear()
         old_children.update(children)
 
-    def _put_tensor(self, module: Any, name: str, array: Any, role: Any) -> None:
+    def _put_tensor(self, module: Any, name: str, array: Any, role: Any) -> Any:
         table = module._buffers if role.buffer else module._parameters
         old = table.get(name)
         dtype = torch_dtype(role.export or array.dtype)
@@ -120,5 +119,5 @@ class Replica:
         if not fits or id(old) in self._claimed:
             like = torch.empty(0) if role.buffer else torch.nn.Parameter(torch.empty(0))
             table[name] = blank_like(like, "cpu", shape, dtype)
-            self._blanks.append(table[name])
         self._claimed.add(id(table[name]))
+        return table[name]

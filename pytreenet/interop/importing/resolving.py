@@ -16,6 +16,8 @@ from pytreenet.interop.operators import find_operator
 
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "generator"}
 
+_DTYPES_BY_NUMBER = {3: torch.int32, 4: torch.int64, 6: torch.float32, 7: torch.float64}
+
 # What Python does with a number that `item()` gave. For us that number is an array of no axes.
 ON_SCALARS: dict[Any, Callable[..., Any]] = {
     **{
@@ -66,7 +68,7 @@ def plan_for(node: Any) -> Plan:
     given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
     given |= node.kwargs
     values = {a.name: given.get(a.name, a.default_value) for a in schema.arguments}
-    mutated = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    mutated = [a for a in schema.arguments if _is_written(a)]
     outs = [a.name for a in mutated if a.kwarg_only]
     is_in_place = schema.name.endswith("_") and bool(mutated) and not outs
     written = [values[name] for name in outs] or ([node.args[0]] if is_in_place else [])
@@ -110,12 +112,16 @@ def arguments_for_jax(plan: Plan) -> tuple[list[Any], dict[str, Any]]:
             return _DTYPES_BY_NUMBER[value]  # A schema gives its default dtype as a number.
         return value
 
-    is_out = lambda a: a.kwarg_only and a.alias_info is not None and a.alias_info.is_write  # noqa: E731
     args = [value_of(a) for a in schema if not a.kwarg_only]
-    return args, {a.name: value_of(a) for a in schema if a.kwarg_only and not is_out(a)}
+    kwargs = {a.name: value_of(a) for a in schema if a.kwarg_only and not _is_written(a)}
+    if "as_strided" in str(plan.operator):  # These read their input's memory as it is laid out.
+        tensor = args[0].meta["val"]
+        kwargs["source_layout"] = list(tensor.stride()), tensor.storage_offset()
+    return args, kwargs
 
 
-_DTYPES_BY_NUMBER = {3: torch.int32, 4: torch.int64, 6: torch.float32, 7: torch.float64}
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
 
 
 @functools.cache

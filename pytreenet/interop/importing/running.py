@@ -169,13 +169,13 @@ class Run:
                     self.values.pop(ref, None)
 
     def _operation(self, step: Operation) -> None:
-        refs = step.written or refs_in(step.results)
+        refs = step.written or leaves_of(step.results)
         try:
             result = self._compute(step, *self._read((step.args, step.kwargs)))
         except NotImplementedError as error:
             cause, fix = f"{step.name}: {error}".rstrip("."), "Register your own version of it."
             self.problems.append(Problem(cause, fix, self.modules[-1][0], step.line))
-            result = [jnp.zeros(self._shape(ref), ref.dtype) for ref in refs]
+            result = [ref and jnp.zeros(self._shape(ref), ref.dtype) for ref in refs]
         except Exception as error:
             if step.line is not None:
                 error.add_note(printable(f"In {step.name}, from PyTorch's line: {step.line.text}"))
@@ -184,8 +184,9 @@ class Run:
             result, updates = result
             for position, array in updates.items():
                 self._write(step.args[position], array, step.context)
-        arrays = [leaf for leaf in leaves_of(result) if leaf is not None]
-        for index, (ref, array) in enumerate(zip(refs, arrays, strict=False)):
+        for index, (ref, array) in enumerate(zip(refs, leaves_of(result), strict=False)):
+            if ref is None or array is None:  # Only PyTorch's backward pass would read this result.
+                continue
             array = self._as_in_pytorch(array, ref, step)
             if step.written:
                 self._write(ref, array, step.context)

@@ -36,6 +36,7 @@ from pytreenet.interop.importing.steps import (
     without_unused,
 )
 from pytreenet.interop.importing.trees import map_leaves
+from pytreenet.interop.importing.watching import STRAY_WEIGHT
 from pytreenet.interop.operators import find_operator
 
 _SHAPE_FROM_DATA = (
@@ -69,32 +70,32 @@ class _Translator:
         exported = self.recording.exported
         placeholders = exported.graph.find_nodes(op="placeholder")
         refs = [self._ref(node.meta.get("val")) for node in placeholders]
-        inputs, fields, blanks = [], {}, set()
+        inputs, fields, removed = [], {}, set()
+        weights = self.recording.replica.weights
         for ref, spec in zip(refs, exported.graph_signature.input_specs, strict=True):
             if spec.kind is InputKind.USER_INPUT:
                 inputs.append(ref)
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
                 fields[ref] = tuple(spec.target.split(".")[1:])
-            elif self._is_stray_weight(tensor := exported.constants[spec.target]):
-                blanks.add(ref)
-            else:
-                self.constants[ref] = to_numpy(tensor, spec.target)
+            else:  # A weight that the code reaches through a list or a closure comes this way.
+                tensor = exported.constants[spec.target]
+                if tensor.untyped_storage() not in weights:
+                    self.constants[ref] = to_numpy(tensor, spec.target)
+                elif (path := weights[tensor.untyped_storage()]) is not None:
+                    fields[ref] = path
+                else:
+                    removed.add(ref)
         self._inline(exported.graph_module, refs)
 
         needed = set(refs_in(self.results))
         steps = without_unused(self.steps, needed)
         self.problems += [self.impossible[step] for step in walk(steps) if step in self.impossible]
-        if not blanks.isdisjoint(needed):
-            cause = "the code uses a weight that is no field of this model"
-            fix = "Keep layers in attributes or in a torch.nn.ModuleList, and reach them from self."
-            self.problems.append(Problem(cause, fix, (), None))
+        if not removed.isdisjoint(needed):
+            self.problems.append(Problem(*STRAY_WEIGHT, (), None))
         if self.problems:
             raise refusal(type(self.recording.replica.root).__name__, self.problems)
         last_reads = find_last_reads(steps, self.results)
         return Program(inputs, fields, self.constants, steps, self.results, last_reads)
-
-    def _is_stray_weight(self, tensor: Any) -> bool:
-        return isinstance(tensor, torch.nn.Parameter) or self.recording.replica.is_blank(tensor)
 
     def _ref(self, value: Any, arguments: Any = ()) -> Any:
         """A name for what a node gives. A tensor that shares an argument's memory is its view."""

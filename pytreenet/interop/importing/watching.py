@@ -2,6 +2,7 @@
 
 import collections
 import random
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ from pytreenet.interop.importing.problems import Line, Problem, current_line
 BRANCHES_ON_DATA = (
     "Python's control flow depends on a tensor's values",
     "Use torch.where or torch.cond.",
+)
+STRAY_WEIGHT = (
+    "the code uses a weight that is no field of this model",
+    "Keep layers in attributes or in a torch.nn.ModuleList, and reach them from self.",
 )
 _READS_DATA = ("Python reads a tensor's values", "Keep the computation in tensors.")
 _HOOKS_GRADIENT = ("a hook changes a tensor's gradient", "Use a torch.autograd.Function.")
@@ -34,10 +39,10 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     PyTorch would stop at the first. With the guess, the model runs on to the other places.
     """
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: Marks, weights: Container[Any]) -> None:
         super().__init__()
         self.problems: list[Problem] = []
-        self._marks = marks
+        self._marks, self._weights = marks, weights
         self._visits = collections.Counter[Line | None]()
         self._uniform: dict[int, Any] = {}  # the results of `torch.rand`, by id
         self._decided: dict[int, tuple[Any, bool]] = {}
@@ -64,6 +69,8 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return self._data(*args)
         if name == "__bool__" and id(args[0]) in self._decided:
             return self._decided[id(args[0])][1]
+        if any(map(self._is_stray_weight, args)):
+            self.note(STRAY_WEIGHT, current_line())
         if name == "register_hook":
             self.note(_HOOKS_GRADIENT, current_line())
             return None
@@ -81,6 +88,11 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return self._guess(name)
         self._follow_draws(name, args, result)
         return result
+
+    def _is_stray_weight(self, value: Any) -> bool:
+        """Whether this is a real parameter, and so one that would never train."""
+        is_real = type(value) is torch.nn.Parameter and value.requires_grad
+        return is_real and value.untyped_storage() not in self._weights
 
     def _data(self, tensor: Any, new: Any = None) -> Any:
         """Read or assign `tensor.data`, which `torch.export` does not follow."""

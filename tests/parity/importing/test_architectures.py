@@ -87,7 +87,9 @@ ARCHITECTURES = {
     "CLIPVisionModel": (images, VIT),
     "SwinModel": (
         images_of_any_size,
-        dict(image_size=32, patch_size=2, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4),
+        dict(
+            image_size=32, patch_size=2, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4
+        ),
     ),
     "ConvNextModel": (images_of_any_size, dict(num_stages=2, hidden_sizes=[8, 12], depths=[1, 1])),
     "ResNetForImageClassification": (

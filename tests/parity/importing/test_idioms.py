@@ -246,9 +246,10 @@ def test_a_closure_reads_the_imported_weights():
             super().__init__()
             self.gain, self.fc = nn.Parameter(torch.randn(3)), nn.Linear(3, 3)
             self.stages = [self.fc, lambda x: x * self.gain]
+            self.shifts = [self.fc.bias]
 
         def forward(self, x):
-            return self.stages[1](self.stages[0](x))
+            return self.stages[1](self.stages[0](x)) + self.shifts[0]
 
     module, x = Gated(), torch.randn(2, 3)
     assert_same_step(ptn.from_torch(module, x), module, x)

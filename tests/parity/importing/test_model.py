@@ -144,7 +144,7 @@ def test_a_class_with_its_own_train_keeps_its_norms_in_eval_mode():
 def test_trained_weights_go_back_to_pytorch():
     model, module = pair(rate=0.1)
     trainer = ptn.Trainer(model, optax.adam(0.02), loss=F.cross_entropy)
-    trainer, history = trainer.fit((X, LABELS), epochs=30, batch_size=6, progress=False)
+    trainer, history = trainer.fit((X, LABELS), epochs=60, batch_size=6, progress=False)
     assert history["loss"][-1] < history["loss"][0] * 0.7
     module.load_state_dict(as_tensors(trainer.model))
     assert_close(trainer.predict(X), module.eval()(X))
