@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 
 from pytreenet import kernels
 from pytreenet._base import widened
@@ -51,12 +52,10 @@ class Windows(NamedTuple):
         ):
             max_overhang = stride - 1 if self.ceil_mode else 0
             min_size.append(max(span - 2 * pad - max_overhang, 1))
-            last_that_fits = (size + 2 * pad - span + max_overhang) // stride
-            # No window may start in the padding at the far end.
-            last_that_starts_inside = (size + pad - 1) // stride
-            last_window = min(last_that_fits, last_that_starts_inside)
+            # The last window must fit, and must not start in the padding at the far end.
+            last_window = (size + min(2 * pad - span + max_overhang, pad - 1)) // stride
             end = last_window * stride + span - pad
-            edges.append((pad, max(pad, end - size)))
+            edges.append((pad, max_dim(pad, end - size) if self.ceil_mode else pad))
         require_spatial_size(x, min_size)
         return tuple(edges)
 
@@ -166,21 +165,23 @@ def max_pool(input: Any, windows: Windows, return_indices: bool = False) -> Any:
 def _window_counts(
     input_size: Ints, output_size: Ints, windows: Windows, count_include_pad: bool
 ) -> Any:
-    """The number of values that each window averages, as a NumPy array of shape `output_size`.
+    """The number of values that each window averages, as an array of shape `output_size`.
 
     For example, a length of 4 with a kernel of 3, a stride of 1 and a padding of 1 gives
     `[3, 3, 3, 3]`, or `[2, 3, 3, 2]` without `count_include_pad`.
     """
+    # A symbolic size, as in an exported model, is known only when the program runs.
+    xp: Any = np if all(isinstance(size, int) for size in input_size) else jnp
     counts_by_axis = []
     for axis, size in enumerate(input_size):
         pad = windows.padding[axis]
         counted_pad = pad if count_include_pad else 0
-        starts = np.arange(output_size[axis]) * windows.stride[axis] - pad
+        starts = xp.arange(output_size[axis]) * windows.stride[axis] - pad
         stops = starts + windows.kernel_size[axis]
         counts_by_axis.append(
-            np.minimum(stops, size + counted_pad) - np.maximum(starts, -counted_pad)
+            xp.minimum(stops, size + counted_pad) - xp.maximum(starts, -counted_pad)
         )
-    return functools.reduce(np.multiply.outer, counts_by_axis)
+    return functools.reduce(lambda a, b: xp.tensordot(a, b, 0), counts_by_axis)
 
 
 def avg_pool(
@@ -202,7 +203,7 @@ def avg_pool(
     divisor: Any
     if divisor_override is not None:
         divisor = check_divisor(divisor_override)
-    elif counts.min() == counts.max():
+    elif isinstance(counts, np.ndarray) and counts.min() == counts.max():
         divisor = int(counts.max())
     else:
         divisor = jax.lax.broadcast_to_rank(jnp.asarray(counts, total.dtype), total.ndim)

@@ -33,14 +33,17 @@ def _check_output_size(output_size: OutputSize, rank: int) -> tuple[int | None, 
 def _adaptive_windows(
     x: jax.Array, output_size: OutputSize, rank: int
 ) -> tuple[Ints, Windows | None]:
-    """Return the output's size, and plain pooling windows if that size divides the input's."""
+    """Return the output's size, and plain pooling windows if that size divides the input's.
+
+    A single output needs no windows.
+    """
     require_channels(x, rank)
     input_size = x.shape[-rank:]
     if 0 in input_size:
         raise too_small_error(x, (1,) * rank)
     requested = zip(_check_output_size(output_size, rank), input_size, strict=True)
     out = tuple(size if wanted is None else wanted for wanted, size in requested)
-    if 0 in out or any(size % bins for size, bins in zip(input_size, out, strict=True)):
+    if math.prod(out) in (0, 1) or any(size % bins for size, bins in zip(input_size, out, strict=True)):
         return out, None
     kernel_size = [size // bins for size, bins in zip(input_size, out, strict=True)]
     return out, check_windows(
@@ -90,7 +93,7 @@ def _adaptive_max_pool(
     x = as_array(input)
     return_indices = check_flag(return_indices, "return_indices")
     out, windows = _adaptive_windows(x, output_size, rank)
-    if windows is not None and math.prod(out) > 1:
+    if windows is not None:
         return max_pool(x, windows, return_indices)
     y, indices = maxima_and_indices(x, rank, lambda a, axis: _gather_bins(a, axis, out[axis])[0])
     return (y, indices) if return_indices else y

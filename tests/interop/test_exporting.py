@@ -125,7 +125,7 @@ def test_bad_shapes_are_explained(path, shapes, message):
         (lambda x: x if x.shape[0] == 1 else 2 * x, "At b=1, t=3, the file's 'output' differs"),
         (lambda x: x if x.shape[1] == 3 else 2 * x, "At b=2, t=3, the file's 'output' differs"),
         (lambda x: x if x.shape[1] % 2 else 2 * x, "At b=5, t=4, the file's 'output' differs"),
-        (lambda x: x.squeeze(), "has shape"),
+        (lambda x: x[0] if x.shape[0] == 1 else x, "has shape"),
         (lambda x: (x,) if x.shape[1] == 1 else (x, x), "the model gives 1 arrays and the file 2"),
         (lambda x: x if x.shape[0] > 1 else 2 * x, "takes another way than for 2 <= b"),
     ],
@@ -145,8 +145,9 @@ def test_a_branch_on_a_free_size_is_refused_and_the_old_file_stays(path, functio
 def test_a_limit_on_a_size_goes_into_the_file(path, function):
     ptn.export(path, function, X[:1, :3, 0], shapes="_, t")
     np.testing.assert_array_equal(opened(path).call(X[:1, :5, 0]), function(X[:1, :5, 0]))
-    with pytest.raises(ValueError, match="t <= 5"):
+    with pytest.raises(ValueError) as caught:
         opened(path).call(X[:1, :6, 0])
+    assert "t <= 5" in f"{caught.value} {caught.value.__cause__}"
 
 
 def test_a_size_that_the_model_rejects_is_not_tried(path):

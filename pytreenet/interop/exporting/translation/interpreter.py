@@ -93,6 +93,8 @@ def _needed_equations(jaxpr: Any) -> list[Any]:
 def _rule_for(equation: Any) -> Callable[..., Any]:
     if equation.primitive.name not in RULES:
         raise Unsupported
+    if equation.primitive.name == "jit":
+        return RULES["jit"]  # The error names the primitive inside.
     for variable in (*equation.invars, *equation.outvars):
         if jnp.issubdtype(variable.aval.dtype, jax.dtypes.extended):
             raise Unsupported("on random keys")
