@@ -43,7 +43,9 @@ def _adaptive_windows(
         raise too_small_error(x, (1,) * rank)
     requested = zip(_check_output_size(output_size, rank), input_size, strict=True)
     out = tuple(size if wanted is None else wanted for wanted, size in requested)
-    if math.prod(out) in (0, 1) or any(size % bins for size, bins in zip(input_size, out, strict=True)):
+    if math.prod(out) in (0, 1) or any(
+        size % bins for size, bins in zip(input_size, out, strict=True)
+    ):
         return out, None
     kernel_size = [size // bins for size, bins in zip(input_size, out, strict=True)]
     return out, check_windows(
@@ -95,6 +97,9 @@ def _adaptive_max_pool(
     out, windows = _adaptive_windows(x, output_size, rank)
     if windows is not None:
         return max_pool(x, windows, return_indices)
+    is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape[-rank:]))
+    if is_symbolic and math.prod(out) == 1 and not return_indices:  # NumPy cannot make the bins.
+        return x.max(range(-rank, 0), keepdims=True)
     y, indices = maxima_and_indices(x, rank, lambda a, axis: _gather_bins(a, axis, out[axis])[0])
     return (y, indices) if return_indices else y
 

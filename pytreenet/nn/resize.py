@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import widened
+from pytreenet._base import is_traced, widened
 from pytreenet.extend import (
     Module,
     as_array,
     check_choice,
     check_flag,
+    check_int,
     check_number,
     check_per_axis,
-    check_sizes,
 )
 from pytreenet.nn._spatial import as_floating, describe_layout
 from pytreenet.nn.adaptive_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
@@ -52,13 +52,33 @@ def _check_options(
         rank = min(max(np.size(given), 1), 3)
     # A single number stays a single number, because it suits an input of any rank.
     if size is not None:
-        sizes = check_sizes(size, "size", rank)
+        sizes = _check_size(size, rank)
         return (sizes if np.ndim(given) else sizes[0]), None
     per_axis = check_per_axis(scale_factor, "scale_factor", rank)
     scales = tuple(check_number(scale, "scale_factor") for scale in per_axis)
     if not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"scale_factor must be positive, not {scale_factor}.")
     return None, (scales if np.ndim(given) else scales[0])
+
+
+def _is_symbolic(*sizes: Any) -> bool:
+    """Whether a size is free, as in an exported model. JAX then does what NumPy would have done."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _check_size(size: Size, rank: int) -> tuple[int, ...]:
+    given = check_per_axis(size, "size", rank)
+    return tuple(each if _is_symbolic(each) else check_int(each, "size") for each in given)
+
+
+def _scaled(size: int, scale: float) -> int:
+    """`int(size * scale)`. A free size takes the scales that are exact in binary, such as 1.5."""
+    if not _is_symbolic(size):
+        return int(size * scale)
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator > 1024:
+        raise ValueError(f"scale_factor={scale} is not exact, so it needs a fixed size. Use size=.")
+    return size * numerator // denominator
 
 
 def _check_antialias(antialias: bool, mode: str) -> bool:
@@ -71,9 +91,10 @@ def _check_antialias(antialias: bool, mode: str) -> bool:
 
 def _nearest_indices(size: int, out: int, step: float, exact: bool) -> Any:
     """The input index that each output copies. Float32 arithmetic breaks ties as PyTorch does."""
+    xp: Any = jnp if _is_symbolic(size, out) else np
     offset = np.float32(0.5 if exact else 0.0)
-    position = (np.arange(out, dtype=np.float32) + offset) * np.float32(step)
-    return np.minimum(position.astype(np.int32), size - 1)
+    position = (xp.arange(out, dtype=np.float32) + offset) * xp.float32(step)
+    return xp.minimum(position.astype(np.int32), size - 1)
 
 
 def _interpolation_taps(
@@ -85,15 +106,18 @@ def _interpolation_taps(
     The output at 0.25 blends the pixels 0 and 1 with the weights 0.75 and 0.25. An index beyond
     the edge is clipped, so the output at -0.25 equals pixel 0.
     """
+    xp: Any = jnp if _is_symbolic(size, out) else np
     if align_corners:
-        position = np.arange(out) * ((size - 1) / max(out - 1, 1))
+        position = xp.arange(out) * ((size - 1) / xp.maximum(out - 1, 1))
     else:
-        position = (np.arange(out) + 0.5) * step - 0.5
+        position = (xp.arange(out) + 0.5) * step - 0.5
+    if not cubic:  # A free axis, too, stays as it is if its size does.
+        position = xp.where(xp.equal(size, out), xp.arange(out), position)
     offsets = np.array([-1, 0, 1, 2] if cubic else [0, 1])
-    index = np.floor(position) + offsets[:, None]
-    distance = np.abs(index - position)
+    index = xp.floor(position)[None] + offsets[:, None]
+    distance = abs(index - position[None])
     weight = _cubic(distance, a=-0.75) if cubic else _triangle(distance)
-    return np.clip(index, 0, size - 1).astype(np.int32), weight
+    return xp.clip(index, 0, size - 1).astype(np.int32), weight
 
 
 def _interpolate_axis(
@@ -101,12 +125,12 @@ def _interpolate_axis(
 ) -> jax.Array:
     """Resize one axis to `out` by blending neighbours."""
     size = x.shape[axis]
-    if size == out and (step == 1 or not cubic):
+    if size == out and (not cubic or (not is_traced(step) and step == 1)):
         return x
     indices, weights = _interpolation_taps(size, out, step, cubic, align_corners)
     along_axis = [1] * x.ndim
     along_axis[axis] = out
-    weights = weights.reshape(-1, *along_axis).astype(x.dtype)
+    weights = weights.reshape(len(weights), *along_axis).astype(x.dtype)
     taps = zip(indices, weights, strict=True)
     terms = (jnp.take(x, index, axis, mode="clip") * weight for index, weight in taps)
     blended: jax.Array = functools.reduce(jnp.add, terms)
@@ -114,14 +138,14 @@ def _interpolate_axis(
 
 
 def _triangle(distance: Any) -> Any:
-    return np.maximum(1 - distance, 0)
+    return (1 - distance).clip(0)
 
 
 def _cubic(distance: Any, a: float = -0.5) -> Any:
     """Keys's cubic kernel. PyTorch takes `a = -0.5` when it antialiases, and -0.75 otherwise."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (distance - 1) * (distance - 2) ** 2
-    return np.select([distance < 1, distance < 2], [near, far])
+    return near * (distance < 1) + far * ((distance >= 1) & (distance < 2))
 
 
 def _lanczos(distance: Any) -> Any:
@@ -162,7 +186,7 @@ def _copy_nearest_on_axis(x: jax.Array, axis: int, out: int, step: float, exact:
     size = x.shape[axis]
     indices = _nearest_indices(size, out, step, exact)
     repeats = out // size
-    if np.array_equal(indices, np.arange(size).repeat(repeats)):
+    if not _is_symbolic(size, out) and np.array_equal(indices, np.arange(size).repeat(repeats)):
         # The gradient of a repeat is a sum, which is cheaper than the scatter that `take` needs.
         return jnp.repeat(x, repeats, axis)
     return jnp.take(x, indices, axis, mode="clip")
@@ -172,15 +196,20 @@ def _copy_nearest_on_axis(x: jax.Array, axis: int, out: int, step: float, exact:
 def _resample(
     x: jax.Array,
     out: tuple[int, ...],
-    steps: tuple[float, ...],
+    steps: tuple[float | None, ...],
     mode: str,
     align_corners: bool,
     antialias: bool,
 ) -> jax.Array:
-    """Resize each spatial axis in turn. A step is the distance between outputs, in input pixels."""
+    """Resize each spatial axis in turn. A step is the distance between outputs, in input pixels.
+
+    A step of None is the input's size over the output's.
+    """
     interpolates = mode in _INTERPOLATING_RANKS
     y = widened(x) if interpolates else x
     for axis, size, step in zip(range(2, x.ndim), out, steps, strict=True):
+        if step is None:
+            step = x.shape[axis] / size
         if antialias:
             corner_step = (x.shape[axis] - 1) / (size - 1) if size > 1 else 0
             y = _filter_axis(y, axis, size, corner_step if align_corners else step, mode)
@@ -228,18 +257,16 @@ def interpolate(
         raise ValueError(f"Expected an input of shape {expected}, got {x.shape}.")
     if size is None:
         scales = check_per_axis(scale_factor, "scale_factor", rank)
-        out = tuple(int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True))
+        out = tuple(_scaled(old, scale) for old, scale in zip(x.shape[2:], scales, strict=True))
         if 0 in out:
             raise ValueError(f"scale_factor={scale_factor} leaves nothing of shape {x.shape}.")
     else:
-        out = check_sizes(size, "size", rank)
+        out = _check_size(size, rank)
     if mode == "area":
         pools = {1: adaptive_avg_pool1d, 2: adaptive_avg_pool2d, 3: adaptive_avg_pool3d}
         return pools[rank](x, out)
-    if size is None and not recompute_scale_factor:
-        steps = tuple(1 / scale for scale in scales)
-    else:
-        steps = tuple(old / new for old, new in zip(x.shape[2:], out, strict=True))
+    keeps_scale = size is None and not recompute_scale_factor
+    steps = tuple(1 / scale for scale in scales) if keeps_scale else (None,) * rank
     y: jax.Array = _resample(x, out, steps, mode, bool(align_corners), antialias)
     return y
 

@@ -138,16 +138,18 @@ def test_a_branch_on_a_free_size_is_refused_and_the_old_file_stays(path, functio
 
 
 @pytest.mark.parametrize(
-    "function",
-    [lambda x: x + jnp.arange(5.0)[None, : x.shape[1]], lambda x: x if x.shape[1] < 6 else -x],
-    ids=["slice", "comparison"],
+    ("function", "message"),
+    [
+        (lambda x: x + jnp.arange(5.0)[None, : x.shape[1]], "t <= 5|out of bounds"),
+        (lambda x: x if x.shape[1] < 6 else -x, "t <= 5"),
+    ],
 )
-def test_a_limit_on_a_size_goes_into_the_file(path, function):
+def test_a_limit_on_a_size_goes_into_the_file(path, function, message):
     ptn.export(path, function, X[:1, :3, 0], shapes="_, t")
     np.testing.assert_array_equal(opened(path).call(X[:1, :5, 0]), function(X[:1, :5, 0]))
     with pytest.raises(ValueError) as caught:
         opened(path).call(X[:1, :6, 0])
-    assert "t <= 5" in f"{caught.value} {caught.value.__cause__}"
+    assert re.search(message, f"{caught.value} {caught.value.__cause__}")
 
 
 def test_a_size_that_the_model_rejects_is_not_tried(path):

@@ -91,6 +91,21 @@ def test_a_window_is_onnxs_own_operator_at_any_image_size(operator, layer, tmp_p
     assert_same(path, layer, normal(3, 4, 13, 6))
 
 
+def test_images_of_any_size_are_resized_and_pooled_whole(tmp_path, normal):
+    @jax.tree_util.Partial
+    def model(x):
+        small = F.interpolate(x, scale_factor=(0.75, 1.125), mode="bilinear")
+        return (
+            *(small, F.interpolate(x, scale_factor=3), F.interpolate(x, (4, 5), mode="bicubic")),
+            F.interpolate(small, x.shape[2:], mode="nearest-exact") + x,
+            F.interpolate(small, x.shape[2:], mode="bicubic", align_corners=True),
+            *(F.adaptive_avg_pool2d(x, 1), F.adaptive_max_pool2d(x, 1)),
+        )
+
+    ptn.export(path := tmp_path / "net.onnx", model, normal(1, 2, 8, 9), shapes="_, _, h + 1, w")
+    assert_same(path, model, normal(1, 2, 13, 6))
+
+
 def test_a_conv_net_has_its_weights_as_they_are_stored_and_no_transposes(tmp_path, normal):
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)
     model = randomised(nn.Sequential(*layers, nn.ConvTranspose2d(4, 6, 2, 2, groups=2)))
