@@ -4,6 +4,7 @@
 |---|---|
 | `saving`, `loading` | `save` and `load` |
 | `metadata` | the notes that a user stores with a model |
+| `publishing` | a folder for another library, and whether a model still fits its config |
 | `naming` | from a file's names to a model's, for `rename=` |
 | `structure` | the stack, buffers and ties that `load` gives a model |
 | `statics`, `used_names` | the static values that a file records, such as a number of heads |
@@ -18,6 +19,7 @@ from pytreenet.checkpoint.format import EXTRA, CheckpointError, encode
 from pytreenet.checkpoint.loading import load, load_published, restore
 from pytreenet.checkpoint.metadata import read_metadata
 from pytreenet.checkpoint.paths import PathLike, as_path, require_no_broken_link
+from pytreenet.checkpoint.publishing import misfits, save_published
 from pytreenet.checkpoint.reading import opened, read_json, read_shard_index
 from pytreenet.checkpoint.saving import save, write_checkpoint
 from pytreenet.checkpoint.writing import replacing
@@ -32,6 +34,7 @@ __all__ = [
     "is_orbax_path",
     "load",
     "load_published",
+    "misfits",
     "opened",
     "read_json",
     "read_metadata",
@@ -41,5 +44,6 @@ __all__ = [
     "require_usable_path",
     "restore",
     "save",
+    "save_published",
     "write_checkpoint",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pytreenet._base import describe, is_array, is_traced, printable
@@ -71,5 +72,5 @@ def _as_json(value: Any, name: str, depth: int) -> Any:
 def _has_numbers(value: Any) -> bool:
     """Whether `value` is an array whose values can be listed, unlike a tracer's or a key's."""
     if isinstance(value, jax.Array):
-        return not is_traced(value) and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return not is_traced(value) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     return is_array(value) and hasattr(value, "tolist")

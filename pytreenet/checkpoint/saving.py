@@ -175,7 +175,7 @@ def _arrays_to_write(
     @functools.cache
     def whole(name: str) -> Any:
         role, value = stored[name]
-        return _storable(printable(name), role, value, is_orbax)
+        return storable(printable(name), role, value, is_orbax)
 
     if shown:
         values = {
@@ -191,7 +191,7 @@ def _arrays_to_write(
     return values, [name for name in shown or stored if name not in values]
 
 
-def _storable(name: str, role: Role, value: Any, is_orbax: bool) -> Any:
+def storable(name: str, role: Role, value: Any, is_orbax: bool) -> Any:
     """The value to write for an array. This raises if the array cannot be stored."""
     if is_traced(value) or not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(

@@ -1,5 +1,10 @@
-"""`from_pretrained`: builds a model from a config, and then loads weights that fit exactly."""
+"""`from_pretrained` and `save_pretrained`.
 
+Loading builds a model from a config, and then loads weights that fit exactly. Saving reads a config
+off the model's layers, and checks that loading would build the same model from it.
+"""
+
+import inspect
 import json
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -7,7 +12,8 @@ from typing import Any, TypeVar
 
 from pytreenet import nn
 from pytreenet._base import printable
-from pytreenet.checkpoint import load_published
+from pytreenet.checkpoint import load_published, misfits, save_published
+from pytreenet.extend import require_initialised, stack_axes
 from pytreenet.models._hub import ModelFiles, Source
 
 M = TypeVar("M", bound=nn.Module)
@@ -25,6 +31,13 @@ _IRRELEVANT_OPTIONS = """
 """
 
 _MOST_LAYERS = 1000
+_MOST_MISFITS = 4
+_HARMLESS_OVERRIDES = ("build", "extra_repr", "train", "generate", "save_pretrained")
+
+_HOW_TO_SAVE = (
+    "Use ptn.save, which takes any model. Or undo the change, as nn.utils.remove_parametrizations "
+    "does for a parametrised layer."
+)
 
 
 class Config:
@@ -122,3 +135,66 @@ def load(
         raise ValueError(f"{failure}: its config has a bad value. {printable(error)}") from error
 
     return load_published(files.weights(), model, failure, rename, is_transposed).eval()
+
+
+def save(
+    model: nn.Module,
+    cls: type[nn.Module],
+    folder: Source,
+    config_of: Callable[[Any], dict[str, Any]],
+    read_arguments: Callable[[Config], dict[str, Any]],
+    rename: Callable[[str], str | None] = str,
+    is_transposed: Callable[[str], Any] | None = None,
+) -> None:
+    """Write `model`, which is an instance of `cls`, as another library's config and weights.
+
+    `config_of` reads the config off the model, and `read_arguments` is that of `load`. `rename`
+    and `is_transposed` go to `save_published`.
+    """
+    require_initialised(model)
+    failure = f"This {type(model).__name__} no longer fits the config that save_pretrained writes"
+    if stack_axes(model):
+        raise ValueError(f"{failure}: it is a stack of models. Save one of ptn.unstack(model).")
+    try:
+        config = config_of(model)
+        expected = cls(**read_arguments(Config(config)))
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{failure}: {printable(error)} {_HOW_TO_SAVE}") from error
+    if causes := misfits(model, expected, _is_same_layer):
+        more = f"; and {len(causes) - _MOST_MISFITS} more" if causes[_MOST_MISFITS:] else ""
+        shown = printable("; ".join(causes[:_MOST_MISFITS]))
+        raise ValueError(f"{failure}: {shown}{more}. {_HOW_TO_SAVE}")
+    save_published(folder, model, config, rename, is_transposed)
+
+
+def _is_same_layer(layer: Any, expected: Any) -> bool:
+    """Whether the class of `layer` computes what that of `expected` does, in eval mode."""
+    if type(expected) is nn.Dropout:
+        return type(layer) in (nn.Dropout, nn.Identity)
+    if type(layer) is nn.Dense:
+        return type(expected) is nn.Linear and layer.activation is None
+    # A subclass may add methods, and construct or print itself in its own way.
+    plain = type(expected)
+    return isinstance(layer, plain) and all(
+        getattr(type(layer), name) is method
+        for name, method in inspect.getmembers(plain, inspect.isfunction)
+        if not name.startswith("__") and name not in _HARMLESS_OVERRIDES
+    )
+
+
+def layer_at(model: nn.Module, path: str, cls: type[M]) -> M:
+    """The layer from which a config reads a size, which must still be of the class `cls`."""
+    layer = model.get_submodule(path)
+    if not isinstance(layer, cls):
+        raise TypeError(f"{path} is a {type(layer).__name__}, and must be a {cls.__name__}.")
+    return layer
+
+
+def dropout_rate(layer: nn.Module) -> float:
+    return float(getattr(layer, "p", 0.0))
+
+
+def dtype_name(model: nn.Module) -> str:
+    """The dtype in which transformers should load the model. A mixture needs float32."""
+    names = {array.dtype.name for array in model.parameters()}
+    return names.pop() if len(names) == 1 else "float32"

@@ -1,5 +1,6 @@
 """GPT-2 (Radford et al., 2019): a causal transformer that predicts each next token."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -184,6 +185,22 @@ class GPT2(nn.Module):
             _STORED_TRANSPOSED.fullmatch,
         )
 
+    def save_pretrained(self, folder: Source) -> None:
+        """Write a folder for `from_pretrained`, or for transformers' `GPT2LMHeadModel`.
+
+        The head may be untied, and blocks may have been removed. Any change that the config of
+        transformers cannot tell is refused.
+        """
+        _pretrained.save(
+            self,
+            GPT2,
+            folder,
+            _config_of,
+            _arguments_from_config,
+            functools.partial(_published_name, self),
+            _STORED_TRANSPOSED.fullmatch,
+        )
+
 
 def _add_caches(model: GPT2, capacity: int) -> GPT2:
     """Return a copy of `model` with empty caches for `capacity` tokens."""
@@ -193,6 +210,31 @@ def _add_caches(model: GPT2, capacity: int) -> GPT2:
             module.key_cache, module.value_cache = Cache(capacity, -2), Cache(capacity, -2)
 
     return model.apply(add).replace(mask_cache=Cache(capacity, -1))
+
+
+def _config_of(model: GPT2) -> dict[str, Any]:
+    tokens = _pretrained.layer_at(model, "wte", nn.Embedding)
+    _pretrained.layer_at(model, "lm_head", nn.Linear)
+    first, end = _pretrained.layer_at(model, "h.0", Block), model.eos_token_id
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "dtype": _pretrained.dtype_name(model),
+        "vocab_size": tokens.num_embeddings,
+        "n_positions": model.n_positions,
+        "n_embd": tokens.embedding_dim,
+        "n_layer": len(model.h),
+        "n_head": first.attn.num_heads,
+        "n_inner": _pretrained.layer_at(model, "h.0.mlp.c_fc", nn.Linear).out_features,
+        "activation_function": "gelu_new",
+        "resid_pdrop": _pretrained.dropout_rate(first.drop),
+        "embd_pdrop": _pretrained.dropout_rate(model.drop),
+        "attn_pdrop": first.attn.dropout,
+        "layer_norm_epsilon": _pretrained.layer_at(model, "ln_f", nn.LayerNorm).eps,
+        "tie_word_embeddings": _is_tied(model),
+        "bos_token_id": end if isinstance(end, int) else None,  # GPT-2 has one token for both.
+        "eos_token_id": list(end) if isinstance(end, Sequence) else end,
+    }
 
 
 def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
@@ -242,3 +284,14 @@ def _rename_stored_array(name: str) -> str | None:
     """Our name for an array in a published file, or None to skip the array."""
     name = name.removeprefix("transformer.")
     return None if _STORED_MASK.fullmatch(name) else name
+
+
+def _published_name(model: GPT2, name: str) -> str | None:
+    """The name of transformers for an array. It stores a tied head only as the embedding."""
+    if name != "lm_head.weight":
+        return f"transformer.{name}"
+    return None if _is_tied(model) else name
+
+
+def _is_tied(model: GPT2) -> bool:
+    return model.lm_head.weight is model.wte.weight

@@ -108,6 +108,37 @@ class ResNet(nn.Module):
         """A model in timm's format, such as "timm/resnet18.a1_in1k" or a folder, in eval mode."""
         return _pretrained.load(cls, source, revision, _arguments_from_config)
 
+    def save_pretrained(self, folder: Source) -> None:
+        """Write a folder for `from_pretrained`, or for `timm.create_model(f"local-dir:{folder}")`.
+
+        `fc` and `conv1` may have new sizes. Any change that timm's config cannot tell is refused.
+        """
+        _pretrained.save(self, ResNet, folder, _config_of, _arguments_from_config)
+
+
+def _config_of(model: ResNet) -> dict[str, Any]:
+    stages = model.layer1, model.layer2, model.layer3, model.layer4
+    counts = tuple(map(len, stages))
+    block = Bottleneck if hasattr(model.layer1[0], "conv3") else BasicBlock
+    depths: dict[Any, int] = {(design[0], design[2]): depth for depth, design in _DESIGNS.items()}
+    if (block, counts) not in depths:
+        raise ValueError(f"no ResNet has stages of {counts} {block.__name__}s.")
+    head = _pretrained.layer_at(model, "fc", nn.Linear)
+    channels = _pretrained.layer_at(model, "conv1", nn.Conv2d).in_channels
+    return {
+        "architecture": f"resnet{depths[block, counts]}",
+        "num_classes": head.out_features,
+        "num_features": head.in_features,
+        "global_pool": "avg",
+        "model_args": {"in_chans": channels},
+        "pretrained_cfg": {
+            "num_classes": head.out_features,
+            "input_size": [channels, 224, 224],
+            "first_conv": "conv1",
+            "classifier": "fc",
+        },
+    }
+
 
 def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     if "architecture" not in config.options:

@@ -136,6 +136,43 @@ class ViT(nn.Module):
         """A classifier such as "google/vit-base-patch16-224", or its folder, in eval mode."""
         return _pretrained.load(cls, source, revision, _arguments_from_config, _rename_stored_array)
 
+    def save_pretrained(self, folder: Source) -> None:
+        """Write a folder for `from_pretrained`, or for transformers' `ViTForImageClassification`.
+
+        `head` may have a new size, and blocks may have been removed. Any change that the config of
+        transformers cannot tell is refused.
+        """
+        _pretrained.save(self, ViT, folder, _config_of, _arguments_from_config, _published_name)
+
+
+def _config_of(model: ViT) -> dict[str, Any]:
+    def as_size(sizes: tuple[int, ...]) -> int | list[int]:
+        return sizes[0] if len(set(sizes)) == 1 else list(sizes)
+
+    patches = _pretrained.layer_at(model, "patch_embed", nn.Conv2d)
+    blocks = _pretrained.layer_at(model, "blocks", nn.Sequential)
+    first = _pretrained.layer_at(model, "blocks.0", Block)
+    classes = _pretrained.layer_at(model, "head", nn.Linear).out_features
+    return {
+        "model_type": "vit",
+        "architectures": ["ViTForImageClassification"],
+        "dtype": _pretrained.dtype_name(model),
+        "image_size": as_size(model.image_size),
+        "patch_size": as_size(patches.kernel_size),
+        "num_channels": patches.in_channels,
+        "hidden_size": patches.out_channels,
+        "num_hidden_layers": len(blocks),
+        "num_attention_heads": first.attn.num_heads,
+        "intermediate_size": _pretrained.layer_at(model, "blocks.0.fc1", nn.Linear).out_features,
+        "hidden_act": "gelu",
+        "hidden_dropout_prob": _pretrained.dropout_rate(first.drop),
+        "attention_probs_dropout_prob": first.attn.dropout,
+        "layer_norm_eps": _pretrained.layer_at(model, "norm", nn.LayerNorm).eps,
+        "qkv_bias": _pretrained.layer_at(model, "blocks.0.attn.query", nn.Linear).bias is not None,
+        "id2label": {str(index): f"LABEL_{index}" for index in range(classes)},
+        "label2id": {f"LABEL_{index}": index for index in range(classes)},
+    }
+
 
 def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
     config.require_transformers("vit", "ViTForImageClassification")
@@ -185,4 +222,27 @@ _RENAMES = {
 def _rename_stored_array(name: str) -> str:
     for theirs, ours in _RENAMES.items():
         name = re.sub(theirs, ours, name)
+    return name
+
+
+# These patterns turn our names into those of transformers 4, which its version 5 also reads.
+_PUBLISHED_NAMES = {
+    r"^cls_token": "vit.embeddings.cls_token",
+    r"^pos_embed": "vit.embeddings.position_embeddings",
+    r"^patch_embed": "vit.embeddings.patch_embeddings.projection",
+    r"^blocks": "vit.encoder.layer",
+    r"^norm": "vit.layernorm",
+    r"^head": "classifier",
+    r"norm1": "layernorm_before",
+    r"norm2": "layernorm_after",
+    r"attn\.proj": "attention.output.dense",
+    r"attn": "attention.attention",
+    r"fc1": "intermediate.dense",
+    r"fc2": "output.dense",
+}
+
+
+def _published_name(name: str) -> str:
+    for ours, theirs in _PUBLISHED_NAMES.items():
+        name = re.sub(ours, theirs, name)
     return name
