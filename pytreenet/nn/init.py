@@ -331,7 +331,7 @@ def _dirac(groups: int, key: jax.Array, shape: Shape, dtype: Any = "float32") ->
     outputs, inputs, *kernel = shape
     if outputs % groups:
         raise ValueError(f"dirac cannot split {outputs} channels into {groups} groups.")
-    weight = np.zeros(shape, dtype)
+    weight: Any = np.zeros(shape, dtype)
     centre = [size // 2 for size in kernel]
     weight[:, :, *centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
     return jnp.asarray(weight)

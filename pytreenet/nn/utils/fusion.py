@@ -51,10 +51,10 @@ def _output_axis(layer: Any) -> int:
     return int(axes[1])
 
 
-def _fused(layer: Any, bn: Any) -> Any:
-    output_axis = _output_axis(layer)
-    _require_foldable(layer, bn)
-    layer = remove_parametrizations(layer)
+def _fused(given: M, bn: Any) -> M:
+    output_axis = _output_axis(given)
+    _require_foldable(given, bn)
+    layer: Any = remove_parametrizations(given)
     weight, groups = widened(layer.weight), getattr(layer, "groups", 1)
     outputs = weight.shape[1] * groups if output_axis else weight.shape[0]
     if bn.running_mean.shape != (outputs,):
@@ -74,7 +74,10 @@ def _fused(layer: Any, bn: Any) -> Any:
     weight *= jnp.expand_dims(scale, range(scale.ndim, weight.ndim))
     dtype = layer.weight.dtype
     trains = not is_frozen(layer, "weight" if layer.bias is None else "bias")
-    return layer.replace(weight=weight.astype(dtype), bias=Parameter(bias.astype(dtype), trains))
+    fused: M = layer.replace(
+        weight=weight.astype(dtype), bias=Parameter(bias.astype(dtype), trains)
+    )
+    return fused
 
 
 def _require_foldable(layer: Any, bn: Any) -> None:

@@ -221,7 +221,8 @@ class Orthogonal(Module):
         signs = _diagonal_signs(r)
         self.base = q.at[..., : signs.shape[-1]].multiply(signs).astype(weight.dtype)
         # Each map takes minus the identity to the identity.
-        return jnp.broadcast_to(-jnp.eye(*weight.shape[-2:], dtype=weight.dtype), weight.shape)
+        identity = jnp.eye(weight.shape[-2], weight.shape[-1], dtype=weight.dtype)
+        return jnp.broadcast_to(-identity, weight.shape)
 
 
 def _tall(x: jax.Array) -> jax.Array:

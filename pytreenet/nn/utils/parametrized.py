@@ -122,7 +122,8 @@ def require_one_layer(layer: Any) -> None:
 
 
 def _lists_of(layer: Any) -> dict[str, ParametrizationList]:
-    return dict(copy.copy(layer).parametrizations) if isinstance(layer, _Parametrized) else {}
+    frozen: Any = copy.copy(layer)
+    return dict(frozen.parametrizations) if isinstance(layer, _Parametrized) else {}
 
 
 def _in_mode_of(layer: Module, steps: ParametrizationList) -> ParametrizationList:
