@@ -175,6 +175,8 @@ def test_pickles_and_copies_keep_the_class(norm):
     layer = drawn(undrawn)
     for other in (pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
         assert ptn.tree_equal(other, layer)
+    assert pickle.loads(pickle.dumps(type(layer))) is type(layer)
+    assert ptn.tree_equal(undrawn, norm(nn.Linear(4, 3)))
     assert ptn.tree_equal(drawn(pickle.loads(pickle.dumps(undrawn))), layer)
 
 
@@ -215,6 +217,8 @@ def test_inspect_and_summary_show_the_computed_weight():
     assert ptn.summary(block(), X).parameters == 20 + 24
 
 
+@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("norm", [*NORMS, utils.orthogonal])
 def test_a_weight_may_be_sharded_or_narrow(norm):
     layer = norm(nn.Linear(4, 4).replace(weight=X[:4], bias=X[4]))
@@ -230,7 +234,17 @@ def test_a_weight_may_be_sharded_or_narrow(norm):
         close(step(sharded, X)[1], expected)
 
 
-@pytest.mark.parametrize("method", ["matrix_exp", "cayley", "householder"])
+def test_an_undrawn_weight_is_drawn_onto_its_sharding():
+    mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Explicit,))
+    sharding = jax.NamedSharding(mesh, jax.P("model"))
+    layer = utils.weight_norm(nn.Linear(4, 4, bias=False, device=sharding)).init(0)
+    direction = layer.parametrizations.weight.original1
+    assert direction.sharding.is_equivalent_to(sharding, 2)
+    close(layer.weight, direction)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("method", ["householder", "matrix_exp", "cayley"])
 def test_orthogonal_starts_at_an_orthogonal_weight_and_stays_orthogonal(method):
     q = np.linalg.qr(W.T)[0].T
     layer = utils.orthogonal(LINEAR.replace(weight=q), orthogonal_map=method)

@@ -129,6 +129,21 @@ def test_outputs_pair_by_name_or_else_by_position_and_shape():
     assert mismatch(lambda x, ids: None) == ""
 
 
+def test_a_layer_may_keep_its_weight_transposed_and_its_output_broadcast():
+    def net(library, embed, weight, multiply):
+        layer = module(library, lambda self, x: multiply(x, self.w), w=weight)
+        layers = {"embed": module(library, lambda self, x: embed(x)), "fc": layer}
+        return module(library, lambda self, x: self.fc(x + self.embed(x)), **layers)
+
+    theirs = net(torch.nn, lambda x: x[:1], torch.nn.Parameter(torch.tensor(X[:4])), torch.matmul)
+    ours = net(nn, lambda x: x[:1].repeat(6, 0), X[:4].T, lambda x, w: x @ w.T)
+    comparison = ptn.compare(ours, theirs, X)
+    assert comparison.first_mismatch is None and "weights differ" not in str(comparison)
+    wrong = ptn.compare(net(nn, lambda x: x[:1], X[:4].T, jnp.matmul), theirs, X)
+    assert wrong.first_mismatch == "fc" and "other values in fc.w" in str(wrong)
+    assert ptn.compare(ours.embed, theirs.embed, X).first_mismatch == ""
+
+
 def test_layers_on_one_side_are_listed_and_names_stay_text():
     name = "<b>\x1b"
     ours = nn.Sequential({name: nn.Tanh()})

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-from scipy.stats import ks_2samp
 
 from pytreenet import nn
 from pytreenet.nn import init
@@ -21,8 +20,10 @@ def both(name, shape, **options):
 
 
 def assert_same_distribution(ours, theirs):
-    """With 28,800 values each, the test tells scales apart that differ by a tenth."""
-    assert ks_2samp(ours.ravel(), theirs.ravel()).pvalue > 1e-3
+    """Kolmogorov and Smirnov's test. Two samples of one distribution fail once in 1,000 seeds."""
+    ours, theirs = np.sort(ours, None), np.sort(theirs, None)
+    below = [np.searchsorted(side, ours, "right") / side.size for side in (ours, theirs)]
+    assert np.abs(below[0] - below[1]).max() < 1.95 * (2 / ours.size) ** 0.5
     np.testing.assert_allclose(ours.std(), theirs.std(), rtol=0.03)
 
 
@@ -36,9 +37,9 @@ def test_no_initialiser_is_missing():
     [
         ("uniform", {"a": -1, "b": 3}),
         ("normal", {"mean": 2, "std": 0.5}),
-        ("trunc_normal", {"std": 0.02}),
+        pytest.param("trunc_normal", {"std": 0.02}, marks=pytest.mark.exhaustive),
         ("trunc_normal", {"mean": 1, "std": 2, "a": -1, "b": 2}),
-        ("trunc_normal", {"a": 1.5, "b": 4}),
+        pytest.param("trunc_normal", {"a": 1.5, "b": 4}, marks=pytest.mark.exhaustive),
         ("xavier_uniform", {"gain": 2}),
         ("xavier_normal", {}),
         ("kaiming_uniform", {"a": 5**0.5}),
@@ -50,7 +51,9 @@ def test_the_distribution_is_pytorchs(name, options):
     assert_same_distribution(*both(name, WEIGHT, **options))
 
 
+@pytest.mark.exhaustive
 def test_a_transposed_convolution_has_pytorchs_fans():
+    torch.manual_seed(0)
     theirs = torch.nn.init.kaiming_normal_(torch.nn.ConvTranspose2d(120, 20, (3, 4)).weight)
     ours = nn.ConvTranspose2d(120, 20, (3, 4), weight_init=init.kaiming_normal()).init(0)
     np.testing.assert_allclose(ours.weight.std(), theirs.detach().std(), rtol=0.03)

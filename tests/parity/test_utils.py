@@ -23,6 +23,10 @@ def scrambled(module):
     return module
 
 
+def rare(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
 def first(output):
     return output[0] if isinstance(output, tuple) else output
 
@@ -40,16 +44,16 @@ def step(layer, x):
     ("norm", "options", "layer", "sizes", "shape"),
     [
         ("weight_norm", {}, "Conv1d", (2, 3, 4), (2, 2, 6)),
-        ("weight_norm", {"dim": 2}, "Conv1d", (2, 3, 4), (2, 2, 6)),
-        ("weight_norm", {"dim": None}, "Linear", (4, 3), (2, 4)),
+        rare("weight_norm", {"dim": 2}, "Conv1d", (2, 3, 4), (2, 2, 6)),
+        rare("weight_norm", {"dim": None}, "Linear", (4, 3), (2, 4)),
         ("weight_norm", {"dim": -1}, "Linear", (4, 3), (2, 4)),
-        ("weight_norm", {"name": "weight_hh_l0"}, "GRU", (4, 3), (5, 2, 4)),
+        rare("weight_norm", {"name": "weight_hh_l0"}, "GRU", (4, 3), (5, 2, 4)),
         ("spectral_norm", {"n_power_iterations": 3}, "Linear", (4, 3), (2, 4)),
-        ("spectral_norm", {"name": "bias"}, "Linear", (4, 3), (2, 4)),
+        rare("spectral_norm", {"name": "bias"}, "Linear", (4, 3), (2, 4)),
         ("spectral_norm", {}, "ConvTranspose1d", (2, 3, 4), (2, 2, 6)),
-        ("orthogonal", {}, "Linear", (4, 4), (2, 4)),
+        rare("orthogonal", {}, "Linear", (4, 4), (2, 4)),
         ("orthogonal", {}, "Linear", (4, 3), (2, 4)),
-        ("orthogonal", {"orthogonal_map": "cayley"}, "Conv1d", (3, 2, 2), (2, 3, 6)),
+        rare("orthogonal", {"orthogonal_map": "cayley"}, "Conv1d", (3, 2, 2), (2, 3, 6)),
     ],
 )
 def test_a_step_is_pytorchs(norm, options, layer, sizes, shape, normal):

@@ -31,6 +31,8 @@ def items_of(value: Any) -> Mapping[Any, Any] | list[Any] | None:
 def _has_numbers(value: Any) -> bool:
     if isinstance(value, jax.Array):
         return not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OSUT"
     return is_array(value)
 
 
@@ -91,6 +93,14 @@ def _lined_up(ours: list[Any], theirs: list[Any]) -> list[tuple[Any, Any]]:
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:
     return [array.shape for array in arrays_in(tree)]
+
+
+def broadcast(ours: Any, theirs: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The pair, where one side has the same row for each example and the other has it just once."""
+    is_batch = ours.ndim == theirs.ndim > 1 and ours.shape[1:] == theirs.shape[1:]
+    if is_batch and 1 in (len(ours), len(theirs)):
+        ours, theirs = np.broadcast_arrays(ours, theirs)
+    return ours, theirs
 
 
 class Difference(NamedTuple):

@@ -7,6 +7,7 @@ rounding, which adds up with depth.
 
 import collections
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from pytreenet.inspection import FinishedCall, follow_calls
 from pytreenet.interop.comparison.arrays import (
     Difference,
     arrays_in,
+    broadcast,
     difference,
     input_difference,
     only_arrays,
@@ -80,10 +82,12 @@ def compare(model: Module, torch_module: Any, /, *inputs: Any, **kwargs: Any) ->
     rows += [Row(path, path, note="only in PyTorch") for path in original.calls if not counts[path]]
 
     state = model.state_dict()
+    tolerance = max(_TOLERANCE, 4 * max(call.rounding for call in plain))
+    agreeing = {row.path for row in rows if row.own is not None and row.own <= tolerance}
     return Comparison(
         tuple(rows),
-        tolerance=max(_TOLERANCE, 4 * max(call.rounding for call in plain)),
-        unequal_arrays=tuple(_unequal_arrays(state, original.state)),
+        tolerance,
+        unequal_arrays=tuple(_unequal_arrays(state, original.state, agreeing)),
         unpaired_arrays=tuple(sorted(state.keys() ^ original.state.keys())),
     )
 
@@ -121,6 +125,7 @@ class _Measurer:
         has_values = not any(map(is_traced, (*arrays_in(output), *inputs)))
         theirs = their_calls[0] if their_calls and has_values else None
         pairs = list(pairs_of(output, theirs.output)) if theirs else []
+        measured = [broadcast(*pair) for pair in pairs] if call.path else pairs
         is_replaced = theirs is not None and path in self.replaced
         self.calls.append(
             _Measured(
@@ -129,7 +134,7 @@ class _Measurer:
                 call._replace(inputs=((), {}), output=None),
                 theirs,
                 ", ".join(map(describe, arrays_in(output)[:3])),
-                _output_difference(pairs, output, theirs.output) if theirs else None,
+                _output_difference(measured, output, theirs.output) if theirs else None,
                 input_difference(inputs, theirs.inputs) if theirs and is_replaced else None,
                 max((rounding_of(array) for pair in pairs for array in pair), default=0.0),
             )
@@ -183,11 +188,19 @@ def _row(plain: _Measured, alone: _Measured, original: Original, counts: Any) ->
     )
 
 
-def _unequal_arrays(ours: dict[str, Any], theirs: dict[str, np.ndarray]) -> list[str]:
-    """The names that both sides have, where the values differ by more than a cast's rounding."""
-    return [
-        name
-        for name, array in ours.items()
-        if name in theirs and not name.endswith("num_batches_tracked") and rounding_of(array)
-        if difference(array, theirs[name]).size > max(map(rounding_of, (array, theirs[name])))
-    ]
+def _unequal_arrays(
+    ours: dict[str, Any], theirs: dict[str, np.ndarray], agreeing: set[str]
+) -> Iterator[str]:
+    """The names that both sides have, where the values differ by more than a cast's rounding.
+
+    A layer whose output agrees may keep its weight transposed.
+    """
+    for name, array in ours.items():
+        if name not in theirs or name.endswith("num_batches_tracked"):
+            continue
+        forms = [theirs[name]]
+        if name.rpartition(".")[0] in agreeing:
+            forms.append(theirs[name].T)
+        rounding = max(rounding_of(array), rounding_of(theirs[name]))
+        if all(difference(array, form).size > rounding for form in forms):
+            yield name

@@ -74,12 +74,14 @@ def with_module(steps: ParametrizationList, module: Module) -> ParametrizationLi
         return steps.append(module)
     if not has_undrawn(steps):
         return _started(steps, module)
-    shapes = jax.eval_shape(lambda: _started(steps.init(0), module))
     first, origin = getattr(steps, steps._names[0]), object()
     placement = first.placement if isinstance(first, Undrawn) else None
+    steps = jax.tree.map(_without_placement, steps, is_leaf=_is_undrawn)
+    shapes = jax.eval_shape(lambda: _started(steps.init(0), module))
+    arrays, structure = jax.tree.flatten((steps, module))
 
     def declare(path: Any, array: Any) -> Undrawn:
-        init = _Start(steps, module, jax.tree_util.keystr(path))
+        init = _Start(structure, tuple(arrays), jax.tree_util.keystr(path))
         # A sharding fits only the arrays that have the weight's shape.
         fits = array.shape == first.shape or isinstance(placement, jax.Device)
         return Undrawn(array.shape, array.dtype, init, origin, placement if fits else None)
@@ -87,16 +89,24 @@ def with_module(steps: ParametrizationList, module: Module) -> ParametrizationLi
     return jax.tree.map_with_path(declare, shapes)  # type: ignore[no-any-return]
 
 
+def _without_placement(array: Any) -> Any:
+    return dataclasses.replace(array, placement=None) if _is_undrawn(array) else array
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Start:
-    """The initialiser of the array at `path` in `with_module(steps, module)`."""
+    """The initialiser of the array at `path` in `with_module(steps, module)`.
 
-    steps: ParametrizationList
-    module: Module
+    It holds `(steps, module)` flattened, so that layers which were made alike compare as equal.
+    """
+
+    structure: Any
+    arrays: tuple[Any, ...]
     path: str
 
     def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
-        arrays = jax.tree.leaves_with_path(_started(self.steps.init(key), self.module))
+        steps, module = self.structure.unflatten(self.arrays)
+        arrays = jax.tree.leaves_with_path(_started(steps.init(key), module))
         return next(array for path, array in arrays if jax.tree_util.keystr(path) == self.path)
 
 

@@ -16,7 +16,7 @@ from pytreenet.extend import (
     check_number,
     require_stateful,
 )
-from pytreenet.nn.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from pytreenet.nn.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from pytreenet.nn.utils.parametrized import add_parametrization
 
 __all__ = ["orthogonal", "spectral_norm", "weight_norm"]

@@ -7,6 +7,7 @@ holds None, which keeps its place in the order of the fields.
 
 import contextlib
 import copy
+import copyreg
 import fnmatch
 import functools
 from collections.abc import Callable
@@ -232,7 +233,7 @@ class _Parametrized(LoadingRules):
         return jax.tree.map(lambda array: array, self)
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
-        """Pickle cannot find this class by name, so it gets the plain class and the names."""
+        """Pickle the layer with its plain class, for the same reason."""
         cls, names = _plain_class(self), tuple(sorted(self.parametrizations))
         return _with_class, (_with_class(self, cls, ()), cls, names)
 
@@ -253,10 +254,25 @@ def _parametrized_class(plain: Any, names: tuple[str, ...]) -> type:
     method = next(n for cls in plain.__mro__ for n in ("forward", "call") if n in vars(cls))
     # The module's name tells the library whether the class is a user's, whose code may change.
     members = {"__module__": plain.__module__, method: _computing_once(plain, method)}
-    cls: type = type(plain)(f"Parametrized{plain.__name__}", (_Parametrized, plain), members)
+    cls: type = _picklable(type(plain))(
+        f"Parametrized{plain.__name__}", (_Parametrized, plain), members
+    )
     for name in names:
         setattr(cls, name, property(functools.partial(_get, name), functools.partial(_set, name)))
     return cls
+
+
+@functools.cache
+def _picklable(metaclass: type) -> Any:
+    """A metaclass whose classes can be pickled, as they are within the structure of a pytree."""
+
+    def reduce(cls: Any) -> Any:
+        names = [name for name, member in vars(cls).items() if isinstance(member, property)]
+        return _parametrized_class, (cls.__bases__[1], tuple(sorted(names)))
+
+    subclass = type(metaclass.__name__, (metaclass,), {})
+    copyreg.pickle(subclass, reduce)
+    return subclass
 
 
 def _computing_once(plain: type, method: str) -> Callable[..., Any]:
