@@ -44,6 +44,8 @@ def test_a_model_comes_back_equal(vit, gpt2, tmp_path):
     ]
 
 
+@pytest.mark.long
+@pytest.mark.exhaustive
 def test_changes_that_the_config_can_tell_are_saved(vit, gpt2, scrambled, tmp_path):
     head = nn.Dense(5).init(0, np.ones(8, "float32"))
     changed = vit.requires_grad_(False).replace(

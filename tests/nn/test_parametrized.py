@@ -129,6 +129,8 @@ def test_a_parent_that_reads_the_weight_itself_also_updates_the_vectors():
     assert ptn.tree_equal(step(Parent(layer), X)[0].fc, step(layer, X)[0])
 
 
+@pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_weight_is_computed_once_in_a_call():
     layer = utils.parametrize(Own(), "w", nn.Dropout(0.5))
     first, second = step(drawn(layer, X), X)[1]
@@ -158,6 +160,8 @@ def test_removing_gives_the_plain_layer_back():
     close(plain(X), layer(X))
 
 
+@pytest.mark.long
+@pytest.mark.exhaustive
 def test_assigning_a_weight_starts_the_parametrization_again():
     close(utils.weight_norm(LINEAR).replace(weight=2 * W).weight, 2 * W)
 
@@ -169,6 +173,7 @@ def test_assigning_a_weight_starts_the_parametrization_again():
     close(layer.parametrizations.weight.original0, np.ones((3, 1)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("norm", NORMS)
 def test_pickles_and_copies_keep_the_class(norm):
     undrawn = norm(nn.Linear(4, 3))
@@ -209,6 +214,8 @@ def test_an_ensemble_trains_and_its_weights_stay_normalised():
     close(np.linalg.norm(trainer.model.members[0].weight, 2, (1, 2)), [1, 1], 2e-2)
 
 
+@pytest.mark.long
+@pytest.mark.exhaustive
 def test_inspect_and_summary_show_the_computed_weight():
     model = nn.Sequential(utils.weight_norm(LINEAR))
     blob = ptn.inspect(model, X, loss=jnp.sum).blobs["0.parametrizations.weight"]
@@ -234,6 +241,8 @@ def test_a_weight_may_be_sharded_or_narrow(norm):
         close(step(sharded, X)[1], expected)
 
 
+@pytest.mark.long
+@pytest.mark.exhaustive
 def test_an_undrawn_weight_is_drawn_onto_its_sharding():
     mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Explicit,))
     sharding = jax.NamedSharding(mesh, jax.P("model"))
@@ -243,7 +252,8 @@ def test_an_undrawn_weight_is_drawn_onto_its_sharding():
     close(layer.weight, direction)
 
 
-@pytest.mark.sampled
+@pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["householder", "matrix_exp", "cayley"])
 def test_orthogonal_starts_at_an_orthogonal_weight_and_stays_orthogonal(method):
     q = np.linalg.qr(W.T)[0].T

@@ -21,7 +21,8 @@ def test_clipping_scales_only_floating_arrays_and_only_when_they_are_too_large()
     assert utils.clip_grad_value(grads, 3.5)["model"].bias[0] == -3.5
 
 
-@pytest.mark.parametrize("order", [1, 2, float("inf")])
+@pytest.mark.sampled
+@pytest.mark.parametrize("order", [float("inf"), 1, 2])
 def test_a_nan_shows_in_the_norm(order):
     grads = np.ones(5000, "float32")
     grads[77] = np.nan

@@ -9,8 +9,8 @@ from pytreenet._base import printable
 from pytreenet.display import Table
 from pytreenet.extend import check_number
 
-# The errors of all earlier layers together may be this many times the tolerance. A layer's own error
-# that is this many times below the tolerance is taken for rounding.
+# The errors of all earlier layers together may be this many times the tolerance. A layer's own
+# error that is this many times below the tolerance is taken for rounding.
 _GROWTH = 10
 
 
