@@ -38,7 +38,6 @@ def refuse_torch_module(value: Any, name: str, holds_array: bool) -> None:
         found = next((each for each in built_in if type(each) is not nn.Identity), None)
     if found is not None:
         raise TypeError(
-            f"{name} holds a PyTorch {type(found).__name__}, which JAX cannot run, and this "
-            "version has no from_torch to convert it. Build the same layers from pytreenet.nn, "
-            "and copy the weights with layer.load_state_dict(torch_layer.state_dict())."
+            f"{name} holds a PyTorch {type(found).__name__}, which JAX cannot run. "
+            "Convert it first, with ptn.from_torch(module, example_input)."
         )

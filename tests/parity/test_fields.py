@@ -42,5 +42,5 @@ def test_a_frozen_parameter_is_frozen_however_it_comes_but_loading_changes_no_ro
 @pytest.mark.parametrize("layer", [torch.nn.Linear(2, 2), torch.nn.ReLU()])
 @pytest.mark.parametrize("hold", [lambda m: Box(fc=m), lambda m: Box(fc=[m]), nn.Sequential])
 def test_a_pytorch_module_is_refused_with_the_way_to_port_it(layer, hold):
-    with pytest.raises(TypeError, match=r"holds a PyTorch .*from_torch.*load_state_dict"):
+    with pytest.raises(TypeError, match=r"holds a PyTorch .*ptn.from_torch"):
         hold(layer)

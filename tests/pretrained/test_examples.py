@@ -38,6 +38,12 @@ def test_lora_learns_the_form_of_an_answer_and_saves_the_adapters_alone(tmp_path
     assert ptn.tree_equal(rest, published)
 
 
+def test_an_imported_model_is_fine_tuned_and_its_file_gives_the_same_logits(tmp_path):
+    options = ["--epochs", "2", "--images", "400", "--out", str(tmp_path / "digits.onnx")]
+    accuracy, difference = main_of("import_and_export.py")(options)
+    assert accuracy > 0.7 and difference < 1e-3
+
+
 def after_blocks_of(page):
     scope = {}
     for block in re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S):
@@ -47,6 +53,10 @@ def after_blocks_of(page):
 
 def test_the_manuals_blocks_run():
     assert after_blocks_of("pretrained.md")["tokens"].shape == (2, 20)
+
+
+def test_the_porting_pages_blocks_run():
+    assert after_blocks_of("porting.md")["slipped"].first_mismatch == "head"
 
 
 def test_the_manuals_full_size_faster_rcnn_runs():
