@@ -254,7 +254,8 @@ def _parametrized_class(plain: Any, names: tuple[str, ...]) -> type:
     method = next(n for cls in plain.__mro__ for n in ("forward", "call") if n in vars(cls))
     # The module's name tells the library whether the class is a user's, whose code may change.
     members = {"__module__": plain.__module__, method: _computing_once(plain, method)}
-    cls: type = _picklable(type(plain))(
+    metaclass: Any = type(plain)
+    cls: type = _picklable(metaclass)(
         f"Parametrized{plain.__name__}", (_Parametrized, plain), members
     )
     for name in names:
