@@ -119,7 +119,6 @@ from pytreenet.nn.loss import (
 )
 from pytreenet.nn.lp_pool import LPPool1d, LPPool2d, LPPool3d
 from pytreenet.nn.normalization import (
-    CrossMapLRN2d,
     GroupNorm,
     LayerNorm,
     LocalResponseNorm,
@@ -210,7 +209,6 @@ __all__ = [
     "CosineEmbeddingLoss",
     "CosineSimilarity",
     "CrossEntropyLoss",
-    "CrossMapLRN2d",
     "Dense",
     "Dropout",
     "Dropout1d",

@@ -322,19 +322,3 @@ class LocalResponseNorm(Module):
 
     def forward(self, input: Any) -> jax.Array:
         return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
-
-
-class CrossMapLRN2d(LocalResponseNorm, init=False):
-    """`LocalResponseNorm` under the name that models converted from Lua Torch use.
-
-        y[c] = x[c] / (k + alpha * sum(x[j]**2) / size) ** beta
-
-    The input and the output are `(N, channels, height, width)`.
-
-    Arguments:
-
-    - `size`, `alpha`, `beta`, `k`: as for `LocalResponseNorm`.
-
-    >>> nn.CrossMapLRN2d(3)(jnp.ones((1, 4, 2, 3))).shape
-    (1, 4, 2, 3)
-    """

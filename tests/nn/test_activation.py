@@ -139,3 +139,37 @@ def test_softmax_by_name_takes_the_last_axis_and_linear_changes_nothing():
 def test_a_bad_argument_or_input_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_rrelu_draws_a_slope_for_each_negative_value():
+    x = np.float32([-1] * 2000 + [3])
+    y = np.asarray(jax.jit(nn.RReLU(0.2, 0.6))(x, rng=0))
+    np.testing.assert_allclose(np.quantile(-y[:-1], [0, 0.5, 1]), [0.2, 0.4, 0.6], atol=0.02)
+    assert y[-1] == 3
+    with pytest.raises(ValueError, match="needs rng="):
+        F.rrelu(x, training=True)
+
+
+def test_a_hard_gumbel_softmax_draws_classes_and_has_the_soft_gradient():
+    logits = np.log(np.tile(np.float32([0.1, 0.2, 0.7]), (4000, 1)))
+
+    def first_class(logits, hard, tau):
+        rows = F.gumbel_softmax(logits, tau, hard, rng=0)
+        return rows[:, 0].sum(), rows
+
+    run = jax.grad(first_class, has_aux=True)
+    both = jax.jit(lambda tau: [run(logits, hard, tau) for hard in (True, False)])
+    (hard_gradient, hard), (soft_gradient, soft) = jax.device_get(both(0.5))
+    assert (hard == np.eye(3)[soft.argmax(1)]).all()
+    np.testing.assert_allclose(hard.mean(0), [0.1, 0.2, 0.7], atol=0.02)
+    np.testing.assert_allclose(hard_gradient, soft_gradient, atol=1e-6)
+    np.testing.assert_allclose(soft_gradient[:, 0], soft[:, 0] * (1 - soft[:, 0]) / 0.5, atol=1e-5)
+    assert np.isnan(both(-1.0)[0][1]).all()
+    with pytest.raises(ValueError, match="tau holds 0"):
+        F.gumbel_softmax(logits, 0, rng=0)
+
+
+def test_softmax_needs_no_dim_for_rows_and_does_not_guess_for_more_axes():
+    assert nn.Softmax()(np.zeros((1, 2))).tolist() == [[0.5, 0.5]]
+    with pytest.raises(ValueError, match="Pass dim"):
+        F.log_softmax(np.zeros((2, 3, 4)))

@@ -173,3 +173,10 @@ def test_a_wrong_input_gives_expected_against_received(layer, shape, message):
 def test_an_impossible_argument_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_an_empty_batch_passes_through_and_leaves_the_statistics(cls):
+    layer = cls(3, track_running_stats=True).init(0)
+    after, y = layer.step(np.zeros((0, 3, 2)))
+    assert y.shape == (0, 3, 2) and after.running_var.tolist() == [1, 1, 1]

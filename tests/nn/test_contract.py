@@ -137,7 +137,6 @@ CASES = dict(
         *each_rank("LazyBatchNorm"),
         *each_rank("LazyInstanceNorm"),
         case(nn.SyncBatchNorm, 4, inputs=[IMAGE[2]]),
-        case(nn.CrossMapLRN2d, 3, inputs=[IMAGE[2]]),
     ]
 )
 HAVE_NO_FORWARD = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList"}

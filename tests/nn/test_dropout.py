@@ -130,3 +130,21 @@ def test_a_key_in_the_place_of_training_is_refused():
 def test_channel_dropout_refuses_an_input_without_channels():
     with pytest.raises(ValueError, match=r"channels, height, width\), got \(256, 512\)"):
         nn.Dropout2d().eval()(ONES)
+
+
+@pytest.mark.parametrize("layer", [nn.AlphaDropout(0.2), nn.FeatureAlphaDropout(0.2)])
+def test_alpha_dropout_keeps_the_mean_and_the_variance(layer):
+    x = np.random.default_rng(0).standard_normal((100, 200, 2), np.float32)
+    y = np.asarray(jax.jit(layer)(x, rng=0))
+    assert abs(y.mean()) < 0.02 and abs(y.var() - 1) < 0.03
+    dropped = np.isclose(y, -1.7580993 * 0.8 / np.sqrt(0.8 * (1 + 0.2 * 1.7580993**2)))
+    assert abs(dropped.mean() - 0.2) < 0.01
+    is_by_channel = (dropped[..., 0] == dropped[..., 1]).mean() > 0.999
+    assert is_by_channel == isinstance(layer, nn.FeatureAlphaDropout)
+
+
+def test_alpha_dropout_rates_may_differ_within_an_ensemble():
+    layers, x = [nn.AlphaDropout(p) for p in (0.0, 0.5, 1.0)], np.zeros(50, np.float32)
+    untouched, halved, gone = np.asarray(jax.jit(nn.Ensemble(layers))(x + 2, rng=0))
+    assert (untouched == 2).all() and (gone == 0).all()
+    np.testing.assert_allclose(np.unique(halved), [-0.77919, 2.55200], atol=1e-4)

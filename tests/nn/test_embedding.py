@@ -3,10 +3,12 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.nn import functional as F
 
@@ -105,3 +107,35 @@ def test_a_stack_of_tables_needs_vmap():
 def test_an_impossible_argument_fails_at_construction(options, error):
     with pytest.raises(error, match=next(iter(options))):
         nn.Embedding(6, 4, **options)
+
+
+def test_scale_grad_by_freq_divides_by_the_number_of_uses():
+    layer = nn.Embedding(6, 4, scale_grad_by_freq=True, sparse=True, _weight=TABLE)
+    assert_array_equal(jax.jit(jax.grad(total))(layer, IDS).weight, USES > 0)
+
+
+SHORTENED = np.float32([[0.5, 0.25], [3, 1], [2, 6]])
+
+
+def test_max_norm_shortens_the_used_rows_and_stores_them_in_training():
+    layer = nn.Embedding.from_pretrained(SHORTENED, False, max_norm=1, norm_type=1)
+    ids, rows = np.array([0, 1]), [[0.5, 0.25], [0.75, 0.25]]
+    after, y = jax.jit(nn.Embedding.step)(layer, ids)
+    assert_allclose(y, rows, rtol=1e-6)
+    assert_allclose(after.weight, [*rows, [2, 6]], rtol=1e-6)
+    assert_allclose(jax.jit(layer.eval())(ids), rows, rtol=1e-6)
+    with pytest.raises(RuntimeError, match=r"max_norm.*model\.step"):
+        layer(ids)
+
+
+def test_a_trainer_updates_the_shortened_rows():
+    layer = nn.Embedding.from_pretrained(SHORTENED, False, max_norm=1, norm_type=1)
+    trainer = ptn.Trainer(layer, optax.sgd(0.25), loss=lambda y, _: y.sum())
+    trainer, _ = trainer.step(np.array([1]), np.array([0]))
+    assert_allclose(trainer.model.weight, [[0.5, 0.25], [0.5, 0], [2, 6]], atol=1e-6)
+
+
+def test_a_given_table_takes_the_dtype_and_may_be_frozen():
+    layer = nn.Embedding(6, 4, _weight=TABLE, _freeze=True, dtype=jnp.bfloat16)
+    assert layer.weight.dtype == jnp.bfloat16 and layer.trainable_parameters() == {}
+    assert nn.Embedding(6, 4, _freeze=True).init(0).trainable_parameters() == {}

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax.scipy.ndimage import map_coordinates
 
-from pytreenet.nn.grid import affine_grid, grid_sample
+from pytreenet.nn import functional as F
 
 ROW = np.float32([[[2, 4, 8]]])
 
@@ -23,14 +23,14 @@ def on_the_row(*positions):
     ],
 )
 def test_each_padding_has_its_worked_value(mode, padding, wanted):
-    y = grid_sample(ROW, on_the_row(-1.75, 0.25, 2.75), mode, padding)
+    y = F.grid_sample(ROW, on_the_row(-1.75, 0.25, 2.75), mode, padding)
     np.testing.assert_allclose(y, [[wanted]], atol=1e-5)
 
 
 def test_bicubic_has_the_weights_of_keyss_kernel_in_a_volume_too():
     impulse = np.float32([0, 0, 32, 0, 0]).reshape(1, 5, 1, 1)
     points = np.float32([[0, 0, z] for z in (-0.75, -0.25, 0)]).reshape(1, 1, 3, 3)
-    y = grid_sample(impulse, points, "bicubic", align_corners=True)
+    y = F.grid_sample(impulse, points, "bicubic", align_corners=True)
     np.testing.assert_allclose(y, [[[[-3, 19, 32]]]], atol=1e-5)
 
 
@@ -41,12 +41,12 @@ def test_a_volume_with_two_batch_axes_agrees_with_map_coordinates():
     positions = (points[1, 2, ..., ::-1] + 1) / 2 * np.float32([3, 4, 2])
     wanted = map_coordinates(x[1, 2, 1], list(np.moveaxis(positions, -1, 0)), order=1)
     np.testing.assert_allclose(
-        grid_sample(x, points, align_corners=True)[1, 2, 1], wanted, atol=1e-5
+        F.grid_sample(x, points, align_corners=True)[1, 2, 1], wanted, atol=1e-5
     )
 
 
 def test_a_nan_in_the_corner_does_not_leak_into_the_zeros_outside():
-    assert grid_sample(np.float32([[[np.nan, 4, 8]]]), on_the_row(-5, 9)).tolist() == [[[0, 0]]]
+    assert F.grid_sample(np.float32([[[np.nan, 4, 8]]]), on_the_row(-5, 9)).tolist() == [[[0, 0]]]
 
 
 @pytest.mark.parametrize("aligned", [False, True])
@@ -55,7 +55,7 @@ def test_an_affine_map_that_swaps_the_coordinates_transposes(aligned):
 
     @jax.jit
     def run(x):
-        return grid_sample(x, affine_grid(swap, (1, 1, 3, 2), aligned), align_corners=aligned)
+        return F.grid_sample(x, F.affine_grid(swap, (1, 1, 3, 2), aligned), align_corners=aligned)
 
     np.testing.assert_allclose(run(x), x.swapaxes(2, 3), atol=1e-5)
 
@@ -63,13 +63,13 @@ def test_an_affine_map_that_swaps_the_coordinates_transposes(aligned):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: grid_sample(ROW, on_the_row(0), "linear"), "mode must be one of"),
-        (lambda: grid_sample(ROW, on_the_row(0), padding_mode="reflect"), "padding_mode must"),
-        (lambda: grid_sample(ROW[None], np.zeros((1, 2, 4, 4))), "coordinates come first"),
-        (lambda: grid_sample(ROW[None], np.zeros((2, 1, 1, 2))), r"batch axes \(1,\)"),
-        (lambda: grid_sample(ROW[..., :0], on_the_row(0)), "at least"),
-        (lambda: affine_grid(np.zeros((1, 2, 3)), (4, 4)), "size must be"),
-        (lambda: affine_grid(np.zeros((1, 2, 3)), (2, 1, 4, 4)), r"theta of shape \(2, 2, 3\)"),
+        (lambda: F.grid_sample(ROW, on_the_row(0), "linear"), "mode must be one of"),
+        (lambda: F.grid_sample(ROW, on_the_row(0), padding_mode="reflect"), "padding_mode must"),
+        (lambda: F.grid_sample(ROW[None], np.zeros((1, 2, 4, 4))), "coordinates come first"),
+        (lambda: F.grid_sample(ROW[None], np.zeros((2, 1, 1, 2))), r"batch axes \(1,\)"),
+        (lambda: F.grid_sample(ROW[..., :0], on_the_row(0)), "at least"),
+        (lambda: F.affine_grid(np.zeros((1, 2, 3)), (4, 4)), "size must be"),
+        (lambda: F.affine_grid(np.zeros((1, 2, 3)), (2, 1, 4, 4)), r"theta of shape \(2, 2, 3\)"),
     ],
 )
 def test_a_bad_argument_or_input_is_named(make, message):

@@ -5,17 +5,17 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec
 
-from pytreenet.nn import adaptive_pool, fold, fractional_pool, grid, pool, resize, shuffle, unpool
+from pytreenet.nn import functional as F
 
 CALLS = {
-    "grid_sample": lambda x: grid.grid_sample(x, grid.affine_grid(x[:, 0, :2, :3], x.shape)),
-    "antialias": lambda x: resize.interpolate(x, 3, mode="lanczos", antialias=True),
-    "fold": lambda x: fold.fold(fold.unfold(x, 2), x.shape[2:], 2),
-    "pixel_shuffle": lambda x: shuffle.pixel_shuffle(shuffle.pixel_unshuffle(x, 2), 2),
-    "channel_shuffle": lambda x: shuffle.channel_shuffle(x, 2),
-    "unpool": lambda x: unpool.max_unpool2d(*pool.max_pool2d_with_indices(x, 2), 2),
-    "adaptive": lambda x: adaptive_pool.adaptive_max_pool2d_with_indices(x, 3)[0],
-    "fractional": lambda x: fractional_pool.fractional_max_pool2d(x, 2, 3, rng=0),
+    "grid_sample": lambda x: F.grid_sample(x, F.affine_grid(x[:, 0, :2, :3], x.shape)),
+    "antialias": lambda x: F.interpolate(x, 3, mode="lanczos", antialias=True),
+    "fold": lambda x: F.fold(F.unfold(x, 2), x.shape[2:], 2),
+    "pixel_shuffle": lambda x: F.pixel_shuffle(F.pixel_unshuffle(x, 2), 2),
+    "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "unpool": lambda x: F.max_unpool2d(*F.max_pool2d_with_indices(x, 2), 2),
+    "adaptive": lambda x: F.adaptive_max_pool2d_with_indices(x, 3)[0],
+    "fractional": lambda x: F.fractional_max_pool2d(x, 2, 3, rng=0),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
