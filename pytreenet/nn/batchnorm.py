@@ -212,10 +212,13 @@ class _RunningNorm(LoadingRules, Module):
             return _normalise_by_running_stats(
                 x, old_mean, old_var, self.weight, self.bias, self.eps
             )
-        if x.shape[0] == 0:  # An empty batch has no statistics, and needs none.
+        is_tracking = has_running_stats and self.track_running_stats
+        if x.shape[0] == 0:  # An empty batch has no statistics. As in PyTorch, it still counts.
+            if is_tracking:
+                self._next_momentum()
             return x
         y, batch_mean, batch_var = self._normalise_by_input_stats(x)
-        if has_running_stats and self.track_running_stats:
+        if is_tracking:
             require_stateful(self, "its running statistics")
             momentum = self._next_momentum()
             batch_mean, batch_var = jax.lax.stop_gradient((batch_mean, batch_var))

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +142,17 @@ CASES = dict(
 )
 HAVE_NO_FORWARD = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList"}
 
-every_layer = pytest.mark.parametrize("name", CASES)
+# These differ from their family's 2d layer only in a class attribute.
+OTHER_RANKS = re.compile(r"(.*Pad|Lazy.*(Norm|Transpose)|LPPool|MaxUnpool|Fractional.*)[13]d")
+
+
+def each_of(names):
+    marks = pytest.mark.long, pytest.mark.exhaustive
+    cases = [pytest.param(name, marks=marks * bool(OTHER_RANKS.fullmatch(name))) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+every_layer = each_of(CASES)
 
 
 @functools.cache
@@ -253,7 +264,7 @@ def test_autocast_computes_products_in_its_type(name):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if [*CASES[name][0]().parameters()]])
+@each_of(name for name in CASES if [*CASES[name][0]().parameters()])
 def test_a_stack_of_layers_runs_under_vmap_and_is_an_error_without(name):
     layer, inputs = prepared(name)
     stack = jax.tree.map(lambda x: np.stack([x] * 4), layer)  # 4 would broadcast with the inputs

@@ -19,6 +19,8 @@ with warnings.catch_warnings(action="ignore"):
 REFUSALS = {
     ("batch_norm|instance_norm", "change in place"): "A function cannot update its arguments.",
     (".*_norm", "eps must be at least 0"): "A negative eps gives NaN for a small variance.",
+    ("batch_norm", r"got \(0,\)"): "The input has no channel axis.",
+    ("hinge_embedding_loss", "must be 1 or -1"): "The formula has no case for another target.",
 }
 
 
@@ -42,7 +44,7 @@ def samples_of(key):
     torch.manual_seed(0)
     calls = []
     with warnings.catch_warnings(action="ignore"):
-        samples = [*entry.sample_inputs("cpu", dtype, requires_grad=dtype != torch.int64)]
+        samples = [*entry.sample_inputs("cpu", dtype, requires_grad=dtype == torch.float32)]
         if name == "multi_head_attention_forward":  # With gradients it has only one sample.
             samples += entry.sample_inputs("cpu", dtype)
         for sample in samples:
@@ -82,6 +84,9 @@ def check(name, call):
         labels, options = translated(call.args[0]), call.kwargs
         assert function(labels, **options).tolist() == theirs(call.args[0], **options).tolist()
         return "passed"
+
+    if name == "hinge_embedding_loss":  # Only a target that is known, and not traced, can raise.
+        jax.eval_shape(lambda: function(*map(translated, call.args)))
 
     def ours(_, *args, **kwargs):
         return None, function(*args, **kwargs, **key)
