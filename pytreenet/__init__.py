@@ -46,8 +46,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from pytreenet import callbacks, extend, kernels, metrics, models, nn
-    from pytreenet.checkpoint import CheckpointError, load, save
+    from pytreenet.checkpoint import CheckpointError, load, read_metadata, save
     from pytreenet.inspection import Inspection, inspect, summary
+    from pytreenet.interop import compare, export, from_torch, register_operator
     from pytreenet.training import History, NonFiniteError, Optimizer, Trainer, shard, weight_axes
 else:
     # All but the core is imported on first use, which keeps `import pytreenet` quick.
@@ -58,13 +59,13 @@ else:
         "NonFiniteError": "training",
         "Optimizer": "training",
         "Trainer": "training",
-        "compare": "interop.comparison",
-        "export": "interop.exporting",
-        "from_torch": "interop.importing",
+        "compare": "interop",
+        "export": "interop",
+        "from_torch": "interop",
         "inspect": "inspection",
         "load": "checkpoint",
         "read_metadata": "checkpoint",
-        "register_operator": "interop.operators",
+        "register_operator": "interop",
         "save": "checkpoint",
         "shard": "training",
         "summary": "inspection",

@@ -94,7 +94,7 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
 def checked_numpy(value: Any, name: str) -> np.ndarray:
     """`value` on the host in its own dtype, once we know that its values fit `dtype_in_jax`."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
-        value = value.detach().cpu()
+        value = value.detach().cpu().resolve_conj().resolve_neg()
         if str(value.dtype) == "torch.bfloat16":  # PyTorch converts this only as its bits.
             bits = np.asarray(value.view(sys.modules["torch"].int16))
             return np.asarray(bits.view(jnp.bfloat16))

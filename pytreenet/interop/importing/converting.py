@@ -13,6 +13,7 @@ from pytreenet._base import KeyPath, describe, dotted, is_array, printable, to_j
 from pytreenet.core import Buffer, Module, Parameter, editing, tie, walk_nodes
 from pytreenet.interop.importing.copying import own_tensors, without_weights
 from pytreenet.interop.importing.imported import Imported, class_for
+from pytreenet.interop.importing.modes import modes_of
 from pytreenet.interop.importing.source import origin_of, own_attributes, source_of
 from pytreenet.interop.importing.stock import is_exactly, twin_of
 from pytreenet.interop.importing.trees import leaves_of, map_leaves
@@ -29,7 +30,7 @@ def import_model(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     with editing(model) as model:
         for alias, source in _ties(module):
             tie(model, alias, source)
-        modes = {name: part.training for name, part in module.named_modules(remove_duplicate=False)}
+        modes = modes_of(module)
         for path, part in walk_nodes(model):
             part.training = modes.get(dotted(path), module.training)  # type: ignore[attr-defined]
     _try_out(model, args, kwargs)

@@ -1,43 +1,53 @@
 """A PyTorch class may write its own `train`, most often to keep its BatchNorms in eval mode."""
 
+import glob
 from typing import Any
-
-import torch
 
 from pytreenet._base import dotted, printable
 from pytreenet.core import walk_nodes
 from pytreenet.interop.importing.copying import without_weights
-from pytreenet.interop.importing.source import own_attributes
-from pytreenet.interop.importing.trees import is_plain
+from pytreenet.interop.importing.source import Source, own_attributes
 
 
 def set_modes(draft: Any, mode: bool) -> None:
     """Give each module of a draft the mode that the original's `train(mode)` gives it."""
-    original = without_weights(draft._source.module, "meta")
-    before = plain_settings(original)
-    original.train(mode)
-    changed = [name for name, value in plain_settings(original).items() - before.items()]
-    if changed:
-        raise NotImplementedError(
-            f"{type(draft).__name__}.train({mode}) changes {printable(min(changed))} in PyTorch, "
-            f"and an import follows only the modes. Call module.train({mode}) before from_torch."
-        )
-    modes = {name: part.training for name, part in original.named_modules(remove_duplicate=False)}
-    frozen = {name for name, tensor in original.named_parameters() if not tensor.requires_grad}
-    was_frozen = {
-        name for name, tensor in draft._source.module.named_parameters() if not tensor.requires_grad
-    }
+    source = draft._source
+    if mode not in source.effects_of_train:
+        source.effects_of_train[mode] = _effects_of_train(source, mode)
+    modes, newly_frozen = source.effects_of_train[mode]
     for path, module in walk_nodes(draft):
-        module.training = modes.get(dotted(path), mode)
-    if newly_frozen := (frozen - was_frozen) & dict(draft.named_parameters()).keys():
-        draft.requires_grad_(False, at=sorted(newly_frozen))
+        module.training = modes.get(dotted(path), mode)  # type: ignore[attr-defined]
+    if present := newly_frozen & dict(draft.named_parameters()).keys():
+        draft.requires_grad_(False, at=[glob.escape(name) for name in present])
 
 
-def plain_settings(root: torch.nn.Module) -> dict[str, Any]:
+def modes_of(module: Any) -> dict[str, bool]:
+    return {name: part.training for name, part in module.named_modules(remove_duplicate=False)}
+
+
+def _effects_of_train(source: Source, mode: bool) -> tuple[dict[str, bool], set[str]]:
+    """The mode of each submodule after `train(mode)`, and the parameters that it freezes."""
+    module = without_weights(source.module, "cpu")
+    settings, frozen = _settings(module), _frozen(module)
+    module.train(mode)
+    if changed := _settings(module) - settings:
+        raise NotImplementedError(
+            f"{type(module).__name__}.train({mode}) changes {printable(min(changed)[0])} in "
+            f"PyTorch, and an import follows only the modes. Call module.train({mode}) before "
+            "from_torch."
+        )
+    return modes_of(module), _frozen(module) - frozen
+
+
+def _frozen(module: Any) -> set[str]:
+    return {name for name, tensor in module.named_parameters() if not tensor.requires_grad}
+
+
+def _settings(root: Any) -> set[tuple[str, str]]:
     """The numbers, flags and strings that the model keeps as attributes, by dotted name."""
     return {
-        f"{path}.{name}".lstrip("."): value
+        (f"{path}.{name}".lstrip("."), repr(value))
         for path, module in root.named_modules()
         for name, value in own_attributes(module).items()
-        if is_plain(value) and not isinstance(value, slice) and value == value
+        if isinstance(value, int | float | str)
     }

@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+)
 
 from pytreenet._base import is_array, warn_user
 from pytreenet.interop.importing.assignments import Assignments
@@ -21,10 +25,16 @@ from pytreenet.interop.importing.problems import Problem, line_in_frames, refusa
 from pytreenet.interop.importing.replica import Replica
 from pytreenet.interop.importing.stand_ins import Predictions, ShapesNeeded
 from pytreenet.interop.importing.trees import leaves_of, map_leaves
-from pytreenet.interop.importing.watching import BRANCHES_ON_DATA, Watcher
+from pytreenet.interop.importing.watching import BRANCHES_ON_DATA, READS_DATA, Watcher
 
 Shapes = tuple[tuple[int, ...], ...]
 Axis = tuple[int, int]  # which of the inputs, and which of its axes
+
+_NEEDS_DATA = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    PendingUnbackedSymbolNotFound,
+)
 
 
 class Recording(NamedTuple):
@@ -102,10 +112,11 @@ def _record_once(
                 strict=False,
             )
     except Exception as error:
+        line = line_in_frames(traceback.extract_tb(error.__traceback__))
         if isinstance(error, GuardOnDataDependentSymNode):
-            watcher.note(
-                BRANCHES_ON_DATA, line_in_frames(traceback.extract_tb(error.__traceback__))
-            )
+            watcher.note(BRANCHES_ON_DATA, line)
+        elif isinstance(error, _NEEDS_DATA):
+            watcher.note(READS_DATA, line)
         if watcher.problems:  # After a guess, any other error may be the guess's doing.
             raise refusal(type(model).__name__, watcher.problems) from None
         error.add_note("PyTorch raised this while it ran the model on the inputs' shapes.")

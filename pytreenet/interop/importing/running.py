@@ -216,15 +216,18 @@ class Run:
         return array if step.context.has_gradient else detach(array)
 
     def _view(self, step: Operation, base: Ref, index: int, array: Any) -> View:
-        args, kwargs = self._read((step.args, step.kwargs))
-        position = step.args.index(base)
+        others = {ref: self._value(ref).read() for ref in refs_in((step.args, step.kwargs))}
+        keeps_dtype = others.pop(base).dtype == array.dtype
 
         def select(whole: Any) -> Any:
-            given = [*args[:position], whole, *args[position + 1 :]]
-            part = leaves_of(self._compute(step, given, kwargs))[index]
-            return part.astype(whole.dtype) if is_plain_view else part
+            arrays = others | {base: whole}
+            args, kwargs = map_leaves(
+                lambda x: arrays[x] if isinstance(x, Ref) else self.sizes(x),
+                (step.args, step.kwargs),
+            )
+            part = leaves_of(self._compute(step, args, kwargs))[index]
+            return part.astype(whole.dtype) if keeps_dtype else part
 
-        is_plain_view = array.dtype == args[position].dtype
         kind = Detached if "detach" in step.name else View
         return kind(array, self._value(base), select)
 

@@ -29,6 +29,7 @@ class Source:
     def __init__(self, module: Any, parts: Mapping[KeyPath, Hashable]) -> None:
         self.module = module
         self.parts = dict(parts)  # the `origin_of` each submodule at the time of the import
+        self.effects_of_train: dict[bool, Any] = {}
         self.captures: dict[Hashable, list[Any]] = {}
         self.examples: dict[tuple[int, ...], Any] = {}  # the latest shapes, by numbers of axes
 

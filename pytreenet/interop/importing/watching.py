@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pytreenet.interop.importing.marks import Marks
@@ -20,7 +21,7 @@ STRAY_WEIGHT = (
     "the code uses a weight that is no field of this model",
     "Keep layers in attributes or in a torch.nn.ModuleList, and reach them from self.",
 )
-_READS_DATA = ("Python reads a tensor's values", "Keep the computation in tensors.")
+READS_DATA = ("Python reads a tensor's values", "Keep the computation in tensors.")
 _HOOKS_GRADIENT = ("a hook changes a tensor's gradient", "Use a torch.autograd.Function.")
 _DRAWS = (
     "Python or NumPy draws a random number, which would be the same in every call",
@@ -75,13 +76,13 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self.note(_HOOKS_GRADIENT, current_line())
             return None
         if name in ("numpy", "__array__"):
-            self.note(_READS_DATA, current_line())
+            self.note(READS_DATA, current_line())
             return np.ones([int(size) for size in args[0].shape], np.float32)
         try:
             result = function(*args, **(kwargs or {}))
         except (
             GuardOnDataDependentSymNode,
-            torch._subclasses.fake_tensor.DataDependentOutputException,
+            DataDependentOutputException,
         ):
             if name not in _DECISIONS and name not in _NUMBERS:
                 raise
@@ -104,7 +105,7 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _guess(self, name: str) -> Any:
         line = current_line()
         if name in _NUMBERS:
-            self.note(_READS_DATA, line)
+            self.note(READS_DATA, line)
             return _NUMBERS[name]
         self.note(BRANCHES_ON_DATA, line)
         self._visits[line] += 1

@@ -52,6 +52,13 @@ def branches_on_sizes(self, x):
 
 
 @idiom()
+def views_of_several_tensors(self, x):
+    rows, columns = torch.meshgrid(x[0, 0], x[0, :, 0], indexing="ij")
+    windows = x.as_strided((2, 3), (3, 1), 1)
+    return rows * columns, windows, F.mse_loss(x, x.flip(0))
+
+
+@idiom()
 def loops_over_time(self, x):
     state, states = x.new_zeros(x.size(0), 6), x.new_empty(x.shape)
     for step in range(x.size(1)):
