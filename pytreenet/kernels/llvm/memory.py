@@ -135,6 +135,13 @@ class Buffer:
         place = ("ptr", self.at(offset).pointer)
         self.code.call("void", "llvm.prefetch.p0", place, for_reading, into_second_level, data)
 
+    def of_next_member(self) -> "Buffer":
+        """The start of this input or result for the next member of a `vmap`, to prefetch from.
+
+        If the members share the array, or there is no `vmap`, that is the start of this one.
+        """
+        return replace(self, pointer=f"{self.start}.next")
+
     def _require_writable(self) -> None:
         if not self.writable:
             raise TypeError("A kernel cannot write to its input. Use Program.output or a scratch.")

@@ -1,9 +1,14 @@
 """The code that all kernels share: it answers XLA's call and hands the tasks to XLA's threads.
 
 A call makes a `Job`, asks the thread pool for helpers, and then works through the tasks itself.
-Threads take tasks in order from one counter. So a thread only ever waits for tasks that another
-thread is already running, and a busy pool can slow a call but never block it. A helper may start
-after the call has returned, so the last thread to leave frees the job.
+Threads take *tickets* in order from one counter, and a ticket is good for one task of its phase. So
+a thread only ever waits for tasks that another thread is already running, and a busy pool can slow
+a call but never block it. A helper may start after the call has returned, so the last thread to
+leave frees the job.
+
+A phase's tasks are cut into one *share* for each thread, and a thread turns to the others' shares
+only once its own is done. So it tends to get the same part of an array in one kernel after another,
+and finds that part in its own cache.
 """
 
 import ctypes
@@ -13,7 +18,7 @@ from pytreenet.kernels.llvm import frame
 
 
 class Job(Structure):
-    """One call of a kernel. The address of each argument and result follows these fields."""
+    """One call of a kernel. After these fields come the arrays' addresses, and the `claims`."""
 
     _fields_ = (
         ("taken", c_int64),
@@ -22,7 +27,9 @@ class Job(Structure):
         ("helpers", c_int64),
         ("failed", c_int64),
         ("tasks", c_int64),
+        ("threads", c_int64),
         ("phases", c_void_p),
+        ("claims", c_void_p),
     )
 
 
@@ -89,6 +96,32 @@ done:
 }}
 """
 
+# This gives the number of a task within its phase. `claims` counts how often each share has been
+# asked for one. The caller holds a ticket for the phase, so one of the shares has a task left.
+_CLAIM = """
+define internal i64 @claim(ptr %claims, i64 %tasks, i64 %shares, i64 %own) {
+start:
+    br label %try
+try:
+    %share = phi i64 [%own, %start], [%wrapped, %move_on]
+    %next_share = add i64 %share, 1
+    %scaled_first = mul i64 %share, %tasks
+    %scaled_end = mul i64 %next_share, %tasks
+    %first = udiv i64 %scaled_first, %shares
+    %end = udiv i64 %scaled_end, %shares
+    %count.at = getelementptr i64, ptr %claims, i64 %share
+    %earlier = atomicrmw add ptr %count.at, i64 1 monotonic
+    %task = add i64 %first, %earlier
+    %is_left = icmp slt i64 %task, %end
+    br i1 %is_left, label %done, label %move_on
+move_on:
+    %wrapped = urem i64 %next_share, %shares
+    br label %try
+done:
+    ret i64 %task
+}
+"""
+
 # A phase is {its first task, the task after its last, its function}. The function takes the
 # addresses, the task's number within the phase and the thread's, and says whether all went well.
 _WORK = f"""
@@ -99,24 +132,29 @@ start:
     {_field("failed.at", "job", Job, "failed")}
     {_get("tasks", "i64", "job", Job, "tasks")}
     {_get("phases", "ptr", "job", Job, "phases")}
+    {_get("threads", "i64", "job", Job, "threads")}
+    {_get("all_claims", "ptr", "job", Job, "claims")}
     %addresses = getelementptr i8, ptr %job, i64 {ctypes.sizeof(Job)}
     br label %take
 take:
-    %task = atomicrmw add ptr %taken.at, i64 1 monotonic
-    %exists = icmp slt i64 %task, %tasks
+    %ticket = atomicrmw add ptr %taken.at, i64 1 monotonic
+    %exists = icmp slt i64 %ticket, %tasks
     br i1 %exists, label %find, label %done
 find:
     %phase = phi ptr [%phases, %take], [%next_phase, %find]
+    %claims = phi ptr [%all_claims, %take], [%next_claims, %find]
+    %next_claims = getelementptr i64, ptr %claims, i64 %threads
     %next_phase = getelementptr {{i64, i64, ptr}}, ptr %phase, i64 1
     %entry = load {{i64, i64, ptr}}, ptr %phase
     %end = extractvalue {{i64, i64, ptr}} %entry, 1
-    %found = icmp slt i64 %task, %end
+    %found = icmp slt i64 %ticket, %end
     br i1 %found, label %run, label %find
 run:
     %first = extractvalue {{i64, i64, ptr}} %entry, 0
     %function = extractvalue {{i64, i64, ptr}} %entry, 2
     call void @wait_for(ptr %job, i64 %first)
-    %number = sub i64 %task, %first
+    %in_phase = sub i64 %end, %first
+    %number = call i64 @claim(ptr %claims, i64 %in_phase, i64 %threads, i64 %thread)
     %went_well = call i1 %function(ptr %addresses, i64 %number, i64 %thread)
     br i1 %went_well, label %finish, label %fail
 fail:
@@ -249,7 +287,7 @@ done:
 """
 
 # A kernel passes these parameters to the runtime. `sizes` has the bytes of each result.
-_KERNEL = "ptr %phases, i64 %tasks, i64 %threads, ptr %sizes, ptr %message"
+_KERNEL = "ptr %phases, i64 %phase_count, i64 %tasks, i64 %threads, ptr %sizes, ptr %message"
 
 _REPORT = {"message": "ptr %message", "code": f"i32 {frame.INTERNAL_ERROR}"}
 
@@ -269,7 +307,9 @@ start:
     {_get("inputs", "i64", "arguments", frame.Arrays, "count")}
     {_get("outputs", "i64", "results", frame.Arrays, "count")}
     %arrays = add i64 %inputs, %outputs
-    %words = add i64 %arrays, {ctypes.sizeof(Job) // 8}
+    %shares = mul i64 %phase_count, %threads
+    %extra_words = add i64 %arrays, %shares
+    %words = add i64 %extra_words, {ctypes.sizeof(Job) // 8}
     %job = call ptr @calloc(i64 %words, i64 8)
     %is_missing = icmp eq ptr %job, null
     br i1 %is_missing, label %no_memory, label %prepare
@@ -280,6 +320,8 @@ prepare:
     {_set("job", Job, holders="i64 %threads", tasks="i64 %tasks", phases="ptr %phases")}
     %input_addresses = getelementptr i8, ptr %job, i64 {ctypes.sizeof(Job)}
     %output_addresses = getelementptr ptr, ptr %input_addresses, i64 %inputs
+    %claims = getelementptr ptr, ptr %output_addresses, i64 %outputs
+    {_set("job", Job, threads="i64 %threads", claims="ptr %claims")}
     call void @copy_addresses(ptr %arguments, ptr %input_addresses)
     call void @copy_addresses(ptr %results, ptr %output_addresses)
     call void @ask_for_huge_pages(ptr %output_addresses, ptr %sizes, i64 %outputs)
@@ -342,6 +384,7 @@ TEXT = "".join(
         _DECLARATIONS,
         _IS_INSIDE,
         _WAIT,
+        _CLAIM,
         _WORK,
         _WORK_WITHOUT_DENORMALS,
         _LEAVE,

@@ -111,6 +111,22 @@ def test_kernels_made_for_many_cores_give_the_same_bits(monkeypatch):
     assert bits(many.compile()(network(), X)) == bits(step(network(), X))
 
 
+def counting_runs(p, x):
+    """Each task of three phases adds 1 to its own element of x."""
+    y = p.output(x.shape, reuse=x)
+    for tasks in (3, x.size, 10):
+        with p.tasks(tasks, cycles=10**7) as (task,):
+            y.store(task, y.load(task, 1) + 1.0, 1)
+
+
+@pytest.mark.parametrize("cores", [7, 2])
+def test_each_task_runs_once_however_the_threads_share_them(checked, monkeypatch, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    run = jax.jit(lambda x: launch(counting_runs, checked, x)[0])
+    for _ in range(50):
+        assert run(np.zeros(1003, "f")).tolist() == [3] * 3 + [2] * 7 + [1] * 993
+
+
 def test_donated_buffers_give_the_same_bits():
     donating = jax.jit(descend, donate_argnums=0)
     model = train(0)
