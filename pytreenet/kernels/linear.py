@@ -18,6 +18,7 @@ from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.channelwise import add_bias, has_kernels
 from pytreenet.kernels.fusing import fused, offer
 from pytreenet.kernels.llvm import dense as compiled
+from pytreenet.kernels.llvm import small_dense
 from pytreenet.kernels.llvm.activations import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
@@ -110,13 +111,18 @@ class _Dense(Operation):
 
     def pays(self, target: Target, members: int, *inputs: Any) -> bool:
         x, weight, _ = inputs
-        return bool(members * (_rows(x) + _ROWS_FOR_READING) * weight.size >= _LEAST_WORK)
+        outputs, depth = weight.shape
+        if members > 1 and _is_small(x, weight):  # XLA is slow at a batch of thin products.
+            outputs = max(outputs, _FEWEST_OUTPUTS)
+        return bool(members * (_rows(x) + _ROWS_FOR_READING) * outputs * depth >= _LEAST_WORK)
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
         x, weight, bias = inputs
         arrays = x.astype(jnp.float32), weight, bias
         if _prefers_dots(target, x, weight):
             (y,) = launch(compiled.by_dots, target, *arrays, relu=self.relu)
+        elif _is_small(x, weight):
+            (y,) = launch(small_dense.value, target, *arrays, relu=self.relu)
         else:
             options = {"relu": self.relu, "has_zeros": self.after_relu}
             (y,) = launch(compiled.by_panels, target, *arrays, **options)
@@ -132,9 +138,8 @@ class _Dense(Operation):
     ) -> Arrays:
         x, weight, _ = inputs
         dy = cotangents[0].astype(jnp.float32)
-        if self.relu:
-            dy = jnp.where(results[0] <= 0, 0, dy)
-        found = dense_gradients(target, dy, x, weight, wanted, has_zeros=self.relu)
+        rectified = results[0] if self.relu else None
+        found = dense_gradients(target, dy, x, weight, wanted, rectified)
         return [
             d.astype(v.dtype) if w else None for d, v, w in zip(found, inputs, wanted, strict=True)
         ]
@@ -146,13 +151,20 @@ def dense_gradients(
     x: Array,
     weight: Array,
     wanted: tuple[bool, ...],
-    has_zeros: bool = False,
+    rectified: Array | None = None,
 ) -> Arrays:
-    """The `wanted` gradients of x, the weight and the bias, in float32, for an `Operation`."""
+    """The `wanted` gradients of x, the weight and the bias, in float32, for an `Operation`.
+
+    If the layer ends in a ReLU, then `rectified` is its result, and `dy` is the gradient of that.
+    """
     of_x, of_weight, of_bias = wanted
     dx = d_weight = d_bias = None
     leading = tuple(range(dy.ndim - 1))
-    if _rows(x) < _FEWEST_ROWS or len(weight) < _FEWEST_OUTPUTS:
+    is_small = _is_small(x, weight)
+    has_zeros, unmasked = rectified is not None, dy
+    if rectified is not None:  # XLA drops this if only the small kernel reads the gradient.
+        dy = jnp.where(rectified <= 0, 0, dy)
+    if _rows(x) < _FEWEST_ROWS or (len(weight) < _FEWEST_OUTPUTS and not is_small):
         if of_weight:
             d_weight = jnp.tensordot(dy, x.astype(dy.dtype), (leading, leading))
         if of_x and weight.dtype == dy.dtype:  # XLA would first widen all of a narrow weight.
@@ -162,9 +174,12 @@ def dense_gradients(
     lacks_dx, lacks_d_weight = of_x and dx is None, of_weight and d_weight is None
     if lacks_dx or lacks_d_weight:
         operands = (weight if lacks_dx else None), (x if lacks_d_weight else None)
-        found = launch(
-            compiled.gradients, target, dy, *operands, of_bias=of_bias, has_zeros=has_zeros
-        )
+        if is_small:
+            arrays = unmasked, rectified, *operands
+            found = launch(small_dense.gradients, target, *arrays, of_bias=of_bias)
+        else:
+            options = {"of_bias": of_bias, "has_zeros": has_zeros}
+            found = launch(compiled.gradients, target, dy, *operands, **options)
         if lacks_dx:
             dx = found.pop(0)
         if lacks_d_weight:
@@ -177,6 +192,11 @@ def dense_gradients(
 
 def _rows(x: Any) -> int:
     return math.prod(x.shape[:-1])
+
+
+def _is_small(x: Array, weight: Array) -> bool:
+    outputs, depth = weight.shape
+    return small_dense.suits(_rows(x), depth, outputs)
 
 
 def _prefers_dots(target: Target, x: Array, weight: Array) -> bool:

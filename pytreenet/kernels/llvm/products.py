@@ -83,12 +83,18 @@ class Matrix:
 
 
 def add_products(
-    p: Program, tile: Tile, left: Matrix, panel: Buffer, stride: int, depth: Int
+    p: Program,
+    tile: Tile,
+    left: Matrix,
+    panel: Buffer,
+    stride: int,
+    depth: Int,
+    padded: bool = True,
 ) -> None:
-    """`tile += left @ panel`, over `depth` rows of the panel."""
+    """`tile += left @ panel`, over `depth` rows of the panel. `padded` is as for `Tile`."""
     with p.loop(depth) as k:
-        column = left.at(0, k).buffer
-        tile.add_product(lambda row: column.broadcast(left.offset(row, 0)), panel.at(k * stride))
+        column, factors = left.at(0, k).buffer, panel.at(k * stride)
+        tile.add_product(lambda row: column.broadcast(left.offset(row, 0)), factors, padded)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pytreenet import kernels, nn
-from pytreenet.kernels.llvm import dense, sparse
+from pytreenet.kernels.llvm import dense, small_dense, sparse
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.products import Ending, Matrix
 from pytreenet.nn import functional as F
@@ -53,6 +53,63 @@ def test_nan_and_infinity_reach_only_their_own_results(checked, kernel):
     with np.errstate(invalid="ignore"):
         expected = np.maximum((x[:, None] * w).sum(-1), 0)
     assert_close(launch(kernel, checked, x, w, None, relu=True), [expected])
+
+
+def small_layer(target, x, w, b, dy, relu=True):
+    """The value and the gradients of one member."""
+    (y,) = launch(small_dense.value, target, x, w, b, relu=relu)
+    rectified = y if relu else None
+    return y, *launch(small_dense.gradients, target, dy, rectified, w, x, of_bias=True)
+
+
+def small_layer_in_numpy(x, w, b, dy, relu=True):
+    with np.errstate(invalid="ignore"):
+        y = (x[:, None] * w).sum(-1) + b
+        if relu:
+            y, dy = np.maximum(y, 0), np.where(y <= 0, 0, dy)
+        return y, (dy[..., None] * w).sum(1), (dy[..., None] * x[:, None]).sum(0), dy.sum(0)
+
+
+# Tails on every axis and two columns of tiles; one element; a square weight, for which dx takes the
+# place of dy; one output; whole tiles; one row.
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "relu"),
+    [
+        (29, 71, 83, True),
+        (1, 1, 1, True),
+        (13, 35, 35, True),
+        (37, 21, 1, False),
+        (24, 8, 64, False),
+        (1, 3, 900, True),
+    ],
+)
+def test_each_member_of_a_small_layer_matches_numpy(checked, rows, inputs, outputs, relu):
+    x, *own = normal((rows, inputs), (3, outputs, inputs), (3, outputs), (3, rows, outputs))
+    found = jax.jit(jax.vmap(lambda *own: small_layer(checked, x, *own, relu)))(*own)
+    expected = [small_layer_in_numpy(x, *each, relu) for each in zip(*own, strict=True)]
+    assert_close(found, [np.stack(each) for each in zip(*expected, strict=True)])
+
+
+def test_a_small_layer_passes_the_gradient_at_a_nan_and_none_where_its_relu_is_flat(checked):
+    x, w, b, dy = normal((5, 19), (7, 19), 7, (5, 7))
+    x[1, 18], b[2], dy[3, 2], dy[4, 6] = np.nan, -100, np.inf, np.nan
+    assert_close(small_layer(checked, x, w, b, dy), small_layer_in_numpy(x, w, b, dy))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("argnums", [(0, 1, 2), (0,), (1,), (0, 2)])
+def test_an_ensemble_of_small_layers_has_the_gradients_that_are_asked_for(checked, argnums, dtype):
+    shapes = (24, 30, 37), (24, 19, 37), (24, 19)
+    arrays = [np.round(2 * each) for each in normal(*shapes)]  # Their products are exact.
+
+    def transform(f):
+        gains = np.arange(19, dtype="f")[None] / 4
+        return jax.vmap(jax.grad(lambda *each: (f(*each) * gains).sum(), argnums))
+
+    narrow = [jnp.asarray(each, dtype) for each in arrays]
+    expected = [each.astype(dtype) for each in jax.jit(transform(theirs))(*arrays)]
+    assert_close(jax.jit(transform(ours))(*narrow), expected)
+    assert kernel_calls(transform(ours), *narrow) == 2
 
 
 def skipping_zeros(p, dy, w, x):
