@@ -29,6 +29,7 @@ from pytreenet.kernels.recurrent import Inputs as Inputs
 from pytreenet.kernels.recurrent import State as State
 from pytreenet.kernels.recurrent import cell as cell
 from pytreenet.kernels.recurrent import recur as recur
+from pytreenet.kernels.updates import update_hints as update_hints
 from pytreenet.kernels.updates import updated as updated
 
 __all__ = [

@@ -1,14 +1,16 @@
-"""Run an optimizer's arithmetic on a convolution's weights as one compiled kernel.
+"""Run an optimizer's arithmetic on each large weight as one compiled kernel.
 
-XLA vectorises a loop along its last axis. In PyTorch's layout that is a kernel's side, such as 3,
-so Adam's roots and quotients would be taken one number at a time. Here the update is traced, the
-elementwise operations behind each such weight are read off the jaxpr, and a kernel computes them.
+XLA makes a pass over memory for each of Adam's three results. And it vectorises a loop along its
+last axis, which for a convolution is a kernel's side, such as 3. Here the update is traced, the
+elementwise operations behind each large weight are read off the jaxpr, and a kernel computes them.
 Whatever else the rule does, such as clipping by a norm, stays with XLA and feeds the kernel.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
@@ -24,8 +26,32 @@ Parameters = TypeVar("Parameters")
 State = TypeVar("State")
 
 _FEWEST_ELEMENTS = 32_768  # A smaller weight would not repay the time to compile.
-_SHORTEST_AXIS = 8  # XLA vectorises a last axis of this length well.
+_FEWEST_OF_A_MEMBER = 256  # Each member is a task, and fewer would not repay taking that.
 _SLOW_OPERATIONS = {"div", "sqrt", "rsqrt"}
+
+
+class _Hints(NamedTuple):
+    donated: bool = True
+    members: int = 1
+
+
+_NO_HINTS = _Hints()
+_hints = ContextVar("update_hints", default=_NO_HINTS)
+
+
+@contextlib.contextmanager
+def update_hints(*, donated: bool, members: int) -> Iterator[None]:
+    """Tell `updated` what it cannot see of the program that is being traced, for speed alone.
+
+    `donated` says whether the program may write over the parameters and the state. A kernel writes
+    either over its inputs or beside them, and XLA makes up for the wrong choice with copies.
+    `members` is the size of a `vmap` around the update, under which small weights add up.
+    """
+    token = _hints.set(_Hints(donated, members))
+    try:
+        yield
+    finally:
+        _hints.reset(token)
 
 
 def updated(
@@ -34,13 +60,14 @@ def updated(
     state: State,
 ) -> tuple[Parameters, State]:
     """`update(parameters, state)`, which gives the next parameters and state."""
-    weights = {i: x for i, x in enumerate(jax.tree.leaves(parameters)) if _has_short_rows(x)}
+    donated, members = _hints.get()
+    weights = {i: x for i, x in enumerate(jax.tree.leaves(parameters)) if _is_large(x, members)}
     target = usable_target(*weights.values()) if weights and is_staging() else None
     if target is None:
         return update(parameters, state)
 
     traced, shapes = jax.make_jaxpr(update, return_shape=True)(parameters, state)
-    graph = _Graph(traced.jaxpr)
+    graph = _Graph(traced.jaxpr, in_place=donated)
     candidates = [graph.part_behind(number) for number in weights]
     parts = [part for part in candidates if part is not None]
     # JAX drops the operations that the kernels replace, since nothing reads their results.
@@ -59,13 +86,11 @@ def updated(
     return after
 
 
-def _has_short_rows(x: Any) -> bool:
-    """Whether x is a large weight whose last axis is too short for XLA to vectorise."""
+def _is_large(x: Any, members: int) -> bool:
     kind = jax.typeof(x)
     if kind.dtype != "float32" or not kind.sharding.mesh.empty or usable_target(x) is None:
         return False
-    sizes = [size for size in kind.shape if size > 1]
-    return bool(kind.size >= _FEWEST_ELEMENTS and sizes[-1] < _SHORTEST_AXIS)
+    return bool(kind.size >= _FEWEST_OF_A_MEMBER and members * kind.size >= _FEWEST_ELEMENTS)
 
 
 @dataclass(frozen=True)
@@ -80,8 +105,8 @@ class _Part:
 class _Graph:
     """A jaxpr whose outputs are the next values of its inputs."""
 
-    def __init__(self, jaxpr: Any) -> None:
-        self._jaxpr = jaxpr
+    def __init__(self, jaxpr: Any, in_place: bool) -> None:
+        self._jaxpr, self._in_place = jaxpr, in_place
         self._order = {eqn.outvars[0]: i for i, eqn in enumerate(jaxpr.eqns) if _operation(eqn)}
         outputs = enumerate(jaxpr.outvars)
         self._outputs = {value: i for i, value in outputs if isinstance(value, Var)}
@@ -111,7 +136,8 @@ class _Graph:
             new = self._jaxpr.outvars[number]
             old = self._jaxpr.invars[number] if number < len(self._jaxpr.invars) else None
             is_replaced = old is not None and id(old) in inputs and old.aval.shape == new.aval.shape
-            results.append((numbers[id(new)], numbers[id(old)] if is_replaced else None))
+            reused = numbers[id(old)] if is_replaced and self._in_place else None
+            results.append((numbers[id(new)], reused))
         return _Part(Formula(tuple(terms), tuple(results)), [*inputs.values()], outputs)
 
     def _eqns_behind(self, result: Var | Literal) -> list[JaxprEqn]:

@@ -2,10 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
+from pytreenet._base import is_traced
+from pytreenet.kernels import update_hints
+from pytreenet.training import members
 from pytreenet.training.checks import Checks
 from pytreenet.training.data import Batch
 from pytreenet.training.eval_mode import warn_if_in_eval_mode
@@ -34,17 +38,19 @@ class Compiled:
     __slots__ = ("_evaluate", "_predict", "_update", "_update_in_place", "plan")
 
     def __init__(self, plan: ShardingPlan | None = None) -> None:
-        def update(trainer: "Trainer", batch: Batch, metrics: Metrics) -> Any:
-            return run_on_mesh(
-                plan, functools.partial(update_trainer, plan, metrics), trainer, batch
-            )
+        def update(trainer: "Trainer", batch: Batch, in_place: bool) -> Any:
+            with _hints_for(trainer, donated=in_place):
+                return run_on_mesh(
+                    plan, functools.partial(update_trainer, plan, ()), trainer, batch
+                )
 
         def update_in_fit(trainer: "Trainer", batch: Batch, metrics: Metrics) -> Any:
             def run(trainer: "Trainer", batch: Batch) -> Any:
                 warn_if_in_eval_mode(trainer, batch)
                 return update_trainer(plan, metrics, trainer, batch)
 
-            return run_on_mesh(plan, run, trainer, batch)
+            with _hints_for(trainer, donated=True):
+                return run_on_mesh(plan, run, trainer, batch)
 
         def evaluate(trainer: "Trainer", batch: Batch, index: int, metrics: Metrics) -> Any:
             return run_on_mesh(
@@ -61,7 +67,9 @@ class Compiled:
         self._predict = jax.jit(predict)
 
     def update(self, trainer: AnyTrainer, batch: Batch) -> tuple[AnyTrainer, Report]:
-        result: tuple[AnyTrainer, Report] = self._update(trainer, self._sharded(batch), ())
+        # A step inside the user's own program is usually in a scan, or has its trainer donated.
+        in_place = is_traced(trainer.steps)
+        result: tuple[AnyTrainer, Report] = self._update(trainer, self._sharded(batch), in_place)
         return result
 
     def update_in_place(
@@ -111,6 +119,10 @@ class Compiled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self.plan,)
+
+
+def _hints_for(trainer: "Trainer", donated: bool) -> AbstractContextManager[None]:
+    return update_hints(donated=donated, members=members.count(trainer.model) or 1)
 
 
 # A run asks for a trainer's functions as it goes, because a callback may swap in another trainer.

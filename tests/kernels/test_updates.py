@@ -1,4 +1,4 @@
-"""An optimizer's step on a convolution's weights, compiled, against optax alone."""
+"""An optimizer's step on large weights, compiled, against optax alone."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,8 @@ import pytest
 
 import pytreenet as ptn
 from pytreenet import nn
+from pytreenet.kernels import updates as kernel_updates
+from pytreenet.nn import functional as F
 
 pytestmark = pytest.mark.sampled
 
@@ -116,6 +118,39 @@ def test_each_member_steps_at_its_own_rate(compiled):
     members = jax.jit(jax.vmap(stepped))
     assert members.lower(rates).as_text().count(CALL) == 1
     assert_close(members(rates), jnp.stack([stepped(rate) for rate in rates]))
+
+
+def test_a_trainer_takes_the_small_weights_of_an_ensemble_as_one_large_weight(checked, monkeypatch):
+    formulas, launch = [], kernel_updates.launch
+
+    def launch_and_note(*arguments, formula):
+        formulas.append(formula)
+        return launch(*arguments, formula=formula)
+
+    monkeypatch.setattr(kernel_updates, "launch", launch_and_note)
+    model, tx = nn.Ensemble(nn.Linear(33, 31, bias=False), 40).init(0), optax.adam(0.1)
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((4, 33), "f"), rng.standard_normal((4, 31), "f")
+    trainer = ptn.Trainer(model, tx, loss=F.mse_loss)
+    stepped = trainer.step(x, y)[0].step(x, y)[0]
+    fitted, _ = trainer.fit([(x, y)] * 2)
+    assert ptn.tree_equal(fitted, stepped)
+    # Only `fit` donates, so only its kernel writes over the weight and the two moments.
+    assert [sum(old is not None for _, old in each.results) for each in formulas] == [0, 3]
+
+    @jax.jit
+    @jax.vmap
+    def by_optax(weight):
+        state = tx.init(weight)
+        for _ in range(2):
+            grad = jax.grad(lambda weight: jnp.mean((x @ weight.T - y) ** 2))(weight)
+            change, state = tx.update(grad, state)
+            weight += change
+        return weight
+
+    np.testing.assert_allclose(
+        stepped.model.members.weight, by_optax(model.members.weight), atol=1e-4
+    )
 
 
 def test_a_step_can_be_differentiated(compiled):

@@ -10,7 +10,7 @@ from jax import lax
 from pytreenet.kernels.llvm import functions
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
-from pytreenet.kernels.llvm.values import ceil_div
+from pytreenet.kernels.llvm.values import Vector, ceil_div
 
 _ELEMENTS_IN_A_TASK = 16_384
 
@@ -50,6 +50,15 @@ class Formula:
         return [values[number] for number, _ in self.results]
 
 
+def _division_by(scalars: Sequence[Vector]) -> Callable[[Vector, Vector], Vector]:
+    """Division is slow, so a product with the reciprocal stands in for that by one of `scalars`.
+
+    XLA does the same to the formula in JAX.
+    """
+    reciprocals = {scalar.name: 1.0 / scalar for scalar in scalars}
+    return lambda x, y: x * reciprocals[y.name] if y.name in reciprocals else x / y
+
+
 def elementwise(p: Program, *inputs: Buffer, formula: Formula) -> None:
     """The formula's results. Each input is a scalar, or an array with the shape of the results."""
     array = next(each for each in inputs if each.shape)
@@ -59,9 +68,14 @@ def elementwise(p: Program, *inputs: Buffer, formula: Formula) -> None:
     ]
     cycles = 2 * len(formula.terms) * array.size / p.width
     with p.tasks(ceil_div(array.size, _ELEMENTS_IN_A_TASK), cycles=cycles) as (task,):
+        scalars = {number: x.broadcast() for number, x in enumerate(inputs) if not x.shape}
+        operations = _ON_VECTORS | {"div": _division_by([*scalars.values()])}
         for first, length in p.block(task, array.size, _ELEMENTS_IN_A_TASK):
             for at, lanes in p.blocks(length, p.width):
-                values = [x.load(first + at, lanes) if x.shape else x.broadcast() for x in inputs]
-                found = formula.evaluate(values, _ON_VECTORS)
+                values = [
+                    x.load(first + at, lanes) if x.shape else scalars[number]
+                    for number, x in enumerate(inputs)
+                ]
+                found = formula.evaluate(values, operations)
                 for result, value in zip(results, found, strict=True):
                     result.store(first + at, value, lanes)
