@@ -107,7 +107,9 @@ class Window:
         """The reports on the host, and the mask of the members for which these steps failed."""
         plan = self._compiled_of(self.trainer).plan
         bad_update = self._guard.bad_update(plan, self.trainer, after)
-        reports, bad_update = jax.device_get((reports, bad_update))
+        # We wait for the last result first. Waking for each step would take a core from the steps.
+        bad_update = jax.device_get(bad_update)
+        reports = _on_host(reports)
         return reports, self._guard.failed(reports, bad_update)
 
     def _adapt_capacity(self, steps: int, first_step: Step) -> None:
@@ -116,6 +118,18 @@ class Window:
         by_time = _TARGET_SECONDS / max(seconds_per_step, 1e-9)
         by_memory = _MOST_BATCH_BYTES / max(bytes_per_step, 1)
         self.capacity = int(np.clip(min(by_time, by_memory), _FEWEST_STEPS, MOST_QUEUED_STEPS))
+
+
+def _on_host(reports: list[Report]) -> list[Report]:
+    """`jax.device_get`, which on a CPU takes several times as long for each small array."""
+
+    def fetched(leaf: jax.Array) -> Any:
+        is_key = not isinstance(leaf.dtype, np.dtype)  # A user's metric gets the model's output.
+        return jax.device_get(leaf) if is_key else np.asarray(leaf)
+
+    is_cpu = jax.default_backend() == "cpu"
+    found: list[Report] = jax.tree.map(fetched, reports) if is_cpu else jax.device_get(reports)
+    return found
 
 
 @jax.jit
