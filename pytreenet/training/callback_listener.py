@@ -9,12 +9,13 @@ import numpy as np
 
 from pytreenet._base import describe, nearest, warn_user
 from pytreenet.core import signature_of
-from pytreenet.training import callback, stored_state
+from pytreenet.training import callback, members, stored_state
 from pytreenet.training.callback import Callback
 from pytreenet.training.data import Batch
 from pytreenet.training.history import record_entry
 from pytreenet.training.loop import Listener, Run
 from pytreenet.training.loss import Report
+from pytreenet.training.scores import shape_of_result
 from pytreenet.training.tally import on_host
 
 
@@ -53,6 +54,25 @@ def _settings_of(each: Callback, stored: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _is_stock(each: Callback) -> bool:
+    return type(each).__module__.startswith("pytreenet.")
+
+
+def _require_number(run: Run, batch: Batch, monitor: str, asker: str) -> None:
+    """Of the values in a history, only that of a metric which is a module may be an array."""
+    metrics = {name: each.value for name, each in run.job.metrics}
+    name = monitor if monitor in metrics else monitor.removeprefix("val_")
+    summaries = run.compiled.trace_update(run.trainer, batch, run.job.metrics).summaries or {}
+    if name not in summaries:
+        return
+    of_members = members.shape_of(run.trainer.model)
+    if shape := shape_of_result(metrics[name], summaries[name][0], len(of_members)):
+        raise ValueError(
+            f"{asker} monitors {monitor!r}, which has the shape {(*of_members, *shape)}. "
+            "Monitor a number."
+        )
+
+
 class _Unseen(NamedTuple):
     """An accepted step that a callback has yet to see. It is saved if the run ends before that."""
 
@@ -74,6 +94,8 @@ class Callbacks(Listener):
         self._warned_of: set[tuple[str, str]] = set()
         self._settings: dict[str, dict[str, Any]] = {}
         self._logged: set[str] = set()  # the names that callbacks have added to the history
+        # A stock callback's state stays here until an event may have changed it.
+        self._current_states: dict[str, dict[str, Any]] = {}
 
     def on_start(self, run: Run) -> None:
         stored = run.position.callbacks
@@ -97,7 +119,7 @@ class Callbacks(Listener):
         run.signals.hold_during(self._show_steps)
 
     def on_batch(self, run: Run, batch: Batch) -> None:
-        """Before the first step, check the name that each callback has as `monitor`.
+        """Before the first step, check that each callback's `monitor` will be a number.
 
         A user's callback may log any name, so this stops at the first of those.
         """
@@ -106,11 +128,12 @@ class Callbacks(Listener):
         self._has_checked_names = True
         logged: list[str] = []
         for each in self._callbacks.values():
-            if not type(each).__module__.startswith("pytreenet."):
+            if not _is_stock(each):
                 return
             monitor = getattr(each, "monitor", None)
             if monitor is not None and monitor not in logged:
                 self._require_name(run, batch, monitor, type(each).__name__)
+                _require_number(run, batch, monitor, type(each).__name__)
             logged += getattr(each, "_logs", ())
 
     def _require_name(self, run: Run, batch: Batch, name: str, asker: str) -> None:
@@ -176,6 +199,8 @@ class Callbacks(Listener):
             }
 
     def _state_of(self, name: str) -> dict[str, Any]:
+        if name in self._current_states:
+            return self._current_states[name]
         state, settings = {}, self._settings[name]
         for key, value in self._callbacks[name].state_dict().items():
             if key in settings and settings[key] is value:
@@ -189,6 +214,8 @@ class Callbacks(Listener):
                         f"{name}'s {key!r} is not saved with the run, because {error}. Override "
                         "state_dict, to give numbers and arrays for it or to leave it out."
                     )
+        if _is_stock(self._callbacks[name]):
+            self._current_states[name] = state
         return state
 
     def on_finish(self, run: Run) -> None:
@@ -203,6 +230,11 @@ class Callbacks(Listener):
                 stack.callback(self._callbacks[name].close)
 
     def _view(self, name: str, event: str) -> callback.Run:
+        """What to hand to a callback for an event. A user's may change the other callbacks too."""
+        if _is_stock(self._callbacks[name]):
+            self._current_states.pop(name, None)
+        else:
+            self._current_states.clear()
         view = self._views[name]
         view._event = event
         return view

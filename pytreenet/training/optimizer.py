@@ -24,6 +24,7 @@ from pytreenet.core import (
     LoadingRules,
     Module,
     Static,
+    draft_of,
     editing,
     fields_of,
     members_of,
@@ -40,6 +41,7 @@ from pytreenet.training import (
     trained_weights,
 )
 from pytreenet.training.rules import Arrays
+from pytreenet.training.stored_factor import MayHaveFactor, match_factor
 
 M = TypeVar("M", bound=Module)
 
@@ -56,7 +58,7 @@ class _Held(NamedTuple):
     state: Any
 
 
-class Optimizer(LoadingRules, Module):
+class Optimizer(MayHaveFactor, LoadingRules, Module):
     """Applies an optax rule to a model's trainable parameters.
 
     optax sees a plain dict by dotted name, so masks and labels go by name, and buffers and frozen
@@ -218,10 +220,7 @@ class Optimizer(LoadingRules, Module):
         """On a draft that is about to be loaded: take the form that the file's optimizer had."""
         if _of_optax(shapes):
             self._match_stacks(shapes)
-        if "rate_factor" in shapes and not has_field(self, "rate_factor"):
-            self.rate_factor: Any = Buffer(jnp.ones(shapes["rate_factor"], jnp.float32), cast=False)
-        elif "rate_factor" not in shapes and shapes and has_field(self, "rate_factor"):
-            del self.rate_factor
+        match_factor(self, shapes, is_whole=not draft_of(self).path)
 
     def _match_stacks(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """See whole stacks, if the file's rule saw them so.

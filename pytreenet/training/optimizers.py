@@ -9,11 +9,12 @@ from pytreenet._base import nearest, printable, warn_if_discarded
 from pytreenet.core import Module, match_names
 from pytreenet.training import members
 from pytreenet.training.optimizer import Optimizer, hyperparameter_names
+from pytreenet.training.stored_factor import HoldsOptimizers
 
 M = TypeVar("M", bound=Module)
 
 
-class Optimizers(Module):
+class Optimizers(HoldsOptimizers, Module):
     """An `Optimizer` for each part of a model. `optimizers["critic"]` is one of them."""
 
     def __init__(self, model: Module, rules: Mapping[str, Any], whole_stacks: bool) -> None:

@@ -47,6 +47,20 @@ def summarised(name: str, metric: Any, output: Any, target: Any) -> Summary:
     return Summary((output, target))
 
 
+def shape_of_result(metric: Any, summary: Any, member_axes: int) -> tuple[int, ...] | None:
+    """The shape of one model's result, from the shapes of a summary. None if that cannot be known.
+
+    The summary of an ensemble has one of `member_axes`, and a single model's has none.
+    """
+    of_one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[member_axes:], x.dtype), summary)
+    if _is_stock(metric):
+        return np.shape(stock.result_of(metric, np.zeros(of_one.shape)))
+    try:
+        return tuple(jax.eval_shape(lambda pair: _updated(metric, *pair).compute(), of_one).shape)
+    except Exception:  # A user's `compute` runs on the host, and may fail in any way when traced.
+        return None
+
+
 def _is_stock(metric: Any) -> bool:
     """A subclass with an `update` or a `compute` of its own is a user's metric."""
     methods = type(metric).update, type(metric).compute

@@ -46,7 +46,8 @@ def decoded(stored: Any, read_array: Callable[[int], Any]) -> Any:
         return stored
     ((kind, content),) = stored.items()
     if kind == "jax":
-        return jnp.asarray(read_array(content))
+        array = read_array(content)
+        return array if isinstance(array, jax.Array) else jnp.asarray(array)
     if kind == "numpy":
         return np.array(read_array(content))
     if kind == "scalar":

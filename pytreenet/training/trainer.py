@@ -31,6 +31,7 @@ from pytreenet.training.optimizer import hyperparameter_names
 from pytreenet.training.optimizers import Optimizers, each_optimizer, optimizer_for
 from pytreenet.training.rate_factor import rate_factor_of, scaled_by
 from pytreenet.training.sharding import Rules, ShardingPlan, current_rules
+from pytreenet.training.stored_factor import HoldsOptimizers, Shapes, match_stateless_rules
 from pytreenet.training.update import model_for_evaluation
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def _hide_misplaced(method: F) -> F:
     return method
 
 
-class Trainer(Resumable):
+class Trainer(HoldsOptimizers, Resumable):
     """Trains a model with an optax rule, in whatever mode the model is in.
 
     Give either `loss(output, target)`, for batches of inputs and then a target, or
@@ -310,6 +311,9 @@ class Trainer(Resumable):
     def _require_several_optimizers(self, part: str | None) -> None:
         if part is not None and not isinstance(self.optimizer, Optimizers):
             raise TypeError(f"This trainer has one optimizer, and no part {part!r}. Leave it out.")
+
+    def __match_file__(self, shapes: Shapes) -> None:
+        match_stateless_rules(self, shapes)
 
     def _placed(self, value: T) -> T:
         return value if self._plan is None else self._plan.replicate(value)

@@ -12,7 +12,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pytreenet as ptn
-from pytreenet import callbacks, nn
+from pytreenet import callbacks, metrics, nn
+from pytreenet.nn import functional as F
 
 ONE = [np.ones(1, np.float32)]
 
@@ -246,6 +247,43 @@ def test_the_factor_of_the_rate_goes_back_with_the_best_or_on_request():
     assert lowered.with_hyperparams(lr_factor=1).step(*ONE)[0].model["w"] == 3
 
 
+def rule_and_loss(kind):
+    if kind != "two parts":
+        return {"tx": optax.sgd(1.0, 0.5 if kind == "momentum" else None), "objective": objective}
+    rules = {"w": optax.sgd(1.0), "goal": optax.sgd(1.0, 0.5)}
+    return {"tx": rules, "objective": dict.fromkeys(rules, objective)}
+
+
+@pytest.mark.parametrize("kind", ["stateless", "momentum", "two parts"])
+def test_a_trainer_takes_on_the_factor_of_the_state_that_it_loads(tmp_path, kind):
+    plain = ptn.Trainer(walker(1), **rule_and_loss(kind))
+    lowered = plain.with_hyperparams(lr_factor=0.5)
+    for source, like in itertools.permutations([plain, lowered]):
+        ptn.save(tmp_path / "run", source)
+        assert ptn.tree_equal(ptn.load(tmp_path / "run", like), source)
+        assert ptn.tree_equal(like.load_state_dict(source.state_dict()), source)
+        optimizer = like.optimizer.load_state_dict(source.optimizer.state_dict())
+        assert ptn.tree_equal(optimizer, source.optimizer)
+
+        # A load that leaves the optimizer out leaves its factor too.
+        assert ptn.tree_equal(ptn.load(tmp_path / "run", like, only="model"), like)
+        with pytest.warns(UserWarning, match="These keys were skipped"):
+            partly = like.load_state_dict(source.model.state_dict(prefix="model."), strict=False)
+        assert ptn.tree_equal(partly, like)
+    with pytest.warns(UserWarning, match="load_state_dict.* returns a new object"):
+        plain.load_state_dict(lowered.state_dict())
+
+
+def test_the_best_copy_is_gathered_once_for_each_entry(tmp_path, monkeypatch):
+    calls, state_dict = [], callbacks.EarlyStopping.state_dict
+    monkeypatch.setattr(
+        callbacks.EarlyStopping, "state_dict", lambda self: calls.append(1) or state_dict(self)
+    )
+    stopping = callbacks.EarlyStopping(restore_best=True)
+    fit(walking(3), stopping, callbacks.TensorBoard(tmp_path), epochs=4, checkpoint=tmp_path / "r")
+    assert len(calls) == 1 + 4  # The run is saved before its first step too.
+
+
 def test_a_shared_csv_file_loses_no_other_runs_rows_and_doubles_none(tmp_path):
     def run(goal, *more, **options):
         fit(walking(goal), callbacks.CSVLogger(tmp_path / "log", append=True), *more, **options)
@@ -297,6 +335,49 @@ def test_a_callback_that_cannot_work_fails_before_the_first_step(tmp_path, make,
         fit(walking(3), callbacks.CSVLogger(file), make(file))
     assert getattr(caught.value, "trainer", walking(3)).steps == 0
     assert file.read_text() == "an earlier run"
+
+
+class Totals(metrics.Metric):
+    def __init__(self):
+        self.totals = ptn.Buffer(jnp.zeros(3))
+
+    @ptn.stateful
+    def update(self, output, target):
+        self.totals += output.sum(0)
+
+    def compute(self):
+        return self.totals
+
+
+class TotalOnHost(Totals):
+    def compute(self):
+        return float(np.sum(np.asarray(self.totals)))
+
+
+def fit_watching(metric, monitor, members=None):
+    model = nn.Linear(2, 3) if members is None else nn.Ensemble(nn.Linear(2, 3), members)
+    trainer = ptn.Trainer(model.init(0), optax.sgd(0.1), loss=F.cross_entropy)
+    data = np.ones((4, 2), "f"), np.arange(4) % 3
+    stopping = callbacks.EarlyStopping(monitor, mode="max")
+    return trainer.fit(data, validation=data, metrics={"m": metric}, callbacks=stopping)
+
+
+@pytest.mark.parametrize(
+    ("metric", "monitor", "members", "shape"),
+    [
+        (metrics.ConfusionMatrix(), "val_m", None, "3, 3"),
+        (metrics.F1(average=None), "m", 3, "3, 3"),
+        (Totals(), "m", None, "3,"),
+    ],
+)
+def test_an_array_as_the_monitor_fails_before_the_first_step(metric, monitor, members, shape):
+    with pytest.raises(ValueError, match=rf"shape \({shape}\). Monitor a number") as caught:
+        fit_watching(metric, monitor, members)
+    assert caught.value.trainer.steps == 0
+
+
+def test_a_number_that_only_the_host_can_compute_may_be_the_monitor():
+    assert np.isfinite(fit_watching(TotalOnHost(), "m")[1]["m"]).all()
 
 
 def test_live_plot_says_so_outside_a_notebook():
