@@ -47,13 +47,13 @@ def compare(workload: Workload, log: Path, rounds: int) -> tuple[float, float]:
     return times["bare"] / STEPS, times["fit"] / STEPS
 
 
-def overhead(rounds: int) -> None:
+def overhead(name: str, rounds: int) -> None:
     print_header("network", "a bare loop, ms", "`fit`, ms", "ratio")
-    for name in ("mlp", "lenet"):
-        with tempfile.TemporaryDirectory() as folder:
-            bare, fit = compare(WORKLOADS[name], Path(folder), rounds)
-        print_row(name, milliseconds(bare), milliseconds(fit), f"{fit / bare:.2f}")
+    with tempfile.TemporaryDirectory() as folder:
+        bare, fit = compare(WORKLOADS[name], Path(folder), rounds)
+    print_row(name, milliseconds(bare), milliseconds(fit), f"{fit / bare:.2f}")
 
 
 if __name__ == "__main__":
-    run_parts("fit", __doc__, {"overhead": overhead}, rounds=7)
+    parts = {name: functools.partial(overhead, name) for name in ("mlp", "lenet")}
+    run_parts("fit", __doc__, parts, rounds=7)

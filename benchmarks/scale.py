@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,35 +16,68 @@ from benchmarks.timing import interleaved, milliseconds, print_header, print_row
 from pytreenet import nn
 from pytreenet.nn import functional as F
 
+MLPS = [((1, 16, 16, 1), 16), ((8, 32, 32, 1), 32), ((8, 64, 64, 1), 64)]  # widths and batch
+COLUMNS = "`Ensemble`, ms", "a loop, ms", "speed-up"
+
+# This takes a trainer, a batch and a number of steps. It gives the next trainer and its last loss.
+Way = Callable[[ptn.Trainer, jax.Array, jax.Array, int], tuple[ptn.Trainer, object]]
+
+
+def by_step(trainer: ptn.Trainer, x: jax.Array, y: jax.Array, steps: int) -> tuple:
+    for _ in range(steps):
+        trainer, loss = trainer.step(x, y)
+    return trainer, loss
+
+
+def by_fit(trainer: ptn.Trainer, x: jax.Array, y: jax.Array, steps: int) -> tuple:
+    data = np.tile(x, (steps, 1)), np.tile(y, (steps, 1))
+    trainer, history = trainer.fit(data, batch_size=len(x), shuffle=False, progress=False)
+    return trainer, history.step_losses[-1]
+
 
 def ensembles(rounds: int) -> None:
-    """One Adam step of 64 networks. The loop's 64 trainers share one compiled step."""
-    print_header("64 MLPs", "batch", "`Ensemble`, ms", "a loop, ms", "speed-up")
-    for sizes, batch in [((1, 16, 16, 1), 16), ((8, 32, 32, 1), 32), ((8, 64, 64, 1), 64)]:
-        layers = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(sizes)]
-        mlp = nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
-        x = jax.random.normal(jax.random.key(0), (batch, sizes[0]))
-        y = jnp.sin(x.sum(1, keepdims=True))
-        ensemble = nn.Ensemble(mlp, 64).init(0)
-        one = ptn.Trainer(ensemble[0], optax.adam(1e-3), loss=F.mse_loss)
-        state = {
-            "together": [ptn.Trainer(ensemble, optax.adam(1e-3), loss=F.mse_loss)],
-            "loop": [one.replace(model=member) for member in ensemble],
-        }
-
-        def advance(trainers: list[ptn.Trainer], x: jax.Array = x, y: jax.Array = y) -> object:
-            trainers[:], losses = zip(*(trainer.step(x, y) for trainer in trainers), strict=True)
-            return jax.block_until_ready(losses)
-
-        calls = {name: functools.partial(advance, trainers) for name, trainers in state.items()}
-        for _ in range(3):
-            if not np.allclose(*(np.ravel(call()) for call in calls.values()), atol=1e-4):
-                raise SystemExit("The ensemble and the loop give different losses.")
-        together, loop = interleaved(calls, rounds, 0.3).values()
-        name = "-".join(map(str, sizes))
+    """One Adam step of 64 networks, and a wait for its results."""
+    print_header("64 MLPs", "batch", *COLUMNS)
+    for sizes, batch in MLPS:
         print_row(
-            name, batch, milliseconds(together), milliseconds(loop), f"{loop / together:.1f}x"
+            "-".join(map(str, sizes)), batch, *beside_a_loop(sizes, batch, by_step, 1, rounds)
         )
+
+
+def ensemble_runs(rounds: int) -> None:
+    """Many steps of the largest of those networks. The loop finishes one before the next."""
+    print_header("each trainer", *COLUMNS)
+    for name, way, steps in [
+        ("20 calls of `step`", by_step, 20),
+        ("`fit`, 200 steps", by_fit, 200),
+    ]:
+        print_row(name, *beside_a_loop(*MLPS[-1], way, steps, min(rounds, 3)))
+
+
+def beside_a_loop(
+    sizes: tuple[int, ...], batch: int, way: Way, steps: int, rounds: int
+) -> tuple[str, ...]:
+    """The `COLUMNS`, for each step of all 64. The loop's trainers share one compiled step."""
+    layers = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(sizes)]
+    mlp = nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+    x = jax.random.normal(jax.random.key(0), (batch, sizes[0]))
+    y = jnp.sin(x.sum(1, keepdims=True))
+    ensemble = nn.Ensemble(mlp, 64).init(0)
+    one = ptn.Trainer(ensemble[0], optax.adam(1e-3), loss=F.mse_loss)
+    state = {
+        "together": [ptn.Trainer(ensemble, optax.adam(1e-3), loss=F.mse_loss)],
+        "loop": [one.replace(model=member) for member in ensemble],
+    }
+
+    def advance(trainers: list[ptn.Trainer], steps: int) -> object:
+        trainers[:], losses = zip(*(way(trainer, x, y, steps) for trainer in trainers), strict=True)
+        return jax.block_until_ready(losses)
+
+    if not np.allclose(*(np.ravel(advance(each, 3)) for each in state.values()), atol=1e-4):
+        raise SystemExit("The ensemble and the loop give different losses.")
+    calls = {name: functools.partial(advance, each, steps) for name, each in state.items()}
+    together, loop = interleaved(calls, rounds, 0.3).values()
+    return milliseconds(together / steps), milliseconds(loop / steps), f"{loop / together:.1f}x"
 
 
 BLOCK = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
@@ -104,6 +138,5 @@ def memory(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(
-        "scale", __doc__, {"ensembles": ensembles, "depth": depth, "memory": memory}, rounds=7
-    )
+    parts = {part.__name__: part for part in (ensembles, ensemble_runs, depth, memory)}
+    run_parts("scale", __doc__, parts, rounds=7)
