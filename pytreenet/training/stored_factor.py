@@ -4,7 +4,7 @@ The state that is loaded decides whether the optimizer has that field afterwards
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +39,9 @@ class MayHaveFactor(HoldsOptimizers):
     """The mixin of `Optimizer` itself."""
 
     __slots__ = ()
+
+    if TYPE_CHECKING:
+        rate_factor: Any
 
 
 def match_factor(optimizer: Any, shapes: Shapes, is_whole: bool) -> None:
