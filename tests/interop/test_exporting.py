@@ -152,6 +152,16 @@ def test_a_limit_on_a_size_goes_into_the_file(path, function, message):
     assert re.search(message, f"{caught.value} {caught.value.__cause__}")
 
 
+def test_one_integer_in_a_thousand_may_differ_and_no_more(path):
+    def labels(x, flipped):
+        y = jnp.zeros((x.shape[0], 1000), int)
+        return y.at[:, :flipped].set(1) if x.shape[0] == 1 else y
+
+    ptn.export(path, labels, X[:1], 1)
+    with pytest.raises(ValueError, match="differs from the model's in 2 of 1000 values"):
+        ptn.export(path, labels, X[:1], 2)
+
+
 def test_a_size_that_the_model_rejects_is_not_tried(path):
     def differences(x):
         if x.shape[0] < 2:
@@ -227,7 +237,7 @@ def test_bad_arguments_are_explained(arguments, message, tmp_path, monkeypatch):
 
 def test_weights_past_two_gigabytes_are_refused_before_they_are_read(path):
     huge = np.broadcast_to(np.float32(1), (2**15, 2**14 + 1))  # This takes no memory.
-    with pytest.raises(ValueError, match="The weights take 2.15 GB"):
+    with pytest.raises(ValueError, match=r"The weights take 2\.15 GB"):
         ptn.export(path, lambda x: jax.lax.dot(x, huge), np.ones((1, 2**15), np.float32))
 
 

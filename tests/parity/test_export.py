@@ -20,7 +20,8 @@ import sys
 sys.modules["pytreenet"] = sys.modules["jax"] = None
 import numpy as np, onnxruntime
 ids, state = np.arange(21).reshape(7, 3) % 5, np.ones((7, 4), "float32")
-np.save(sys.argv[2], onnxruntime.InferenceSession(sys.argv[1]).run(None, {"ids": ids, "state": state})[0])
+session = onnxruntime.InferenceSession(sys.argv[1])
+np.save(sys.argv[2], session.run(None, {"ids": ids, "state": state})[0])
 """
 
 

@@ -55,8 +55,12 @@ def randomised(model, *inputs):
 @pytest.mark.parametrize("name", CASES)
 def test_every_stock_layer_exports_with_a_free_first_axis(name, suffix, tmp_path):
     (layer, inputs), path = prepared(name), tmp_path / f"net{suffix}"
-    ptn.export(path, layer.eval(), *first(inputs))
     both_sets = jax.tree.map(lambda x: np.concatenate(x) if x.ndim > 1 else x[0], inputs)
+    shapes = None
+    if name == "CTCLoss":  # Its scores have time first, and then the batch.
+        shapes = ["t, b", "b", "b", "b"]
+        both_sets = np.concatenate(inputs[0], 1), *both_sets[1:]
+    ptn.export(path, layer.eval(), *first(inputs), shapes=shapes)
     assert_same(path, layer.eval(), *both_sets)
 
 

@@ -118,9 +118,10 @@ def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> st
         found, expected = found.astype(wide), expected.astype(wide)
         scale = np.abs(expected).max(initial=0, where=np.abs(expected) < _MASKING)
         is_close = np.isclose(found, expected, tolerance, tolerance * scale + _NOISE, True)
-    else:
-        is_close = found == expected
-    if is_close.all():
+        allowed = 0
+    else:  # Rounding may decide a near tie the other way, as in the argmax of one pixel in many.
+        is_close, allowed = found == expected, int(tolerance * found.size)
+    if np.sum(~is_close) <= allowed:
         return None
     place = tuple(map(int, np.argwhere(~is_close)[0]))
     return (

@@ -52,6 +52,8 @@ def export(
     """
     path = as_path(path)
     kind = _kind_of_file(path.name)
+    if path.is_dir():
+        raise IsADirectoryError(f"{printable(path)} is a folder. Name a file.")
     with jax.set_mesh(None):  # A file knows no mesh.
         call = Call(model, example_inputs, keyword_inputs)
         axes = free_axes(shapes, call.inputs)
