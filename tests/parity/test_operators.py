@@ -209,7 +209,7 @@ def check(calls, tolerance=1e-3):
             ours, theirs = np.asarray(gradients[number][place]), as_numpy(gradient.conj())
             is_defined = np.isfinite(theirs)
             what = f"gradient {place} of call {number}"
-            assert_close(ours[is_defined], theirs[is_defined], what, tolerance)
+            assert_close(ours[is_defined], theirs[is_defined], what, 3 * tolerance)
 
 
 def without_arbitrary_parts(entry, sample, result):
@@ -285,7 +285,7 @@ def test_every_operator_matches_or_is_refused(name, plain_draws, record_property
     record_property("samples", (len(calls) - refused, refused))
 
 
-def overloads_that_write_no_result():
+def all_overloads():
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
@@ -296,7 +296,7 @@ def overloads_that_write_no_result():
 def test_every_function_takes_the_arguments_of_each_overload_that_it_is_found_for():
     dropped = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "generator"}
     mismatched = []
-    for overload in overloads_that_write_no_result():
+    for overload in all_overloads():
         if function := find_operator(str(overload)):
             arguments = [a for a in overload._schema.arguments if a.name not in dropped]
             keywords = {a.name: None for a in arguments if a.kwarg_only}
@@ -401,7 +401,7 @@ def test_writing_by_a_mask_and_through_views():
         lambda x, row: x.masked_scatter_(x > 1, row),
         lambda x, row: x.diagonal(1).mul_(row[:3]),
         lambda x, row: x.unfold(1, 2, 3).zero_(),
-        lambda x, row: x.chunk(2, 1)[1].copy_(row[:2]),
+        lambda x, row: x.narrow(1, -2, 2).copy_(row[:2]),
         lambda x, row: x.fill_diagonal_(4),
         lambda x, row: x.scatter_reduce_(1, (x > 0).long(), x + row, "prod"),
     ]

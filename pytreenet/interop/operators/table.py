@@ -16,7 +16,7 @@ _built_in: dict[str, Operator] = {}
 _from_users: dict[str, Operator] = {}
 
 # The overloads that write their result into an argument, such as `add.out` and `topk.values`.
-_WRITES_RESULT = re.compile(r"(.*_)?out(_.*|\d)?|output|grad_input|values(_stable)?|dim_values")
+_WRITES_RESULT = re.compile(r"(.*_)?out(_.*|\d)?|Out.*|output|grad_input|values(_stable)?|dim_values")
 
 
 class Updating(NamedTuple):
