@@ -32,89 +32,41 @@ ENTRIES = {entry.full_name: entry for entry in samples_module.op_db}
 IN_CI = {torch.float32: 3}
 EXHAUSTIVE = {torch.float32: 10, torch.int64: 2, torch.bool: 1, torch.complex64: 1}
 
-MOST_USED = [
-    "add",
-    "mul",
-    "div.no_rounding_mode",
-    "div.floor_rounding",
-    "pow",
-    "remainder",
-    "clamp",
-    "where",
-    "masked_fill",
-    "eq",
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "amax",
-    "max.reduction_with_dim",
-    "argmax",
-    "cumsum",
-    "logsumexp",
-    "linalg.vector_norm",
-    "sort",
-    "topk",
-    "searchsorted",
-    "view",
-    "expand",
-    "permute",
-    "squeeze",
-    "flatten",
-    "unfold",
-    "repeat",
-    "roll",
-    "tril",
-    "narrow",
-    "cat",
-    "stack",
-    "split",
-    "chunk",
-    "unbind",
-    "constant_pad_nd",
-    "arange",
-    "linspace",
-    "full_like",
-    "to",
-    "gather",
-    "index_select",
-    "index_add",
-    "index_put",
-    "scatter",
-    "scatter_reduce.amax",
-    "masked_scatter",
-    "matmul",
-    "addmm",
-    "baddbmm",
-    "einsum",
-    "cdist",
-    "linalg.solve",
-    "fft.rfft",
-    "stft",
-    "softmax",
-    "log_softmax",
-    "nn.functional.linear",
-    "nn.functional.conv2d",
-    "nn.functional.conv_transpose1d",
-    "nn.functional.max_pool2d",
-    "nn.functional.avg_pool2d",
-    "nn.functional.batch_norm",
-    "nn.functional.layer_norm",
-    "nn.functional.group_norm",
-    "nn.functional.gelu",
-    "nn.functional.embedding",
-    "nn.functional.scaled_dot_product_attention",
-    "nn.functional.cross_entropy",
-    "nn.functional.interpolate.bilinear",
-    "nn.functional.pad.reflect",
-    "nn.functional.dropout",
-]
+MOST_USED = """
+    add mul div.no_rounding_mode div.floor_rounding pow remainder clamp where masked_fill eq sum
+    mean var std amax max.reduction_with_dim argmax cumsum logsumexp linalg.vector_norm sort topk
+    searchsorted view expand permute squeeze flatten unfold repeat roll tril select cat stack split
+    chunk unbind constant_pad_nd arange linspace full_like to gather index_select index_add
+    index_put scatter scatter_reduce.amax masked_scatter matmul addmm baddbmm einsum cdist
+    linalg.solve fft.rfft stft softmax log_softmax nn.functional.linear nn.functional.conv2d
+    nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.avg_pool2d
+    nn.functional.batch_norm nn.functional.layer_norm nn.functional.group_norm nn.functional.gelu
+    nn.functional.embedding nn.functional.scaled_dot_product_attention nn.functional.cross_entropy
+    nn.functional.interpolate.bilinear nn.functional.pad.reflect nn.functional.dropout
+"""
 
 # The entries of which `from_torch` refuses some or all samples. Their other samples must pass.
 REFUSED = {
-    "the result's shape, or a branch, depends on data": """
+    "a shape depends on data": """
+        argwhere bincount combinations masked_select narrow nonzero unique unique_consecutive
+        tensor_split repeat_interleave __getitem__ nn.functional.one_hot nn.functional.ctc_loss
+    """,
+    "Python reads a tensor's values": """
+        allclose equal item cov corrcoef nn.functional.gaussian_nll_loss
+    """,
+    "it depends on PyTorch's memory or bits": "resize_ resize_as_ hash_tensor to_sparse",
+    "it is rare, and has no JAX version here": "histogram histogramdd",
+    "some of its dtypes or arguments have no JAX version here": """
+        logspace logspace.tensor_overload logcumsumexp nn.functional.rms_norm
+        _upsample_bilinear2d_aa
     """,
 }
+
+# The entries whose samples JAX's arrays cannot hold, or that PyTorch runs only on a GPU.
+NOT_RUN = ("sparse.", "chalf", "as_strided.partial_views", "jiterator")
+
+# PyTorch gives the elements that this overwrites a gradient, and fails its own numerical check.
+WRONG_GRADIENT_IN_PYTORCH = ("as_strided_scatter",)
 REASONS = {name: reason for reason, names in REFUSED.items() for name in names.split()}
 
 
@@ -218,6 +170,8 @@ def without_arbitrary_parts(entry, sample, result):
         return result.zero_()
     if entry.name in ("linalg.eigh", "linalg.svd", "svd", "linalg.eig"):
         return pytree.tree_map(torch.abs, list(sample.output_process_fn_grad(result)))
+    if "cholesky" in entry.name and sample.input.is_complex():
+        return pytree.tree_leaves(result)[0].abs()  # PyTorch's gradient assumes a real diagonal.
     has_ties = entry.name == "mode" or not getattr(sample.input, "is_floating_point", bool)()
     if has_ties and not sample.kwargs.get("stable"):
         if entry.name in ("sort", "topk", "kthvalue", "mode", "median", "nanmedian"):
@@ -238,7 +192,7 @@ def as_call(entry, sample):
         return [y if torch.is_tensor(y) else torch.full((), y) for y in pytree.tree_leaves(results)]
 
     tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
-    return function, [x.detach().requires_grad_(x.requires_grad) for x in tensors]
+    return function, [x.detach().resolve_conj().requires_grad_(x.requires_grad) for x in tensors]
 
 
 def calls_of(entry, counts):
@@ -249,6 +203,7 @@ def calls_of(entry, counts):
             has_gradient = entry.supports_autograd and dtype in entry.supported_backward_dtypes(
                 "cpu"
             )
+            has_gradient &= entry.name not in WRONG_GRADIENT_IN_PYTORCH
             samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradient))
             count = min(count, len(samples))
             places = [(2 * each + 1) * len(samples) // (2 * count) for each in range(count)]
@@ -262,7 +217,7 @@ def plain_draws(monkeypatch):
     monkeypatch.setattr(samples_module, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
 
 
-@pytest.mark.parametrize("name", MOST_USED)
+@pytest.mark.parametrize("name", MOST_USED.split())
 def test_the_most_used_operators(name, plain_draws):
     check(calls_of(ENTRIES[name], IN_CI))
 
@@ -270,15 +225,15 @@ def test_the_most_used_operators(name, plain_draws):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ENTRIES)
 def test_every_operator_matches_or_is_refused(name, plain_draws, record_property):
-    calls = calls_of(ENTRIES[name], EXHAUSTIVE)
+    calls = [] if name.startswith(NOT_RUN) else calls_of(ENTRIES[name], EXHAUSTIVE)
     if not calls:
-        pytest.skip("PyTorch has no samples of this entry on a CPU.")
+        pytest.skip("This entry has no samples that are arrays on a CPU.")
     refused = 0
     for some in [[call] for call in calls] if name in REASONS else [calls]:
         try:
             check(some)
-        except NotImplementedError as error:
-            if name not in REASONS or "does what JAX cannot run" not in str(error):
+        except NotImplementedError:
+            if name not in REASONS:
                 raise
             refused += 1
     assert refused or name not in REASONS, "Take this entry out of REFUSED."

@@ -30,6 +30,37 @@ def cross_entropy(
     )
 
 
+@implements("torch_nn._linear_cross_entropy_batch_chunked")
+def linear_cross_entropy(
+    x: Tensor,
+    matrix: Tensor,
+    target: Tensor,
+    bias: Tensor,
+    weight: Tensor,
+    reduction: str,
+    ignored: int,
+    smoothing: float,
+    *chunking: Any,
+) -> tuple[Tensor, ...]:
+    """The other three results only serve PyTorch's backward pass, and are None."""
+    position = _REDUCTIONS.index(reduction)
+    loss = cross_entropy(F.linear(x, matrix, bias), target, weight, position, ignored, smoothing)
+    return loss, None, None, None
+
+
+@implements("torch_nn._linear_cross_entropy_batch_chunked_no_reduction")
+def linear_cross_entropy_of_each(
+    x: Tensor,
+    matrix: Tensor,
+    target: Tensor,
+    bias: Tensor,
+    weight: Tensor,
+    ignored: int,
+    *chunking: Any,
+) -> Tensor:
+    return linear_cross_entropy(x, matrix, target, bias, weight, "none", ignored, 0.0)[0]
+
+
 @implements("nll_loss_nd", "nll_loss", "nll_loss2d")
 def nll_loss(
     scores: Tensor, target: Tensor, weight: Tensor, reduction: int, ignored: int

@@ -18,6 +18,7 @@ from pytreenet.interop.operators.operands import (
     equals,
     is_complex,
     is_empty,
+    wide,
 )
 from pytreenet.interop.operators.reductions import vector_norm
 from pytreenet.interop.operators.table import Updating, implements
@@ -161,7 +162,10 @@ def layer_norm_with_statistics(
 def rms_norm(x: Tensor, shape: Sequence[Size], weight: Tensor, eps: float | None) -> Tensor:
     if is_complex(x.dtype):
         raise NotImplementedError("complex numbers are not supported")
-    return x if is_empty(x) else F.rms_norm(x, shape, weight, eps)
+    if is_empty(x):
+        return x
+    eps = float(jnp.finfo(wide(x.dtype)).eps) if eps is None else eps
+    return kernels.rms_norm(_as_norm_input(x), gathered(weight), rank=len(shape), eps=eps)
 
 
 @implements("group_norm")

@@ -15,9 +15,11 @@ from jax import lax
 
 from pytreenet._base import nan_where
 from pytreenet.interop.operators.arithmetic import scaled
+from pytreenet.interop.operators.comparisons import where
 from pytreenet.interop.operators.gathering import (
     checked_index,
     checked_indices,
+    index_by_arrays,
     indices_along,
     is_mask,
 )
@@ -25,6 +27,7 @@ from pytreenet.interop.operators.operands import (
     Scalar,
     Size,
     Tensor,
+    along,
     also_for_scalars,
     axis_of,
     cast,
@@ -229,7 +232,26 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 @implements("index_fill.int_Scalar", "index_fill.int_Tensor")
 @also_for_scalars
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
-    return index_put(x, [None] * axis_of(dim, x.ndim) + [index.ravel()], value, False)
+    """An index that repeats counts once in the gradient of `value`."""
+    marks = index_put(jnp.zeros(x.shape[dim]), [index.ravel()], 1, False)
+    y = jnp.where(along(marks == 1, dim, x.ndim), fill_value(value, x.dtype), x)
+    return spoiled(jnp.isnan(marks).any(), y)
+
+
+def _clamped(x: Tensor, indices: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(indices, x.shape, strict=False)
+    return [None if index is None else jnp.clip(index, -size, size - 1) for index, size in pairs]
+
+
+@implements("_unsafe_masked_index")
+def masked_index(x: Tensor, mask: Tensor, indices: Sequence[Tensor], fill: Scalar) -> Tensor:
+    """Where the mask is false, an index may be out of range. PyTorch clamps it too."""
+    return where(mask, index_by_arrays(x, _clamped(x, indices)), fill_value(fill, x.dtype))
+
+
+@implements("_unsafe_masked_index_put_accumulate")
+def masked_index_add(x: Tensor, mask: Tensor, indices: Sequence[Tensor], values: Tensor) -> Tensor:
+    return index_put(x, _clamped(x, indices), where(mask, values, cast(0, values.dtype)), True)
 
 
 @implements("slice_scatter")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-from pytreenet.interop.operators.arithmetic import binary, clamp, unary
+from pytreenet.interop.operators.arithmetic import absolute, binary, clamp, unary
 from pytreenet.interop.operators.operands import Tensor, pointwise, promoted
 from pytreenet.interop.operators.table import implements
 
@@ -138,7 +138,7 @@ unary("lgamma special_gammaln", lax.lgamma)
 unary("digamma special_digamma special_psi", _digamma)
 unary("sinc special_sinc", jnp.sinc)
 unary("special_spherical_bessel_j0", lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi)))
-unary("i0 special_i0 special_modified_bessel_i0", special.i0)
+unary("i0 special_i0 special_modified_bessel_i0", lambda x: special.i0(absolute(x)))
 unary("special_i1 special_modified_bessel_i1", special.i1)
 unary("special_i0e", special.i0e)
 unary("special_i1e", special.i1e)

@@ -16,7 +16,9 @@ _built_in: dict[str, Operator] = {}
 _from_users: dict[str, Operator] = {}
 
 # The overloads that write their result into an argument, such as `add.out` and `topk.values`.
-_WRITES_RESULT = re.compile(r"(.*_)?out(_.*|\d)?|Out.*|output|grad_input|values(_stable)?|dim_values")
+_WRITES_RESULT = re.compile(
+    r"(.*_)?out(_.*|\d)?|Out.*|output|grad_input|values(_stable)?|dim_values"
+)
 
 
 class Updating(NamedTuple):
@@ -27,14 +29,14 @@ class Updating(NamedTuple):
 
 
 def implements(*names: str) -> Callable[[Function], Function]:
-    """Put a function in the table under each name, to which "aten." is added unless it is a prim.
+    """Put a function in the table under each name, in the namespace `aten` unless it has another.
 
     A packet's name stands for all of its overloads that have no entry of their own.
     """
 
     def enter(function: Function) -> Function:
         for name in names:
-            full_name = name if name.startswith("prims.") else f"aten.{name}"
+            full_name = name if name.startswith(("prims.", "torch_nn.")) else f"aten.{name}"
             assert full_name not in _built_in, f"{full_name} has two entries."
             _built_in[full_name] = function
         return function
