@@ -49,7 +49,7 @@ MOST_USED = """
 REFUSED = {
     "a shape depends on data": """
         argwhere bincount combinations masked_select narrow nonzero unique unique_consecutive
-        tensor_split repeat_interleave __getitem__ nn.functional.one_hot nn.functional.ctc_loss
+        tensor_split repeat_interleave nn.functional.one_hot nn.functional.ctc_loss
     """,
     "Python reads a tensor's values": """
         allclose equal item cov corrcoef nn.functional.gaussian_nll_loss
