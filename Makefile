@@ -14,8 +14,8 @@ test: $(VENV)/.has-test
 test-long: $(VENV)/.has-test
 	$(SUITE) -m long $(ARGS)
 
-parity: $(VENV)/.has-test $(VENV)/.has-torch
-	$(BIN)/python -m pytest -q -n auto tests/parity $(ARGS)
+parity: $(VENV)/.has-test $(VENV)/.has-parity
+	$(BIN)/python -m pytest -q -n auto --dist worksteal tests/parity $(ARGS)
 
 pretrained: $(VENV)/.has-test $(VENV)/.has-pretrained
 	$(BIN)/python -m pytest -q tests/pretrained $(ARGS)

@@ -11,10 +11,11 @@ is called in a way that it has not seen, `torch.export` records what that copy d
 | `captures`, `free_sizes` | finding the capture for a call; the one for `ptn.export` |
 | `replica`, `stand_ins` | a PyTorch model shaped as ours is now; the layers that a user put in |
 | `recording`, `marks`, `gradients` | `torch.export`; where layers start and end; custom gradients |
-| `watching`, `problems` | Python that a graph cannot hold; the one error that lists it all |
+| `watching`, `draws`, `problems` | Python that a graph cannot hold; the error that lists it |
 | `assignments`, `modes` | what `forward` assigns to attributes; a class's own `train` |
 | `translating`, `resolving`, `steps` | from PyTorch's graph to steps; their operators; the steps |
 | `running`, `values`, `sizes` | running the steps; views and writes in place; symbolic sizes |
+| `transforms` | the steps that run inside one of JAX's transforms |
 | `trees` | the structures in which layers pass arrays to each other |
 """
 

@@ -8,7 +8,7 @@ path, and a call that breaks one of them gets a capture of its own.
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -124,7 +124,7 @@ def _conditions(environment: Any, symbols: dict[Axis, Any]) -> dict[Any, str]:
     return found
 
 
-def _described(leaf: Any) -> Hashable:
+def _described(leaf: Any) -> tuple[Any, ...]:
     if is_array(leaf):
         return leaf.ndim, leaf.dtype
     if isinstance(leaf, Opaque):

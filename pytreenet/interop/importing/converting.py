@@ -32,7 +32,7 @@ def import_model(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             tie(model, alias, source)
         modes = modes_of(module)
         for path, part in walk_nodes(model):
-            part.training = modes.get(dotted(path), module.training)  # type: ignore[attr-defined]
+            part.training = modes.get(dotted(path), module.training)
     _try_out(model, args, kwargs)
     return model
 
@@ -164,8 +164,7 @@ def _ties(root: Any) -> list[tuple[str, str]]:
             if part is None:
                 continue
             if id(part) in first_paths:
-                if isinstance(part, torch.Tensor) or part.state_dict():
-                    ties.append((prefix + name, first_paths[id(part)]))
+                ties.append((prefix + name, first_paths[id(part)]))
                 continue
             first_paths[id(part)] = prefix + name
             if isinstance(part, torch.nn.Module):

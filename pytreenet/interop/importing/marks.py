@@ -73,7 +73,7 @@ class Marks:
     def _end(self, layer: Layer, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
         if self._is_off():
             return output
-        output = _apart_from(output, (args, kwargs))
+        output = _apart_from(output, (args, kwargs, [*module.parameters(), *module.buffers()]))
         self.add("return", output, layer)
         self.running.pop()
         return output
@@ -101,7 +101,7 @@ def _settings_of(module: Any) -> Any:
 
 
 def _apart_from(output: Any, inputs: Any) -> Any:
-    """The output, with a new view in place of any input that is returned as it is.
+    """The output, with a new view in place of any input or weight that is returned as it is.
 
     In `x + self.skip(x)`, the graph must tell the two apart, since a hook may change one of them.
     """

@@ -16,7 +16,7 @@ def set_modes(draft: Any, mode: bool) -> None:
         source.effects_of_train[mode] = _effects_of_train(source, mode)
     modes, newly_frozen = source.effects_of_train[mode]
     for path, module in walk_nodes(draft):
-        module.training = modes.get(dotted(path), mode)  # type: ignore[attr-defined]
+        module.training = modes.get(dotted(path), mode)
     if present := newly_frozen & dict(draft.named_parameters()).keys():
         draft.requires_grad_(False, at=[glob.escape(name) for name in present])
 

@@ -2,13 +2,11 @@
 
 import contextlib
 import logging
-import random
 import traceback
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import (
@@ -19,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from pytreenet._base import is_array, warn_user
 from pytreenet.interop.importing.assignments import Assignments
 from pytreenet.interop.importing.copying import torch_dtype
+from pytreenet.interop.importing.draws import watching_draws
 from pytreenet.interop.importing.gradients import capturing_gradients
 from pytreenet.interop.importing.marks import Marks
 from pytreenet.interop.importing.problems import Problem, line_in_frames, refusal
@@ -95,7 +94,12 @@ def _record_once(
         args, kwargs = map_leaves(
             lambda leaf: next(remaining) if is_array(leaf) else leaf, inputs, for_torch=True
         )
-        with watcher, capturing_gradients(marks), assignments.following():
+        with (
+            watching_draws(replica.root, watcher.note_draw),
+            watcher,
+            capturing_gradients(marks),
+            assignments.following(),
+        ):
             output = getattr(replica.root, method)(*args, **kwargs)
             marks.add("result", output)
         return [leaf for leaf in leaves_of(output) if isinstance(leaf, torch.Tensor)]
@@ -133,7 +137,6 @@ def _record_once(
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """Capture alike whatever the caller's state is, and leave that state as it was."""
-    states = random.getstate(), np.random.get_state()
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)  # PyTorch logs each error that it is about to raise.
     try:
@@ -146,5 +149,3 @@ def _undisturbed() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import torch
 
 from pytreenet import nn
@@ -50,18 +51,15 @@ class Replica:
         """
         source = getattr(ours, "_source", None)
         is_container = type(ours) in _CONTAINERS
-        is_unchanged = (
-            isinstance(ours, Module)
-            and not is_container
-            and origins.get(path) == origin_of(ours)
-            and theirs is not None
-            and id(theirs) not in self._claimed
-        )
+        was_imported = isinstance(ours, Module) and theirs is not None and not is_container
+        is_unchanged = was_imported and origins.get(path) == origin_of(ours)
+        if id(theirs) in self._claimed:  # Each path to a tied module gets its own copy.
+            theirs = self._fresh_copy(theirs)
         if source is not None:
-            module = theirs if is_unchanged else self._fresh_copy(source)
+            module = theirs if is_unchanged else self._fresh_copy(source.module)
             origins = {(*path, *inner): origin for inner, origin in source.parts.items()}
         elif is_container:
-            fits = type(theirs) is _CONTAINERS[type(ours)] and id(theirs) not in self._claimed
+            fits = type(theirs) is _CONTAINERS[type(ours)]
             module = theirs if fits else _CONTAINERS[type(ours)]()
         elif is_unchanged and not isinstance(theirs, torch.nn.RNNBase):
             module = theirs  # A recurrent layer would fix the length of its input.
@@ -75,8 +73,8 @@ class Replica:
             self._copy_fields(ours, module, path, origins, is_stock=source is None)
         return module
 
-    def _fresh_copy(self, source: Source) -> Any:
-        module = without_weights(source.module, "cpu")
+    def _fresh_copy(self, original: Any) -> Any:
+        module = without_weights(original, "cpu")
         for tensor in (*module.parameters(), *module.buffers()):
             self.weights[tensor.untyped_storage()] = None
         return module
@@ -97,6 +95,8 @@ class Replica:
             if isinstance(value, Module) or is_layer:
                 children[name] = self._build(value, old_children.get(name), (*path, key), origins)
             elif not slot.static:
+                if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+                    continue
                 tensor = self._put_tensor(module, name, value, slot.role)
                 self.weights[tensor.untyped_storage()] = (*path, key)
             elif name in old_children:

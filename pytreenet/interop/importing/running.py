@@ -31,7 +31,6 @@ from pytreenet.core import assign, draft_of, read, require_stateful
 from pytreenet.interop.importing.problems import Problem, refusal
 from pytreenet.interop.importing.sizes import Sizes
 from pytreenet.interop.importing.steps import (
-    Arm,
     Branch,
     Call,
     Context,
@@ -40,12 +39,22 @@ from pytreenet.interop.importing.steps import (
     Program,
     Ref,
     Step,
-    own_reads,
     refs_in,
-    walk,
+)
+from pytreenet.interop.importing.transforms import (
+    reads_from_outside,
+    run_branch,
+    run_with_custom_gradient,
 )
 from pytreenet.interop.importing.trees import leaves_of, map_leaves, structure_of
-from pytreenet.interop.importing.values import Detached, Field, Value, View, with_gradient_of
+from pytreenet.interop.importing.values import (
+    Constant,
+    Detached,
+    Field,
+    Value,
+    View,
+    with_gradient_of,
+)
 from pytreenet.interop.operators import Updating, find_operator
 
 _announced = contextvars.ContextVar["tuple[Run, Call] | None"]("announced", default=None)
@@ -98,7 +107,7 @@ class Run:
                 get, put = self._read_field, self._write_field
                 self.values[ref] = Field(functools.partial(get, ref), functools.partial(put, ref))
             elif ref in self.program.constants:
-                return self.values.setdefault(ref, _Constant(self.program.constants[ref]))
+                self.values[ref] = Constant(self.program.constants[ref])
             else:
                 raise RuntimeError(
                     "PyTorch's code takes a tensor out of a layer by another way than its result, "
@@ -160,10 +169,8 @@ class Run:
                     self._operation(step)
                 case Call():
                     self._call(step)
-                case CustomGradient():
-                    self._custom_gradient(step)
-                case Branch():
-                    self._branch(step)
+                case _:
+                    self._transform(step)
             for ref in self.program.last_reads.get(step, ()):
                 if ref not in self.program.fields:
                     self.values.pop(ref, None)
@@ -254,7 +261,7 @@ class Run:
         expected = [self._shape(ref) for ref in refs]
         shapes = [array.shape for array in arrays]
         if self.sizes.are_free:  # Two formulas for one size may look different.
-            expected, shapes = _fixed_sizes(expected, shapes)
+            expected, shapes = _without_free_sizes(expected), _without_free_sizes(shapes)
         if shapes != expected:
             raise ValueError(
                 f"{printable(dotted(call.path))} gave {describe(output)}, where PyTorch's code "
@@ -288,69 +295,17 @@ class Run:
         run._run(steps)
         return run._read(outputs)
 
-    def _reads_from_outside(self, step: Step) -> dict[Ref, Any]:
-        parts = list(walk([step]))
-        made = {ref for part in parts for ref in refs_in(part.results)}
-        made.update(ref for part in parts for ref in getattr(part, "output_gradients", ()))
-        refs = [ref for part in parts for ref in own_reads(part) if ref not in made]
-        return {ref: self._value(ref).read() for ref in refs}
-
-    def _branch(self, step: Branch) -> None:
-        outside = self._reads_from_outside(step)
-
-        def function_of(arm: Arm) -> Callable[[], Any]:
-            return lambda: list(self._inside(outside, arm.steps, arm.outputs))
-
-        condition = jnp.reshape(self._read(step.condition), ())
-        arrays = lax.cond(condition, *map(function_of, step.arms))
-        self.values |= dict(zip(step.results, map(Value, arrays), strict=True))
-
-    def _custom_gradient(self, step: CustomGradient) -> None:
-        outside = self._reads_from_outside(step)
-        made = {ref for part in walk(step.steps) for ref in refs_in(part.results)}
-        read_later = [ref for part in walk(step.backward) for ref in own_reads(part)]
-        saved = [ref for ref in read_later + refs_in(step.input_gradients) if ref in made]
-        # Draws and writes happen here, once, and the custom rule only attaches the gradient.
-        inputs = {ref: detach(array) for ref, array in outside.items()}
-        outputs, kept = self._inside(inputs, step.steps, (step.outputs, saved))
-        known = inputs | dict(zip(saved, kept, strict=True))
-
-        def backward(arrays: list[Any], cotangents: list[Any]) -> Any:
-            given = dict(zip(known, arrays, strict=True))
-            for ref, cotangent in zip(step.output_gradients, cotangents, strict=True):
-                given[ref] = cotangent if is_inexact(ref) else jnp.zeros(cotangent.shape, ref.dtype)
-            found = self._inside(given, step.backward, step.input_gradients)
-            found += [None] * (len(step.inputs) - len(found))
-            pairs = zip(found, step.inputs, strict=True)
-            return [_as_gradient(g, given[ref]) for g, ref in pairs], None, None
-
-        attach = jax.custom_vjp(lambda inputs, outputs, arrays: outputs)
-        attach.defvjp(lambda inputs, outputs, arrays: (outputs, arrays), backward)
-        arrays = attach([outside[ref] for ref in step.inputs], outputs, list(known.values()))
+    def _transform(self, step: Branch | CustomGradient) -> None:
+        outside = {ref: self._value(ref).read() for ref in reads_from_outside(step)}
+        if isinstance(step, Branch):
+            arrays = run_branch(step, outside, self._inside)
+        else:
+            arrays = run_with_custom_gradient(step, outside, self._inside)
         self.values |= dict(zip(step.results, map(Value, arrays), strict=True))
 
 
-class _Constant(Value):
-    """A constant of the graph. Each read makes a JAX array, under the trace of that read."""
-
-    def read(self) -> Any:
-        return jnp.asarray(super().read())
-
-
-def _as_gradient(gradient: Any, array: Any) -> Any:
-    """As PyTorch does, take None for zeros, and sum over the axes along which `array` broadcast."""
-    if gradient is None:
-        return jnp.zeros_like(array)
-    broadcast = functools.partial(jnp.broadcast_to, shape=gradient.shape)
-    return jax.linear_transpose(broadcast, array)(gradient.astype(array.dtype))[0]
-
-
-def _fixed_sizes(first: list[Any], second: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Both lists of shapes, with None for each size that is free."""
-    return tuple(  # type: ignore[return-value]
-        [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
-        for shapes in (first, second)
-    )
+def _without_free_sizes(shapes: list[Any]) -> list[Any]:
+    return [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
 
 
 def _computing_in(context: Context) -> Any:

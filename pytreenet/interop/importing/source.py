@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
 import torch
 
 from pytreenet._base import KeyPath, to_numpy
@@ -45,7 +43,7 @@ class Source:
 
 
 def source_of(module: Any, parts: Mapping[KeyPath, Hashable]) -> Source:
-    key = (type(module), _behaviour_of(module), tuple(parts.items()))
+    key: Any = (type(module), _behaviour_of(module), tuple(parts.items()))
     return _sources.setdefault(key, Source(module, parts))
 
 
@@ -69,9 +67,17 @@ def _behaviour_of(module: Any) -> Hashable:
         for member in vars(cls).values()
         if inspect.isfunction(member) and member.__name__ != "__init__"
     ]
+    # A parent may read a mark that it has left on one of PyTorch's own layers.
+    marks = [
+        (path, name, value)
+        for path, part in module.named_modules()
+        if package_of(type(part)) == "torch"
+        for name, value in own_attributes(part).items()
+        if isinstance(value, int | float | str)
+    ]
     code = (type(module), type(module).forward, *methods)
     try:
-        return fingerprint((freeze([attributes, tensors, hooks]), code)).key
+        return fingerprint((freeze([attributes, tensors, hooks, repr(marks)]), code)).key
     except CannotFreeze:
         return object()
 
@@ -81,7 +87,7 @@ def _contents(tensor: Any) -> Hashable:
     return values.shape, str(values.dtype), values.tobytes()
 
 
-def outline(module: Any, *, exact: bool) -> Hashable:
+def outline(module: Any, *, exact: bool) -> tuple[Any, ...]:
     """The classes, static values and shapes in one of our modules; if `exact`, modes and dtypes."""
     fields = []
     for key, slot, value in fields_of(module):
@@ -90,8 +96,7 @@ def outline(module: Any, *, exact: bool) -> Hashable:
         elif slot.static:
             fields.append((key, slot.static))
         else:
-            dtype = np.dtype(jax.dtypes.canonicalize_dtype(value.dtype)) if exact else None
-            fields.append((key, (value.shape, dtype)))
+            fields.append((key, (value.shape, value.dtype if exact else None)))
     return type(module), module.training if exact else None, tuple(fields)
 
 

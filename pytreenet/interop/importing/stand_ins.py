@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
         if isinstance(layer, Module):
             layer = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), snapshot(layer))
         # These are in a closure, where `torch.export` does not look for the module's state.
-        self._about = lambda: (layer, path, predictions)
+        self._about: Callable[[], Any] = lambda: (layer, path, predictions)
 
     def __getitem__(self, key: Any) -> Any:
         return self._modules[key] if isinstance(key, str) else list(self._modules.values())[key]

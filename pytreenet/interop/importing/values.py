@@ -31,6 +31,13 @@ class Value:
         self._writes += 1
 
 
+class Constant(Value):
+    """A constant of the graph. Each read makes a JAX array, under the trace of that read."""
+
+    def read(self) -> Any:
+        return jnp.asarray(super().read())
+
+
 class Field(Value):
     """A parameter or a buffer, which stays in its module."""
 

@@ -1,7 +1,6 @@
 """Watching the model's Python, while it is captured, for what a graph cannot hold."""
 
 import collections
-import random
 from collections.abc import Container
 from typing import Any
 
@@ -47,16 +46,12 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._visits = collections.Counter[Line | None]()
         self._uniform: dict[int, Any] = {}  # the results of `torch.rand`, by id
         self._decided: dict[int, tuple[Any, bool]] = {}
-        self._random_state = _random_state()
 
     def note(self, cause_and_fix: tuple[str, str], line: Line | None) -> None:
         self.problems.append(Problem(*cause_and_fix, self._marks.running[-1], line))
 
-    def check_draws(self) -> None:
-        """Note a problem if Python's or NumPy's global generator has been used."""
-        if (state := _random_state()) != self._random_state:
-            self._random_state = state
-            self.note(_DRAWS, current_line())
+    def note_draw(self) -> None:
+        self.note(_DRAWS, current_line())
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -64,8 +59,6 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **(kwargs or {}))
-        if name == "mark.default":
-            self.check_draws()
         if name in ("__get__", "__set__") and function.__self__ is torch._C.TensorBase.data:
             return self._data(*args)
         if name == "__bool__" and id(args[0]) in self._decided:
@@ -121,8 +114,3 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         compares_draw = comparison in _WHEN_NEVER_DRAWN and id(args[0]) in self._uniform
         if compares_draw and isinstance(args[-1], int | float) and args[-1] <= 0:
             self._decided[id(result)] = result, _WHEN_NEVER_DRAWN[comparison]
-
-
-def _random_state() -> Any:
-    _, words, position, *_ = np.random.get_state()
-    return random.getstate(), words.tobytes(), position

@@ -1,4 +1,4 @@
-"""Architectures from transformers, with small random weights, agree at other sizes and in training."""
+"""Architectures from transformers, small and random, agree at other sizes and in training."""
 
 import pytest
 import torch
@@ -105,6 +105,13 @@ ARCHITECTURES = {
 }
 
 
+QUICK = ("BertForMaskedLM", "LlamaForCausalLM", "T5ForConditionalGeneration", "ConvNextModel")
+CASES = [
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.exhaustive)
+    for name in ARCHITECTURES
+]
+
+
 def without_dropout(name, options):
     cls = getattr(transformers, name)
     config = cls.config_class(**options)
@@ -116,7 +123,7 @@ def without_dropout(name, options):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", CASES)
 def test_an_architecture_agrees_with_pytorch(name):
     inputs, options = ARCHITECTURES[name]
     module = without_dropout(name, options).eval()

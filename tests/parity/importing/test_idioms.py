@@ -13,6 +13,7 @@ import pytreenet as ptn
 from tests.parity.importing.agreement import assert_same_outputs, assert_same_step
 
 IDIOMS = {}
+SHARED_RELU = nn.ReLU(inplace=True)
 
 
 def idiom(**parts):
@@ -86,6 +87,12 @@ def writes_through_views(self, x):
 @idiom(block=lambda: nn.Sequential(nn.LeakyReLU(0.2, inplace=True), nn.Linear(6, 6)))
 def child_overwrites_its_input(self, x):
     return torch.cat([x, self.block(x)], -1)
+
+
+@idiom(first=lambda: SHARED_RELU, second=lambda: nn.Sequential(SHARED_RELU))
+def shares_a_layer_that_works_in_place(self, x):
+    y = -x
+    return self.first(x) * self.second(y) + x + y
 
 
 @idiom(same=nn.Identity, flat=nn.Flatten, relu=lambda: nn.ReLU(inplace=True))
