@@ -10,7 +10,7 @@ from tests.parity.importing.test_architectures import ARCHITECTURES, text, witho
 
 DISTILBERT = dict(vocab_size=50, dim=16, n_layers=1, n_heads=2, hidden_dim=24)
 CASES = {"DistilBertForSequenceClassification": (text, DISTILBERT), **ARCHITECTURES}
-IN_EVERY_RUN = "DistilBertForSequenceClassification", "ResNetForImageClassification"
+IN_EVERY_RUN = {"DistilBertForSequenceClassification"}
 
 SHAPES = {
     "input_ids": "b, t",

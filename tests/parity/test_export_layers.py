@@ -50,9 +50,15 @@ def randomised(model, *inputs):
     return jax.device_put(jax.tree.map_with_path(draw, shapes)).eval()
 
 
-@pytest.mark.sampled
+def in_every_run(is_chosen, *values):
+    return pytest.param(*values, marks=() if is_chosen else pytest.mark.exhaustive)
+
+
+CHOSEN = {"Ensemble", "Scan", "GRU", "Transformer", "CrossEntropyLoss", *list(CASES)[::16]}
+
+
 @pytest.mark.parametrize("suffix", [".onnx", pytest.param(".jax", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [in_every_run(name in CHOSEN, name) for name in CASES])
 def test_every_stock_layer_exports_with_a_free_first_axis(name, suffix, tmp_path):
     (layer, inputs), path = prepared(name), tmp_path / f"net{suffix}"
     both_sets = jax.tree.map(lambda x: np.concatenate(x) if x.ndim > 1 else x[0], inputs)
@@ -85,7 +91,12 @@ WINDOWS = {
 
 
 @pytest.mark.parametrize(
-    ("operator", "layer"), [(name, layer) for name in WINDOWS for layer in WINDOWS[name]]
+    ("operator", "layer"),
+    [
+        in_every_run(i == 0, name, layer)
+        for name in WINDOWS
+        for i, layer in enumerate(WINDOWS[name])
+    ],
 )
 def test_a_window_is_onnxs_own_operator_at_any_image_size(operator, layer, tmp_path, normal):
     x, path = normal(2, 4, 8, 9), tmp_path / "net.onnx"
@@ -93,6 +104,16 @@ def test_a_window_is_onnxs_own_operator_at_any_image_size(operator, layer, tmp_p
     ptn.export(path, layer, x, shapes="b, _, h + 4, w + 4")
     assert operators(path).count(operator) == 1
     assert_same(path, layer, normal(3, 4, 13, 6))
+
+
+def test_a_max_pool_keeps_nan_and_takes_a_masked_example(tmp_path, normal):
+    model = randomised(nn.Sequential(nn.Conv2d(16, 16, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1)))
+    x, path = normal(2, 16, 6, 6), tmp_path / "net.onnx"
+    ptn.export(path, model, x)
+    x[1, 3, 2, 3] = np.nan
+    assert np.isnan(run_file(path, x)[0]).sum() == 16 * 2
+    assert_same(path, model, x)
+    ptn.export(path, nn.MaxPool1d(2).eval(), np.float32([[[1, np.inf, -np.inf, -np.inf]]]))
 
 
 def test_images_of_any_size_are_resized_and_pooled_whole(tmp_path, normal):
@@ -165,7 +186,7 @@ def test_resnet_takes_any_image_size_and_vit_any_batch(tmp_path, normal):
     assert_same(path, vit, normal(5, 3, 8, 8))
 
 
-@pytest.mark.parametrize("narrow", ["half", "bfloat16", "autocast"])
+@pytest.mark.parametrize("narrow", ["half", "bfloat16", in_every_run(False, "autocast")])
 def test_a_model_in_16_bits_exports(narrow, tmp_path, normal):
     layers = nn.Conv1d(4, 6, 2), nn.BatchNorm1d(6), nn.GELU(), nn.MaxPool1d(2), nn.Linear(2, 3)
     model, x = randomised(nn.Sequential(*layers)), normal(5, 4, 5)

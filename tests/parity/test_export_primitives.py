@@ -9,7 +9,6 @@ from jax import lax
 
 import pytreenet as ptn
 
-
 SPECIAL = np.float32([0, -0.0, 1e-6, -1e-6, 0.09, 0.5, -0.5, 1, 2.5, -3.5, 6, 3e9, np.inf, -np.inf])
 KERNEL = np.random.default_rng(1).standard_normal((4, 2, 3), np.float32)
 

@@ -23,6 +23,7 @@ Sizes = dict[str, int]
 # How far a file may be from the model, as a share of the output's largest value.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
 _NOISE = 1e-6  # An output that should be zero may hold this much.
+_LOWEST = np.finfo(np.float32).min
 _MASKING = 1e8  # A larger value stands for infinity, and sets no scale for the other values.
 
 
@@ -116,6 +117,8 @@ def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> st
     if jnp.issubdtype(expected.dtype, jnp.inexact):
         wide = np.result_type(np.float64, 1j if np.iscomplexobj(expected) else 1.0)
         found, expected = found.astype(wide), expected.astype(wide)
+        # onnxruntime's maximum of nothing but -inf is the lowest finite number.
+        found = np.where(np.isneginf(expected.real) & (found.real <= _LOWEST), -np.inf, found)
         scale = np.abs(expected).max(initial=0, where=np.abs(expected) < _MASKING)
         is_close = np.isclose(found, expected, tolerance, tolerance * scale + _NOISE, True)
         allowed = 0

@@ -73,10 +73,14 @@ def _pool(graph: Graph, kind: str, x: Value, windows: list[_Window]) -> Value:
     }
     if any(w.dilation != 1 for w in windows):
         attributes["dilations"] = [w.dilation for w in windows]
-    if kind == "max":
-        return graph.op("MaxPool", x, **attributes)
     if kind == "min":
-        return graph.op("Neg", graph.op("MaxPool", graph.op("Neg", x), **attributes))
+        return graph.op("Neg", _pool(graph, "max", graph.op("Neg", x), windows))
+    if kind == "max":
+        # onnxruntime's MaxPool skips a NaN. This second pool is zero, or NaN if a window has one.
+        zero = graph.scalar(0, computed_in(x.dtype))
+        nans = graph.op("Clip", x, zero, zero)
+        nans = graph.op("AveragePool", nans, count_include_pad=1, **attributes)
+        return graph.op("Add", graph.op("MaxPool", x, **attributes), nans)
     mean = graph.op("AveragePool", x, count_include_pad=1, **attributes)
     taps = math.prod(w.taps for w in windows)
     return graph.op("Mul", mean, graph.scalar(taps, computed_in(x.dtype)))
