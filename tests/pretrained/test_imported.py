@@ -39,5 +39,10 @@ def test_a_published_model_agrees_with_pytorch(name):
     example = inputs(1, 2)
     model = ptn.from_torch(module, **example)
     assert_same_outputs(model, module, **inputs(2, 3), tolerance=1e-4)
+    if name == "microsoft/resnet-50":
+        # Among a million ReLUs, rounding flips some. PyTorch's own float32 gradients then differ
+        # from its float64 ones by up to 5% in norm, so we compare with a smooth activation.
+        module = transformers.AutoModel.from_pretrained(name, hidden_act="silu")
+        model = ptn.from_torch(module, **example)
     batch = inputs(1 if inputs is speech else 4, 2)
     assert_same_step(model.train(), module.train(), **batch, tolerance=1e-3)
