@@ -12,6 +12,7 @@ from pytreenet.inspection.views import Blob, Layer
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = {"ptn": ptn, "nn": ptn.nn, "F": ptn.nn.functional, "models": ptn.models}
+MODULES |= {"nn.init": ptn.nn.init, "nn.utils": ptn.nn.utils, "nn.utils.rnn": ptn.nn.utils.rnn}
 MODULES |= {"kernels": ptn.kernels, "extend": ptn.extend}
 MODULES |= {"metrics": ptn.metrics, "callbacks": ptn.callbacks}
 CONSTRUCTED = ptn.Module, ptn.extend.Lift, ptn.extend.StackLift  # Their signatures are public.

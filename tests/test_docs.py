@@ -18,11 +18,11 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
 ]
-NEED_AN_EXTRA = ("pytreenet.interop.importing.", "pytreenet.interop.exporting.")
+NEED_PYTORCH = "pytreenet.interop.importing."
 MODULES = [
     importlib.import_module(module.name)
     for module in pkgutil.walk_packages(ptn.__path__, "pytreenet.")
-    if not module.name.startswith(NEED_AN_EXTRA)
+    if not module.name.startswith(NEED_PYTORCH)
 ]
 NAMES = {"ptn": ptn, "nn": ptn.nn, "F": ptn.nn.functional, "jax": jax, "jnp": jnp, "optax": optax}
 NAMES |= {"extend": ptn.extend, "callbacks": ptn.callbacks, "metrics": ptn.metrics}
