@@ -52,10 +52,19 @@ REFUSED = {
         tensor_split repeat_interleave nn.functional.one_hot nn.functional.ctc_loss
     """,
     "Python reads a tensor's values": """
-        allclose equal item cov corrcoef nn.functional.gaussian_nll_loss
+        allclose equal item cov corrcoef nn.functional.gaussian_nll_loss linalg.lstsq
+        linalg.lstsq.grad_oriented
     """,
     "it depends on PyTorch's memory or bits": "resize_ resize_as_ hash_tensor to_sparse",
-    "it is rare, and has no JAX version here": "histogram histogramdd",
+    "it is rare, and has no JAX version here": """
+        histogram histogramdd _segment_reduce.lengths _segment_reduce.offsets linalg.ldl_factor
+        linalg.ldl_factor_ex linalg.ldl_solve special.airy_ai special.bessel_j0 special.bessel_j1
+        special.bessel_y0 special.bessel_y1 special.modified_bessel_k0 special.modified_bessel_k1
+        special.scaled_modified_bessel_k0 special.scaled_modified_bessel_k1
+    """,
+    "with integers it makes a constant that does not fit in int32": """
+        masked.amax masked.amin masked.argmax masked.argmin masked.logsumexp
+    """,
     "some of its dtypes or arguments have no JAX version here": """
         logspace logspace.tensor_overload logcumsumexp nn.functional.rms_norm
         _upsample_bilinear2d_aa
@@ -182,11 +191,16 @@ def without_arbitrary_parts(entry, sample, result):
 
 
 def as_call(entry, sample):
+    if entry.full_name == "linalg.pinv.hermitian":  # PyTorch's gradient takes that for granted.
+        sample.input = sample.input + sample.input.mH
     leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
     def function(*tensors):
         remaining = iter(tensors)
-        given = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        # `from_torch` reads an int32 input as int64, but pivots must be int32.
+        given = [
+            next(remaining).to(leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves
+        ]
         args, kwargs = pytree.tree_unflatten(given, structure)
         results = without_arbitrary_parts(entry, sample, entry.op(*args, **kwargs))
         return [y if torch.is_tensor(y) else torch.full((), y) for y in pytree.tree_leaves(results)]
@@ -199,6 +213,8 @@ def calls_of(entry, counts):
     """Samples that are spread evenly over the entry's list, for each dtype that it takes."""
     calls = []
     for dtype, count in counts.items():
+        if (entry.name, dtype) == ("logcumsumexp", torch.float32):
+            dtype = torch.float64  # In float32, PyTorch's gradient is 3e-3 off. JAX narrows this.
         if entry.supports_dtype(dtype, "cpu"):
             has_gradient = entry.supports_autograd and dtype in entry.supported_backward_dtypes(
                 "cpu"
@@ -232,8 +248,9 @@ def test_every_operator_matches_or_is_refused(name, plain_draws, record_property
     for some in [[call] for call in calls] if name in REASONS else [calls]:
         try:
             check(some)
-        except NotImplementedError:
-            if name not in REASONS:
+        except (NotImplementedError, ValueError) as error:
+            is_refusal = isinstance(error, NotImplementedError) or "fit in int32" in str(error)
+            if name not in REASONS or not is_refusal:
                 raise
             refused += 1
     assert refused or name not in REASONS, "Take this entry out of REFUSED."

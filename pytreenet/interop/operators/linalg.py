@@ -120,6 +120,13 @@ def solve_with_info(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> 
     return solve(a, b, left=left), lu_factor_with_info(a)[2]
 
 
+@implements("linalg_tensorsolve")
+def tensorsolve(a: Tensor, b: Tensor, dims: list[int] | None) -> Tensor:
+    if dims:
+        a = jnp.moveaxis(a, dims, range(-len(dims), 0))
+    return solve(a.reshape(b.size, b.size), b.ravel()).reshape(a.shape[b.ndim :])
+
+
 @implements("linalg_inv", "inverse")
 def inverse(a: Tensor) -> Tensor:
     return _solve_matrices(a, _identity_like(a))

@@ -48,7 +48,8 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     negative_terms = (-1) ** s * (lax.zeta(s, 1 - fraction) - lax.zeta(s, 1 - q))
     is_reflected = (q < 0) & (fraction != 0) & (s > 1)
     y = jnp.where(is_reflected, lax.zeta(s, fraction) + negative_terms, lax.zeta(s, q))
-    return jnp.where((s == 1) | ((s > 1) & (q <= 0) & (fraction == 0)), jnp.inf, y)
+    y = jnp.where((s == 1) | ((q <= 0) & (fraction == 0)), jnp.inf, y)
+    return jnp.where(s < 1, jnp.nan, y)
 
 
 _digamma.defjvps(lambda dx, _, x: dx * _zeta(2.0, x))

@@ -78,8 +78,7 @@ def register_operator(name: Any, function: Operator | None = None) -> Operator:
       numbers, give it a keyword-only parameter `rng`: each call of `rng()` gives a fresh key.
       Without `function`, this returns a decorator.
 
-    >>> from pytreenet.interop.operators import register_operator
-    >>> @register_operator("mylib::soft_clip")
+    >>> @ptn.register_operator("mylib::soft_clip")
     ... def soft_clip(x, limit):
     ...     return limit * jnp.tanh(x / limit)
     >>> soft_clip(jnp.array([0.0, 100.0]), 2.0).tolist()
