@@ -23,6 +23,9 @@ REFUSALS = {
     ("hinge_embedding_loss", "must be 1 or -1"): "The formula has no case for another target.",
 }
 
+# These samples have scores in the thousands, whose rounding in float32 shows after the softmax.
+IN_FLOAT64 = {"multi_head_attention_forward"}
+
 
 def functional_name(entry):
     names = [each.name for each in (entry, *entry.aliases)]
@@ -41,10 +44,12 @@ def samples_of(key):
     entry, name = ENTRIES[key], key.partition("-")[0]
     dtypes = entry.supported_dtypes("cpu")
     dtype = next(each for each in (torch.float32, torch.complex64, torch.int64) if each in dtypes)
+    if name in IN_FLOAT64:
+        dtype = torch.float64
     torch.manual_seed(0)
     calls = []
     with warnings.catch_warnings(action="ignore"):
-        samples = [*entry.sample_inputs("cpu", dtype, requires_grad=dtype == torch.float32)]
+        samples = [*entry.sample_inputs("cpu", dtype, requires_grad=dtype.is_floating_point)]
         if name == "multi_head_attention_forward":  # With gradients it has only one sample.
             samples += entry.sample_inputs("cpu", dtype)
         for sample in samples:
@@ -91,7 +96,7 @@ def check(name, call):
     def ours(_, *args, **kwargs):
         return None, function(*args, **kwargs, **key)
 
-    with jax.enable_x64(call.kwargs.get("dtype") == torch.float64):
+    with jax.enable_x64(name in IN_FLOAT64 or call.kwargs.get("dtype") == torch.float64):
         return compare(theirs, ours, call)
 
 

@@ -136,7 +136,7 @@ def _hinge(x: jax.Array) -> jax.Array:
 def _as_signs(target: Any) -> jax.Array:
     fix = "For labels of 0 and 1, use 2 * target - 1."
     require_values(target, lambda y: abs(y) != 1, "The target", f"1 or -1. {fix}")
-    return widened(as_array(target, "The target"))  # type: ignore[no-any-return]
+    return widened(as_array(target, "The target"))
 
 
 def _by_sign(signs: jax.Array, if_alike: jax.Array, if_unlike: jax.Array) -> jax.Array:
