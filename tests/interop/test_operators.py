@@ -92,6 +92,14 @@ def test_values_that_do_not_match_a_mask_give_nan():
     assert np.isnan(put(three)).all() and np.isnan(scatter(three)[3])
 
 
+def test_an_integer_divided_by_zero_shows_in_the_result():
+    x, divisor = jnp.array([7, 7]), jnp.array([2, 0])
+    for mode in ("floor", "trunc"):
+        assert aten("div.Tensor_mode", x, divisor, rounding_mode=mode).tolist() == [3, -(2**31)]
+    for name in ("remainder.Tensor", "fmod.Tensor"):
+        assert aten(name, x, divisor).tolist() == [1, -(2**31)]
+
+
 def test_a_number_beyond_int32_is_refused_unless_it_means_no_limit():
     x = jnp.array([-5, 5])
     assert aten("clamp", x, -(2**63), OPEN_END).tolist() == [-5, 5]

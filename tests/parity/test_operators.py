@@ -380,6 +380,44 @@ def test_writing_by_a_mask_and_through_views():
     check(on_each(map(written, writes), tensor(TIES), tensor([1.0, -2.0, 3.0, -4.0, 5.0])), 1e-5)
 
 
+def test_operators_of_which_pytorch_has_no_samples():
+    aten = torch.ops.aten
+    geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    window = [2, 2], [2, 2], [0, 0]
+    windows = "hann", "hamming", "blackman", "bartlett", "kaiser"
+
+    def max_pool_backward(x, w):
+        y, indices = F.max_pool2d(x, 2, return_indices=True)
+        return aten.max_pool2d_with_indices_backward(y, x, *window, [1, 1], False, indices)
+
+    functions = [
+        max_pool_backward,
+        lambda x, w: aten.convolution_backward(x, x, w, [3], *geometry, [True] * 3),
+        lambda x, w: aten.avg_pool2d_backward(x[..., :2, :3], x, *window, False, True, None),
+        lambda x, w: aten._adaptive_avg_pool2d_backward(x[..., :3, :4], x),
+        lambda x, w: [
+            torch._weight_norm(w, w[:, :1, :1, :1], 0),
+            torch._weight_norm(w, x.sum(), -1),
+        ],
+        lambda x, w: aten._fft_c2r(aten._fft_r2c(x, [2, 3], 1, True), [2, 3], 2, 6),
+        lambda x, w: (torch.fft.fftfreq(5, 0.5), torch.fft.rfftfreq(6)),
+        lambda x, w: F.affine_grid(w[0, :, :2], [3, 1, 4, 5], align_corners=False),
+        lambda x, w: [
+            getattr(torch, f"{name}_window")(length, periodic)
+            for name in windows
+            for length, periodic in [(1, True), (6, True), (7, False)]
+        ],
+    ]
+    torch.manual_seed(0)
+    x, w = (torch.randn(shape, requires_grad=True) for shape in [(2, 3, 4, 6), (3, 3, 3, 3)])
+
+    def experts(rows, weights):
+        return torch._grouped_mm(rows, weights, torch.tensor([2, 2, 5], dtype=torch.int32))
+
+    operands = [torch.randn(shape).bfloat16() for shape in [(5, 8), (3, 8, 8)]]
+    check([*on_each(functions, x, w), (experts, operands)], 1e-4)
+
+
 def test_recurrent_operators():
     def call(layer, x):
         names, weights = zip(*layer.named_parameters(), strict=True)

@@ -17,6 +17,7 @@ from pytreenet.interop.operators.operands import (
     is_number,
     pointwise,
     result_dtype,
+    spoiled,
 )
 from pytreenet.interop.operators.table import implements
 
@@ -62,16 +63,21 @@ def div(x: Tensor, other: Tensor, *, rounding_mode: str | None = None) -> Tensor
     return pointwise(_floor_divide if rounding_mode == "floor" else _trunc_divide, x, other)
 
 
+def _unless_by_zero(result: Tensor, divisor: Tensor) -> Tensor:
+    """PyTorch raises for an integer that is divided by 0, where XLA gives a plausible number."""
+    return spoiled(divisor == 0, result) if is_exact(result.dtype) else result
+
+
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     if is_exact(x.dtype):
-        return x // y
+        return _unless_by_zero(x // y, y)
     x, y = lax.stop_gradient((x, y))
     return jnp.where(y == 0, x / y, x // y)
 
 
 def _trunc_divide(x: Tensor, y: Tensor) -> Tensor:
     if is_exact(x.dtype):
-        return lax.div(*jnp.broadcast_arrays(x, y))
+        return _unless_by_zero(lax.div(*jnp.broadcast_arrays(x, y)), y)
     return jnp.trunc(lax.stop_gradient(x / y))
 
 
@@ -263,8 +269,8 @@ unary("deg2rad", jnp.deg2rad)
 unary("rad2deg", jnp.rad2deg)
 
 binary("floor_divide", _floor_divide)
-binary("remainder", jnp.remainder)
-binary("fmod", jnp.fmod)
+binary("remainder", lambda x, y: _unless_by_zero(x % y, y))
+binary("fmod", lambda x, y: _unless_by_zero(jnp.fmod(x, y), y))
 binary("maximum max.other", jnp.maximum)
 binary("minimum min.other", jnp.minimum)
 binary("fmax", lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))

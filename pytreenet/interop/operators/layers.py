@@ -4,9 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pytreenet.interop.operators.gathering import checked_index
-from pytreenet.interop.operators.operands import Rng, Size, Tensor, cast, index_dtype
+from pytreenet.interop.operators.operands import Rng, Size, Tensor, cast, index_dtype, spoiled
 from pytreenet.interop.operators.reductions import vector_norm
-from pytreenet.interop.operators.scattering import spoiled
 from pytreenet.interop.operators.table import implements
 from pytreenet.nn import functional as F
 

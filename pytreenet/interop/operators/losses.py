@@ -82,12 +82,14 @@ def binary_cross_entropy_with_logits(
 
 @implements("mse_loss")
 def mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return F.mse_loss(*jnp.broadcast_arrays(x, target), reduction=_REDUCTIONS[reduction])
+    x, target = jnp.broadcast_arrays(x, target)
+    return F.mse_loss(x, target, reduction=_REDUCTIONS[reduction])
 
 
 @implements("l1_loss")
 def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return F.l1_loss(*jnp.broadcast_arrays(x, target), reduction=_REDUCTIONS[reduction])
+    x, target = jnp.broadcast_arrays(x, target)
+    return F.l1_loss(x, target, reduction=_REDUCTIONS[reduction])
 
 
 @implements("smooth_l1_loss")
@@ -109,7 +111,8 @@ def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor, reduction: i
 
 @implements("soft_margin_loss")
 def soft_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return F.soft_margin_loss(*jnp.broadcast_arrays(x, target), reduction=_REDUCTIONS[reduction])
+    x, target = jnp.broadcast_arrays(x, target)
+    return F.soft_margin_loss(x, target, reduction=_REDUCTIONS[reduction])
 
 
 @implements("multi_margin_loss")

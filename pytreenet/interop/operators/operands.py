@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pytreenet._base import nan_where
+
 Tensor: TypeAlias = Any  # a JAX array, or a number that stands for one
 Scalar: TypeAlias = Any  # a Python number, a symbolic size, or an array of no axes
 Size: TypeAlias = Any  # an int, or a symbolic size of `jax.export`
@@ -173,6 +175,16 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 def is_empty(x: Tensor) -> bool:
     return any(equals(size, 0) for size in x.shape)
+
+
+def spoiled(is_bad: Tensor, x: Tensor) -> Tensor:
+    """`x`, with NaN or the nearest thing that its dtype has where `is_bad`."""
+    if not is_exact(x.dtype):
+        return nan_where(is_bad, x)
+    if x.dtype == bool:
+        return x | is_bad
+    limits = jnp.iinfo(x.dtype)
+    return jnp.where(is_bad, x.dtype.type(limits.min or limits.max), x)
 
 
 def also_for_scalars(function: Callable[..., Any]) -> Callable[..., Any]:

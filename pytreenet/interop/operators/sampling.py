@@ -21,9 +21,9 @@ from pytreenet.interop.operators.operands import (
     is_complex,
     is_number,
     result_dtype,
+    spoiled,
     wide,
 )
-from pytreenet.interop.operators.scattering import spoiled
 from pytreenet.interop.operators.table import implements
 from pytreenet.nn import functional as F
 

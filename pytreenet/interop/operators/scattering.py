@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pytreenet._base import nan_where
 from pytreenet.interop.operators.arithmetic import scaled
 from pytreenet.interop.operators.comparisons import where
 from pytreenet.interop.operators.gathering import (
@@ -35,21 +34,12 @@ from pytreenet.interop.operators.operands import (
     fill_value,
     is_empty,
     is_exact,
+    spoiled,
 )
 from pytreenet.interop.operators.shapes import diagonal_indices, slice_bounds
 from pytreenet.interop.operators.table import implements
 
 Key = tuple[Any, ...]  # what goes between the brackets of `x[...]`
-
-
-def spoiled(is_bad: Tensor, x: Tensor) -> Tensor:
-    """`x`, with NaN or the nearest thing that its dtype has where `is_bad`."""
-    if not is_exact(x.dtype):
-        return nan_where(is_bad, x)
-    if x.dtype == bool:
-        return x | is_bad
-    limits = jnp.iinfo(x.dtype)
-    return jnp.where(is_bad, x.dtype.type(limits.min or limits.max), x)
 
 
 def _write(

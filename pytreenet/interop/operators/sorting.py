@@ -16,9 +16,9 @@ from pytreenet.interop.operators.operands import (
     is_empty,
     is_exact,
     result_dtype,
+    spoiled,
 )
 from pytreenet.interop.operators.reductions import amax, amin, picked
-from pytreenet.interop.operators.scattering import spoiled
 from pytreenet.interop.operators.table import implements
 
 ValuesAndIndices = tuple[Tensor, Tensor]
