@@ -3,7 +3,8 @@
 `by_panels` and `gradients` use `products.py`, which copies the right operand into panels, and
 sweeps register tiles of the result over them. `by_dots` copies nothing, and is for results with too
 few rows to pay for that copy, or too few columns to fill a tile. An operand that has come through a
-ReLU goes to `sparse.py`, which skips its zeros.
+ReLU goes to `sparse.py`, which skips its zeros. Other large gradients leave out the rows that
+`idle_rows.py` finds.
 
 All of these are direct arithmetic in float32. A narrow weight is widened as it is loaded.
 """
@@ -12,9 +13,11 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from pytreenet.kernels.llvm import functions, products, sparse
+from pytreenet.kernels.llvm import functions, idle_rows, products, sparse
+from pytreenet.kernels.llvm.cuts import TASK_CYCLES
+from pytreenet.kernels.llvm.matrices import Matrix
 from pytreenet.kernels.llvm.memory import Buffer
-from pytreenet.kernels.llvm.products import TASK_CYCLES, Ending, Matrix
+from pytreenet.kernels.llvm.products import Ending
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.values import Vector, ceil_div, even_size, round_up, smaller
 
@@ -52,14 +55,22 @@ def gradients(
 
     `has_zeros` is the hint of `by_panels`, about `dy`.
     """
-    outputs = dy.shape[-1]
+    outputs, inputs = dy.shape[-1], next(each for each in (weight, x) if each).shape[-1]
+    rows = None
+    if not has_zeros and idle_rows.are_worth_finding(Matrix(dy).lines, inputs, outputs):
+        rows = idle_rows.put_last(p, dy, x)
     if weight is not None:
-        dx = p.output((*dy.shape[:-1], weight.shape[1]))
-        _multiply(p, dx, Matrix(dy), Matrix(weight), Ending(), None, has_zeros)
+        dx = p.output((*dy.shape[:-1], inputs))
+        if rows is None:
+            _multiply(p, dx, Matrix(dy), Matrix(weight), Ending(), None, has_zeros)
+        else:
+            products.multiply(p, dx, Matrix(dy, chosen=rows), Matrix(weight), Ending(), into=rows)
+            idle_rows.fill_in(p, dx, rows)
     if x is not None:
-        d_weight = p.output((outputs, x.shape[-1]))
+        d_weight = p.output((outputs, inputs))
         d_bias = p.output((outputs,)) if of_bias else None
-        _multiply(p, d_weight, Matrix(dy, transposed=True), Matrix(x), Ending(), d_bias, has_zeros)
+        left, right = Matrix(dy, transposed=True, chosen=rows), Matrix(x, chosen=rows)
+        _multiply(p, d_weight, left, right, Ending(), d_bias, has_zeros)
 
 
 def _multiply(

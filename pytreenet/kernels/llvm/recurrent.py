@@ -14,8 +14,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pytreenet.kernels.llvm.functions import relu, sigmoid, tanh
+from pytreenet.kernels.llvm.matrices import Matrix
 from pytreenet.kernels.llvm.memory import Buffer
-from pytreenet.kernels.llvm.products import Matrix, add_products
+from pytreenet.kernels.llvm.products import add_products
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile
 from pytreenet.kernels.llvm.values import (

@@ -7,8 +7,9 @@ multiplies, it prefetches the arrays of the next member, which the same thread u
 
 from collections.abc import Sequence
 
+from pytreenet.kernels.llvm.matrices import Matrix
 from pytreenet.kernels.llvm.memory import LINE, Buffer
-from pytreenet.kernels.llvm.products import Ending, Matrix, Step, add_products
+from pytreenet.kernels.llvm.products import Ending, Step, add_products
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, tile_shape
 from pytreenet.kernels.llvm.values import ceil_div, even_size, ravel, round_up, smaller, where

@@ -15,8 +15,9 @@ from dataclasses import replace
 import numpy as np
 
 from pytreenet.kernels.llvm.functions import sum_of_lanes, total
+from pytreenet.kernels.llvm.matrices import Matrix
 from pytreenet.kernels.llvm.memory import LINE, Buffer
-from pytreenet.kernels.llvm.products import AHEAD, Ending, Matrix, Step
+from pytreenet.kernels.llvm.products import AHEAD, Ending, Step
 from pytreenet.kernels.llvm.program import Program
 from pytreenet.kernels.llvm.tiles import Tile, transpose
 from pytreenet.kernels.llvm.values import (

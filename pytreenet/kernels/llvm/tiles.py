@@ -48,6 +48,13 @@ class Tile:
             for running, (at, count) in zip(sums, self._vectors, strict=True):
                 running.value = place.load(at, None if padded else count)
 
+    def add(self, row_at: Callable[[int], Buffer]) -> None:
+        """Add sums from memory, which is read in whole vectors."""
+        for row, sums in enumerate(self._sums):
+            place = row_at(row)
+            for running, (at, _) in zip(sums, self._vectors, strict=True):
+                running.value += place.load(at)
+
     def row(self, row: int) -> Iterator[tuple[int, int, Vector]]:
         """Each vector of a row, as `(first column, number of columns, value)`."""
         for running, (at, count) in zip(self._sums[row], self._vectors, strict=True):

@@ -8,7 +8,8 @@ import pytest
 from pytreenet import kernels, nn
 from pytreenet.kernels.llvm import dense, small_dense, sparse
 from pytreenet.kernels.llvm.launch import launch
-from pytreenet.kernels.llvm.products import Ending, Matrix
+from pytreenet.kernels.llvm.matrices import Matrix
+from pytreenet.kernels.llvm.products import Ending
 from pytreenet.nn import functional as F
 
 pytestmark = pytest.mark.sampled

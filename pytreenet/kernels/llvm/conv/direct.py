@@ -4,16 +4,18 @@
 a channel and a tap. Tables of offsets stand for any rank, stride and dilation. The input gradient
 is the same sum over y. In the weight gradient, windows and steps change places.
 
-It is direct arithmetic, and it is faster than any algorithm in JAX on every kind of shape.
+It is direct arithmetic, and it is faster than any algorithm in JAX on every kind of shape. A large
+convolution with one tap needs no tables, and goes to `pointwise.py`.
 """
 
 import math
+from dataclasses import replace
 
 from jax import Array
 
 from pytreenet.kernels.convolution.problem import Problem
 from pytreenet.kernels.geometry import Geometry, Ints, flipped
-from pytreenet.kernels.llvm.conv import weights
+from pytreenet.kernels.llvm.conv import pointwise, weights
 from pytreenet.kernels.llvm.conv.direct_phases import WindowTable, divides_rows, phases_of, reach_of
 from pytreenet.kernels.llvm.conv.direct_products import AlongColumns, best_product
 from pytreenet.kernels.llvm.conv.direct_weight_grad import correlate
@@ -54,25 +56,23 @@ def cycles(role: str, problem: Problem) -> float:
 
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
-    flat = _flattened(g, len(x))
-    source = x.reshape(-1, *flat.size, x.shape[-1])
-    y: Array = launch(_convolve, target, source, weights.as_stored(w), g=flat, backward=False)[0]
-    return y.reshape(len(x), *g.out, -1)
+    kernel = pointwise.convolve if pointwise.suits(g, len(x), *w.shape[-2:]) else _convolve
+    y: Array = launch(kernel, target, x, weights.as_stored(w), g=g, backward=False)[0]
+    return y
 
 
 def input_grad(y: Array, w: Array, g: Geometry, target: Target) -> Array:
-    flat = _flattened(g, len(y))
-    source = y.reshape(-1, *flat.out, y.shape[-1])
-    x: Array = launch(_convolve, target, source, weights.as_stored(w), g=flat, backward=True)[0]
-    return x.reshape(len(y), *g.size, -1)
+    kernel = pointwise.convolve if pointwise.suits(g, len(y), *w.shape[-2:]) else _convolve
+    x: Array = launch(kernel, target, y, weights.as_stored(w), g=g, backward=True)[0]
+    return x
 
 
 def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
     if _mirrors(g, x.shape[-1] // g.groups, y.shape[-1] // g.groups, target.width):
         return flipped(weight_grad(y, x, g.mirrored(), target), g.groups)
-    flat = _flattened(g, len(x))
-    x, y = x.reshape(-1, *flat.size, x.shape[-1]), y.reshape(-1, *flat.out, y.shape[-1])
-    return weights.from_stored(launch(correlate, target, x, y, g=flat)[0], g.kernel)
+    is_product = pointwise.suits(g, len(x), x.shape[-1], y.shape[-1])
+    kernel = pointwise.correlate if is_product else _correlate
+    return weights.from_stored(launch(kernel, target, x, y, g=g)[0], g.kernel)
 
 
 def _mirrors(g: Geometry, inputs: int, outputs: int, lanes: int) -> bool:
@@ -92,16 +92,29 @@ def _flattened(g: Geometry, batch: int) -> Geometry:
     return Geometry((batch * math.prod(g.size),), (1,), (1,), ((0, 0),), (1,), g.groups)
 
 
+def _with_size(array: Buffer, size: Ints) -> Buffer:
+    """The array as images of another size. A reshape outside the kernel would make XLA copy it."""
+    channels = array.shape[-1]
+    return replace(array, shape=(array.size // (math.prod(size) * channels), *size, channels))
+
+
+def _correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
+    g = _flattened(g, x.shape[0])
+    correlate(p, _with_size(x, g.size), _with_size(y, g.out), g=g)
+
+
 class _Plan:
     """How `_convolve` is cut up. A task computes some panels for one block of windows."""
 
-    def __init__(self, p: Program, source: Buffer, w: Buffer, g: Geometry, backward: bool) -> None:
+    def __init__(
+        self, p: Program, source: Buffer, w: Buffer, result: Buffer, g: Geometry, backward: bool
+    ) -> None:
         self._p = p
         self.channels, self.columns = w.shape[1], w.shape[0] // g.groups
         if backward:
             self.channels, self.columns = self.columns, self.channels
-        size, step = (g.size, (1,) * g.rank) if backward else (g.out, g.stride)
-        self.result = p.output((source.shape[0], *size, self.columns * g.groups))
+        step = (1,) * g.rank if backward else g.stride
+        self.result = result
         self._phases = phases_of(g, backward)
         self._reach = reach_of(self._phases, step)
 
@@ -154,7 +167,11 @@ class _Plan:
 
 def _convolve(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:
     """The forward pass of x, or with `backward` the input gradient of y."""
-    plan = _Plan(p, source, w, g, backward)
+    size, channels = (g.size, w.shape[1] * g.groups) if backward else (g.out, w.shape[0])
+    output = p.output((source.shape[0], *size, channels))
+    g = _flattened(g, source.shape[0])
+    before, after = (g.out, g.size) if backward else (g.size, g.out)
+    plan = _Plan(p, _with_size(source, before), w, _with_size(output, after), g, backward)
     product = plan.product
     counts = plan.blocks.count, g.groups, ceil_div(plan.panels, plan.panels_in_task)
     with p.tasks(*counts, cycles=plan.cycles) as (block, group, part):
