@@ -23,11 +23,11 @@ RATE, DECAY = 1e-5, 0.01
 Inputs = dict[str, torch.Tensor]
 
 
-def distilbert(batch: int, length: int) -> tuple[torch.nn.Module, Inputs]:
-    """With its dropout, and with a mask: the examples have from half to all of `length` tokens."""
+def distilbert(batch: int, shortest: int, length: int) -> tuple[torch.nn.Module, Inputs]:
+    """With its dropout, and with a mask: the texts have from `shortest` to `length` tokens."""
     name = "distilbert/distilbert-base-uncased"
     module = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    lengths = torch.linspace(length // 2, length, batch).long()
+    lengths = torch.linspace(shortest, length, batch).long()
     mask = (torch.arange(length) < lengths[:, None]).long()
     return module, {"input_ids": torch.randint(1000, 30000, mask.shape), "attention_mask": mask}
 
@@ -38,7 +38,14 @@ def resnet50(batch: int) -> tuple[torch.nn.Module, Inputs]:
 
 
 WORKLOADS = {
-    "distilbert": ("DistilBERT, 8 texts of 128 tokens", functools.partial(distilbert, 8, 128)),
+    "distilbert": (
+        "DistilBERT, 8 texts of 64 to 128 tokens, padded",
+        functools.partial(distilbert, 8, 64, 128),
+    ),
+    "distilbert_unpadded": (
+        "DistilBERT, 8 texts of 128 tokens",
+        functools.partial(distilbert, 8, 128, 128),
+    ),
     "resnet50": ("ResNet-50, 8 images of 224 pixels", functools.partial(resnet50, 8)),
 }
 
