@@ -42,7 +42,9 @@ def test_a_published_model_agrees_with_pytorch(name):
     if name == "microsoft/resnet-50":
         # Among a million ReLUs, rounding flips some. PyTorch's own float32 gradients then differ
         # from its float64 ones by up to 5% in norm, so we compare with a smooth activation.
-        module = transformers.AutoModel.from_pretrained(name, hidden_act="silu")
+        for path, layer in list(module.named_modules()):
+            if isinstance(layer, torch.nn.ReLU):
+                module.set_submodule(path, torch.nn.SiLU())
         model = ptn.from_torch(module, **example)
     batch = inputs(1 if inputs is speech else 4, 2)
     assert_same_step(model.train(), module.train(), **batch, tolerance=1e-3)

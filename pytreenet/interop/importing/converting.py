@@ -23,6 +23,7 @@ _LARGEST_EXACT = 2**24  # float32 holds every whole number up to this one.
 
 def import_model(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _check_model(module)
+    _check_shared_memory(module)
     if _is_all_stock(module):
         model = _convert_stock(module, ())
     else:
@@ -57,11 +58,24 @@ def _check_model(module: Any) -> None:
                 raise ValueError(f"{name}.{key} is still lazy. Call the module once in PyTorch.")
             if tensor is not None and tensor.is_meta:
                 raise ValueError(f"{name}.{key} is on the meta device. Load its weights first.")
+            if tensor is not None and tensor.layout != torch.strided:
+                raise ValueError(f"{name}.{key} is sparse. Make it dense, with to_dense().")
             if tensor is not None and tensor._backward_hooks:
                 raise NotImplementedError(
                     f"{name}.{key} has a hook on its gradient, which an import would lose. Remove "
                     "it, and change the gradient with an optax rule."
                 )
+
+
+def _check_shared_memory(module: Any) -> None:
+    """Refuse two parameters that are tied through their memory, since we would untie them."""
+    names: dict[int, str] = {}
+    for name, tensor in module.named_parameters():
+        if tensor.numel() and (first := names.setdefault(tensor.data_ptr(), name)) != name:
+            raise NotImplementedError(
+                f"{printable(first)} and {printable(name)} are two parameters that share their "
+                "memory. Use one parameter in both places, and take any view of it in forward."
+            )
 
 
 def _is_all_stock(module: Any) -> bool:
@@ -138,20 +152,26 @@ def _field(module: Any, name: str, tensor: Any, path: KeyPath) -> Any:
     if name in module._parameters:
         return Parameter(array, tensor.requires_grad)
     persistent = name not in module._non_persistent_buffers_set
-    if tensor.is_floating_point() or tensor.is_complex() or not _fits_floats(name, tensor):
+    if (
+        tensor.is_floating_point()
+        or tensor.is_complex()
+        or not _fits_floats(name, tensor, persistent)
+    ):
         return Buffer(array, persistent)
     # `jax.grad` needs floating leaves, so masks and tables of positions are stored as float32.
     return Buffer(array.astype(jnp.float32), persistent, cast=False, export=array.dtype)
 
 
-def _fits_floats(name: str, tensor: Any) -> bool:
+def _fits_floats(name: str, tensor: Any, persistent: bool) -> bool:
     """Whether float32 holds this integer buffer exactly, and will go on doing so.
 
-    A buffer of zeros or of one number is most likely a counter, which could outgrow float32.
+    One number, or stored zeros, are most likely a counter, which could outgrow float32.
     """
     if tensor.dtype == torch.bool or name == "num_batches_tracked":
         return True
-    return tensor.numel() > 1 and 0 < int(tensor.long().abs().max()) <= _LARGEST_EXACT
+    if tensor.numel() < 2 or (persistent and not tensor.any()):
+        return False
+    return int(tensor.long().abs().max()) <= _LARGEST_EXACT
 
 
 def _ties(root: Any) -> list[tuple[str, str]]:

@@ -38,20 +38,29 @@ def without_weights(module: Any, device: str) -> Any:
         for _, tensor in own_tensors(part):
             if tensor is not None and id(tensor) not in copies:
                 copies[id(tensor)] = blank_like(tensor, device)
+    memory_of_weights = {tensor.untyped_storage() for tensor in module.parameters()}
     for part in module.modules():
         for value in vars(part).values():
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, torch.Tensor) and id(item) not in copies:
-                    # PyTorch does not copy a tensor that has a history.
-                    copies[id(item)] = item.detach().cpu().clone()
-                elif callable(item) and find_inside(item, _is_part_of_a_model) is None:
-                    copies[id(item)] = item  # Some, such as custom operators, cannot be copied.
+                    copies[id(item)] = _copy_of_plain_tensor(item, memory_of_weights)
+                elif isinstance(item, torch.library.CustomOpDef | torch.Generator):
+                    copies[id(item)] = item  # PyTorch cannot copy these.
     result = copy.deepcopy(module, copies)
     rebind = functools.partial(_rebound, copies=copies)
     for part in result.modules():
         for table in (vars(part), *(getattr(part, name) for name in _HOOK_TABLES)):
             table.update({name: _mapped(rebind, value) for name, value in table.items()})
     return result
+
+
+def _copy_of_plain_tensor(tensor: Any, memory_of_weights: set[Any]) -> Any:
+    """A view of a weight becomes a parameter of no module, which a capture then refuses to use."""
+    values = tensor.detach().cpu().to_dense().clone()
+    is_view = tensor.layout == torch.strided and tensor.untyped_storage() in memory_of_weights
+    if (is_view or isinstance(tensor, torch.nn.Parameter)) and values.is_floating_point():
+        return torch.nn.Parameter(values)
+    return values
 
 
 def _is_part_of_a_model(value: Any) -> bool:

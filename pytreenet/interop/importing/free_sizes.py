@@ -4,7 +4,7 @@ Such a call is traced once for all sizes, so one capture has to serve every size
 takes. We look for a size at which PyTorch's code does something else, and refuse if there is one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytreenet._base import printable
@@ -59,7 +59,8 @@ def _sizes_that_break(
     These are the nearest ones to the example's on either side, and the nearest multiple of it.
     """
     found = set()
-    for size in sorted({*_TRIED_SIZES, 2 * hints[name]}, key=lambda x: abs(x - hints[name])):
+    tried = {*_TRIED_SIZES, 2 * hints[name], *_sizes_named_in(capture.conditions)}
+    for size in sorted(tried, key=lambda x: abs(x - hints[name])):
         is_near = abs(size - hints[name]) <= 2 or size == 2 * hints[name]
         others = _with_numbers(shapes, hints | {name: size})
         place = capture.broken_condition(others, ask_layers=is_near)
@@ -67,6 +68,15 @@ def _sizes_that_break(
         if place is not None and kind not in found:
             found.add(kind)
             yield size, place
+
+
+def _sizes_named_in(conditions: Iterable[Any]) -> Iterator[int]:
+    """The sizes at which a condition such as `t == 384` or `4 * t < 3000` may turn."""
+    for condition in conditions:
+        numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer} - {0}
+        turns = {number // divisor for number in numbers for divisor in (1, *numbers)}
+        near = (turn + step for turn in turns for step in (-1, 0, 1))
+        yield from (size for size in near if 2 <= size <= _TRIED_SIZES[-1])
 
 
 def _does_something_else(request: Request, capture: Capture, shapes: Shapes) -> bool:

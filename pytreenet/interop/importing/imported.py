@@ -34,6 +34,11 @@ class Imported(Module):
 
     def __getattr__(self, name: str) -> Any:
         """A field, or else one of the original's other methods or attributes, such as `config`."""
+        if not name.startswith("_") and name in self._source.assigned:
+            raise AttributeError(
+                f"{type(self).__name__}.{name} is assigned by PyTorch's forward, and an imported "
+                "model keeps only parameters and buffers. Return it from forward."
+            )
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:

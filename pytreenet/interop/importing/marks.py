@@ -15,6 +15,7 @@ from pytreenet._base import KeyPath
 from pytreenet.interop.importing.replica import Layer
 from pytreenet.interop.importing.sizes import SYMBOLIC, depends_on_data
 from pytreenet.interop.importing.source import own_attributes
+from pytreenet.interop.importing.steps import Submodule
 from pytreenet.interop.importing.trees import Opaque, is_plain, leaves_of, map_leaves
 
 _library = torch.library.Library("pytreenet", "FRAGMENT")
@@ -38,6 +39,7 @@ class Marks:
     def __init__(self) -> None:
         self.made: list[Mark] = []
         self.running: list[KeyPath] = [()]
+        self._layers: dict[int, Submodule] = {}
         self._is_hidden = False
 
     def add(self, event: str, tree: Any, layer: Layer | None = None) -> None:
@@ -55,9 +57,18 @@ class Marks:
             self._is_hidden = before
 
     def _is_off(self) -> bool:
-        return torch.compiler.is_dynamo_compiling() or self._is_hidden  # as in `torch.cond`
+        """Inside `torch.cond` and `torch.vmap`, a layer counts as a part of its parent's code."""
+        is_transformed = (
+            torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
+        )
+        return is_transformed or self._is_hidden
+
+    def with_paths(self, tree: Any) -> Any:
+        """The tree with each of the model's layers named by its path, as a getter returns them."""
+        return map_leaves(lambda leaf: self._layers.get(id(leaf), leaf), tree)
 
     def watch(self, layer: Layer) -> None:
+        self._layers[id(layer.module)] = Submodule(layer.path)
         if layer.source is None:
             layer.module.forward = self._marked_forward(layer)
         else:
@@ -117,4 +128,8 @@ def _described(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return TENSOR
     is_size = isinstance(leaf, SYMBOLIC) and not depends_on_data(leaf)
-    return leaf if is_size or is_plain(leaf) else Opaque(type(leaf).__name__)
+    return (
+        leaf
+        if is_size or is_plain(leaf) or isinstance(leaf, Submodule)
+        else Opaque(type(leaf).__name__)
+    )

@@ -1,11 +1,13 @@
 """What an import cannot do, gathered into one error that names each layer and source line."""
 
 import collections
+import contextlib
 import linecache
 import os
-import re
+import sys
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from pytreenet._base import KeyPath, dotted, printable
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _NOT_THE_MODELS = (os.path.dirname(torch.__file__) + os.sep, _OWN_FOLDER + os.sep)
-_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_START_OF_A_CAPTURE = os.path.join("importing", "recording.py")
 _LAYERS_SHOWN = 3
 
 
@@ -34,22 +36,24 @@ class Problem(NamedTuple):
     line: Line | None
 
 
-def line_in_frames(frames: Iterable[traceback.FrameSummary]) -> Line | None:
-    return _innermost([Line(frame.filename, frame.lineno or 0) for frame in frames])
-
-
-def line_in_text(stack_trace: str) -> Line | None:
-    return _innermost([Line(file, int(number)) for file, number in _FRAME.findall(stack_trace)])
-
-
 def current_line() -> Line | None:
     """The line of the model's code that is running."""
-    return line_in_frames(traceback.extract_stack())
+    return _first_of_the_model(traceback.walk_stack(sys._getframe()))
 
 
-def _innermost(lines: list[Line]) -> Line | None:
-    """The last line that is in the model's own code, and not in PyTorch or in this library."""
-    return next((line for line in lines[::-1] if not line.file.startswith(_NOT_THE_MODELS)), None)
+def line_of_error(error: Exception) -> Line | None:
+    return _first_of_the_model(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _first_of_the_model(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
+    """Among frames from the innermost outwards, the first that is not PyTorch's or our own."""
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        if file.endswith(_START_OF_A_CAPTURE):
+            break
+        if not file.startswith(_NOT_THE_MODELS) and file != contextlib.__file__:
+            return Line(file, number)
+    return None
 
 
 def refusal(model: str, problems: Iterable[Problem]) -> NotImplementedError:

@@ -1,11 +1,12 @@
 """One run of `torch.export` on the replica of a model."""
 
 import contextlib
+import io
 import logging
-import traceback
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -14,17 +15,22 @@ from torch.fx.experimental.symbolic_shapes import (
     PendingUnbackedSymbolNotFound,
 )
 
-from pytreenet._base import is_array, warn_user
-from pytreenet.interop.importing.assignments import Assignments
+from pytreenet._base import KeyPath, is_array
+from pytreenet.interop.importing.assignments import Assignments, Snapshot
 from pytreenet.interop.importing.copying import torch_dtype
 from pytreenet.interop.importing.draws import watching_draws
 from pytreenet.interop.importing.gradients import capturing_gradients
+from pytreenet.interop.importing.leftovers import (
+    keeping_plain_tensors,
+    leaving_no_fakes,
+    namespaces_of,
+)
 from pytreenet.interop.importing.marks import Marks
-from pytreenet.interop.importing.problems import Problem, line_in_frames, refusal
+from pytreenet.interop.importing.problems import Problem, line_of_error, refusal
 from pytreenet.interop.importing.replica import Replica
 from pytreenet.interop.importing.stand_ins import Predictions, ShapesNeeded
 from pytreenet.interop.importing.trees import leaves_of, map_leaves
-from pytreenet.interop.importing.watching import BRANCHES_ON_DATA, READS_DATA, Watcher
+from pytreenet.interop.importing.watching import BRANCHES_ON_DATA, READS_DATA, WRITES_INPUT, Watcher
 
 Shapes = tuple[tuple[int, ...], ...]
 Axis = tuple[int, int]  # which of the inputs, and which of its axes
@@ -42,6 +48,7 @@ class Recording(NamedTuple):
     marks: Marks
     predictions: Predictions
     problems: list[Problem]
+    lost_state: list[KeyPath]
 
 
 class _Wrapper(torch.nn.Module):  # type: ignore[misc]
@@ -94,21 +101,26 @@ def _record_once(
         args, kwargs = map_leaves(
             lambda leaf: next(remaining) if is_array(leaf) else leaf, inputs, for_torch=True
         )
+        given = Snapshot(arguments := (args, kwargs))
         with (
             watching_draws(replica.root, watcher.note_draw),
+            mock.patch.object(torch, "manual_seed", watcher.note_seed),
+            _symbolic_len(replica.root),
             watcher,
             capturing_gradients(marks),
             assignments.following(),
         ):
             output = getattr(replica.root, method)(*args, **kwargs)
-            marks.add("result", output)
+        if given.differs_from(arguments):
+            watcher.note(WRITES_INPUT, None)
+        marks.add("result", (marks.with_paths(output), assignments.buffers))
         return [leaf for leaf in leaves_of(output) if isinstance(leaf, torch.Tensor)]
 
     dynamic: list[dict[int, Any]] = [{} for _ in examples]
     for position, axis in free:
         dynamic[position][axis] = torch.export.Dim.AUTO
     try:
-        with _undisturbed():
+        with _undisturbed(), leaving_no_fakes(replica.root), keeping_plain_tensors(replica.root):
             exported = torch.export.export(
                 _Wrapper(replica.root, call),
                 (examples,),
@@ -116,7 +128,7 @@ def _record_once(
                 strict=False,
             )
     except Exception as error:
-        line = line_in_frames(traceback.extract_tb(error.__traceback__))
+        line = line_of_error(error)
         if isinstance(error, GuardOnDataDependentSymNode):
             watcher.note(BRANCHES_ON_DATA, line)
         elif isinstance(error, _NEEDS_DATA):
@@ -125,13 +137,25 @@ def _record_once(
             raise refusal(type(model).__name__, watcher.problems) from None
         error.add_note("PyTorch raised this while it ran the model on the inputs' shapes.")
         raise
-    if assignments.lost:
-        warn_user(
-            f"{type(model).__name__} reads and then assigns {', '.join(assignments.lost[:5])} in "
-            "forward. Each call of the imported model starts from the value at the import, which "
-            "is right only for a cache. Keep state in a buffer of a fixed shape."
-        )
-    return Recording(exported, replica, marks, predictions, watcher.problems)
+    sources = {layer.path: layer.source for layer in replica.layers}
+    for *path, name in assignments.attributes:
+        if (source := sources.get(tuple(path))) is not None:
+            source.assigned.add(name)
+    return Recording(exported, replica, marks, predictions, watcher.problems, assignments.lost)
+
+
+@contextlib.contextmanager
+def _symbolic_len(root: Any) -> Iterator[None]:
+    """In the model's files, let `len(x)` be `x.shape[0]`. Python's own would fix that size."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+    with contextlib.ExitStack() as patches:
+        for space in namespaces_of(root):
+            if not isinstance(space, type) and "len" not in vars(space):
+                patches.enter_context(mock.patch.object(space, "len", length, create=True))
+        yield
 
 
 @contextlib.contextmanager
@@ -142,9 +166,12 @@ def _undisturbed() -> Iterator[None]:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),  # It prints the graph that an error ends.
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
+            # A distribution checks its arguments' values, unless this is off.
+            mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
         ):
             yield
     finally:

@@ -16,7 +16,7 @@ from pytreenet._base import KeyPath
 from pytreenet.core import Module, fields_of
 from pytreenet.interop.importing.copying import blank_like, torch_dtype, without_weights
 from pytreenet.interop.importing.source import Source, origin_of
-from pytreenet.interop.importing.stand_ins import Predictions, StandIn
+from pytreenet.interop.importing.stand_ins import Predictions, StandIn, stand_in_for
 
 _CONTAINERS: dict[type, Any] = {
     nn.ModuleList: torch.nn.ModuleList,
@@ -64,7 +64,7 @@ class Replica:
         elif is_unchanged and not isinstance(theirs, torch.nn.RNNBase):
             module = theirs  # A recurrent layer would fix the length of its input.
         else:
-            module = StandIn(ours, path, self._predictions)
+            module = stand_in_for(ours, path, self._predictions)
         self._claimed.add(id(module))
         if type(ours) not in (nn.ModuleList, nn.ModuleDict):
             self.layers.append(Layer(module, path, source))

@@ -39,6 +39,7 @@ from pytreenet.interop.importing.steps import (
     Program,
     Ref,
     Step,
+    Submodule,
     refs_in,
 )
 from pytreenet.interop.importing.transforms import (
@@ -97,15 +98,18 @@ class Run:
             self._run(self.program.steps)
         if self.problems:
             raise refusal(type(self.modules[0][1]).__name__, self.problems)
-        return self._read(self.program.results)
+        results, assigned = self._read((self.program.results, self.program.assigned))
+        for path, array in assigned.items():
+            self._write_field(path, array)
+        return map_leaves(lambda x: self._find(x.path) if isinstance(x, Submodule) else x, results)
 
     # Arrays
 
     def _value(self, ref: Ref) -> Value:
         if ref not in self.values:
             if ref in self.program.fields:
-                get, put = self._read_field, self._write_field
-                self.values[ref] = Field(functools.partial(get, ref), functools.partial(put, ref))
+                write = functools.partial(self._write_field, self.program.fields[ref])
+                self.values[ref] = Field(functools.partial(self._read_field, ref), write)
             elif ref in self.program.constants:
                 self.values[ref] = Constant(self.program.constants[ref])
             else:
@@ -129,9 +133,8 @@ class Run:
         array = self._find(self.program.fields[ref])
         return array if jnp.issubdtype(ref.dtype, jnp.inexact) else array.astype(ref.dtype)
 
-    def _write_field(self, ref: Ref, array: Any) -> None:
-        *path, name = self.program.fields[ref]
-        holder = self._find(tuple(path))
+    def _write_field(self, path: KeyPath, array: Any) -> None:
+        holder, name = self._find(path[:-1]), path[-1]
         require_stateful(holder, repr(name))
         assign(draft_of(holder), name, detach(array).astype(read(holder, name).dtype))
 

@@ -28,6 +28,7 @@ class Source:
         self.module = module
         self.parts = dict(parts)  # the `origin_of` each submodule at the time of the import
         self.effects_of_train: dict[bool, Any] = {}
+        self.assigned: set[str] = set()  # the plain attributes that `forward` has been seen to set
         self.captures: dict[Hashable, list[Any]] = {}
         self.examples: dict[tuple[int, ...], Any] = {}  # the latest shapes, by numbers of axes
 

@@ -1,6 +1,7 @@
 """What PyTorch's code calls in place of a layer that only JAX can run, such as a new head."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -49,11 +50,23 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
     """Gives blank tensors of the shapes that our layer would give."""
 
     def __init__(self, layer: Any, path: KeyPath, predictions: Predictions) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         if isinstance(layer, Module):
             layer = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), snapshot(layer))
         # These are in a closure, where `torch.export` does not look for the module's state.
         self._about: Callable[[], Any] = lambda: (layer, path, predictions)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:  # It may be a property of our layer, such as `out_features`.
+            layer = None if name.startswith("_") else self._about()[0]
+            if not isinstance(getattr(type(layer), name, None), property):
+                raise
+            return getattr(layer, name)
+
+    def flatten_parameters(self) -> None:
+        """PyTorch's recurrent layers have this for cuDNN."""
 
     def __getitem__(self, key: Any) -> Any:
         return self._modules[key] if isinstance(key, str) else list(self._modules.values())[key]
@@ -95,6 +108,29 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
                 raise ShapesNeeded(self, inputs)
             predictions.known[key] = _output_shapes(layer, inputs)
         return _with_sizes(lambda size: size, predictions.known[key])
+
+
+def stand_in_for(layer: Any, path: KeyPath, predictions: Predictions) -> StandIn:
+    """For one of our stock layers, it also passes `isinstance` for PyTorch's of the same name."""
+    stock = [
+        cls.__name__ for cls in type(layer).__mro__ if cls.__module__.startswith("pytreenet.nn.")
+    ]
+    namesake = next(
+        (
+            getattr(torch.nn, name)
+            for name in stock
+            if hasattr(torch.nn, name) and "Lazy" not in name
+        ),
+        None,
+    )
+    return _stand_in_class(namesake)(layer, path, predictions)
+
+
+@functools.cache
+def _stand_in_class(namesake: type | None) -> type[StandIn]:
+    if namesake is None:
+        return StandIn
+    return type(namesake.__name__, (StandIn, namesake), {"__module__": __name__})
 
 
 def _output_shapes(layer: Any, inputs: Any) -> Any:

@@ -17,6 +17,13 @@ class Ref:
         self.base = base  # the array of which this one is a view, so that writes reach both
 
 
+class Submodule:
+    """Names one of the model's layers, in the result of a method that returns it."""
+
+    def __init__(self, path: KeyPath) -> None:
+        self.path = path
+
+
 def refs_in(tree: Any) -> list[Ref]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Ref)]
 
@@ -147,6 +154,7 @@ class Program:
     constants: dict[Ref, Any]
     steps: list[Step]
     results: Any
+    assigned: dict[KeyPath, Ref]  # the new values of buffers, which are written at the end
     last_reads: dict[Step, list[Ref]]  # the arrays that are not read again after each step
 
 

@@ -7,10 +7,10 @@ import torch
 from jax import lax
 from torch.export.graph_signature import InputKind
 
-from pytreenet._base import KeyPath, to_numpy
+from pytreenet._base import KeyPath, dotted, to_numpy, warn_user
 from pytreenet.interop.importing.copying import jax_dtype
 from pytreenet.interop.importing.marks import MARK, TENSOR, Mark
-from pytreenet.interop.importing.problems import Line, Problem, line_in_text, refusal
+from pytreenet.interop.importing.problems import Line, Problem, refusal
 from pytreenet.interop.importing.recording import Recording
 from pytreenet.interop.importing.resolving import (
     ON_SCALARS,
@@ -43,6 +43,11 @@ _SHAPE_FROM_DATA = (
     "gives a shape that depends on a tensor's values",
     "Keep the shape, and mask with torch.where.",
 )
+_OVERFLOWS = (
+    "a product of 64-bit integers may not fit in JAX's 32 bits",
+    'Use jax.config.update("jax_enable_x64", True).',
+)
+_LARGEST_SAFE_FACTOR = 2**20
 _CHECKS = ("aten._assert", "aten.sym_constrain", "aten._print", "profiler.")
 _READS_SCALAR = ("aten.item.default", "aten._local_scalar_dense.default")
 _DEEPEST_DECOMPOSITION = 6
@@ -70,7 +75,7 @@ class _Translator:
         exported = self.recording.exported
         placeholders = exported.graph.find_nodes(op="placeholder")
         refs = [self._ref(node.meta.get("val")) for node in placeholders]
-        inputs, fields, removed = [], {}, set()
+        inputs, fields, removed, plain_tensors = [], {}, set(), {}
         weights = self.recording.replica.weights
         for ref, spec in zip(refs, exported.graph_signature.input_specs, strict=True):
             if spec.kind is InputKind.USER_INPUT:
@@ -81,6 +86,7 @@ class _Translator:
                 tensor = exported.constants[spec.target]
                 if tensor.untyped_storage() not in weights:
                     self.constants[ref] = to_numpy(tensor, spec.target)
+                    plain_tensors[self.memory[ref]] = spec.target.removeprefix("model.")
                 elif (path := weights[tensor.untyped_storage()]) is not None:
                     fields[ref] = path
                 else:
@@ -95,7 +101,23 @@ class _Translator:
         if self.problems:
             raise refusal(type(self.recording.replica.root).__name__, self.problems)
         last_reads = find_last_reads(steps, self.results)
-        return Program(inputs, fields, self.constants, steps, self.results, last_reads)
+        self._warn_of_lost_state(steps, plain_tensors)
+        results, assigned = self.results
+        return Program(inputs, fields, self.constants, steps, results, assigned, last_reads)
+
+    def _warn_of_lost_state(self, steps: list[Step], plain_tensors: dict[Any, str]) -> None:
+        written = {
+            self.memory.get(ref) for step in walk(steps) for ref in getattr(step, "written", ())
+        }
+        lost = [name for memory, name in plain_tensors.items() if memory in written]
+        lost += map(dotted, self.recording.lost_state)
+        if lost:
+            warn_user(
+                f"{type(self.recording.replica.root).__name__} reads and then assigns "
+                f"{', '.join(lost[:5])} in forward. Each call of the imported model starts from "
+                "the value at the import, which is right only for a cache. Keep state in a buffer "
+                "of a fixed shape and dtype."
+            )
 
     def _ref(self, value: Any, arguments: Any = ()) -> Any:
         """A name for what a node gives. A tensor that shares an argument's memory is its view."""
@@ -124,7 +146,7 @@ class _Translator:
                 named[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
                 if not self.depth:
-                    self.line = line_in_text(node.meta.get("stack_trace") or "")
+                    self.line = node.meta.get("custom", {}).get("line")
                 named[node] = self._node(node, resolve)
         return resolve(module.graph.output_node().args[0])
 
@@ -172,6 +194,8 @@ class _Translator:
             cause, fix = _SHAPE_FROM_DATA
             problem = (f"{name} {cause}", fix) if is_first else None
             return self._add(name, None, args, kwargs, value, written, problem)
+        if _may_overflow(name, args, value):
+            return self._add(name, None, args, kwargs, value, written, _OVERFLOWS)
         if find_operator(name) is not None or self._is_in_our_layer():
             return self._add(name, None, args, kwargs, value, written)
         if (results := self._decomposed(plan, resolve)) is None:
@@ -314,6 +338,14 @@ def _resolved(leaf: Any, named: dict[Any, Any]) -> Any:
     if isinstance(leaf, torch.dtype):
         return jax_dtype(leaf)
     return size_or_number(leaf)
+
+
+def _may_overflow(name: str, args: list[Any], value: Any) -> bool:
+    """Whether this multiplies 64-bit integers by a large number, as a hash function does."""
+    if not name.startswith("aten.mul.") or value.dtype != torch.int64:
+        return False
+    is_large = isinstance(args[1], int) and abs(args[1]) > _LARGEST_SAFE_FACTOR
+    return is_large and jax_dtype(torch.int64).itemsize < 8
 
 
 def _has_shape_from_data(ref: Ref) -> bool:

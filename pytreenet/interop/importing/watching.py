@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from pytreenet.interop.importing.marks import Marks
 from pytreenet.interop.importing.problems import Line, Problem, current_line
@@ -17,11 +18,28 @@ BRANCHES_ON_DATA = (
     "Use torch.where or torch.cond.",
 )
 STRAY_WEIGHT = (
-    "the code uses a weight that is no field of this model",
-    "Keep layers in attributes or in a torch.nn.ModuleList, and reach them from self.",
+    "the code uses a weight that is no field of this model, or a stored view of a weight",
+    "Keep layers in attributes or in a torch.nn.ModuleList, and take views in forward.",
 )
 READS_DATA = ("Python reads a tensor's values", "Keep the computation in tensors.")
-_HOOKS_GRADIENT = ("a hook changes a tensor's gradient", "Use a torch.autograd.Function.")
+WRITES_INPUT = ("forward changes a list or a dict that it was given", "Return the new items.")
+_SEEDS = (
+    "the code seeds a generator or names its own, and draws here come from rng=",
+    "Use the global generator, and keep a fixed draw in a buffer.",
+)
+_DIFFERENTIATES = (
+    "forward computes a gradient",
+    "Import the network alone, and differentiate it with jax.grad.",
+)
+_REFUSED = {
+    "register_hook": ("a hook changes a tensor's gradient", "Use a torch.autograd.Function."),
+    "grad": _DIFFERENTIATES,
+    "backward": _DIFFERENTIATES,
+    "_pack_padded_sequence": (
+        "a packed sequence has a shape that depends on its lengths",
+        "Port that layer by hand: our recurrent layers take lengths=.",
+    ),
+}
 _DRAWS = (
     "Python or NumPy draws a random number, which would be the same in every call",
     "Draw it with torch.rand.",
@@ -51,7 +69,13 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.problems.append(Problem(*cause_and_fix, self._marks.running[-1], line))
 
     def note_draw(self) -> None:
-        self.note(_DRAWS, current_line())
+        line = current_line()
+        if line is not None or not any(problem[:2] == _DRAWS for problem in self.problems):
+            self.note(_DRAWS, line)
+
+    def note_seed(self, seed: int) -> None:
+        """This takes the place of `torch.manual_seed`."""
+        self.note(_SEEDS, current_line())
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -65,18 +89,19 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return self._decided[id(args[0])][1]
         if any(map(self._is_stray_weight, args)):
             self.note(STRAY_WEIGHT, current_line())
-        if name == "register_hook":
-            self.note(_HOOKS_GRADIENT, current_line())
-            return None
+        if (kwargs or {}).get("generator") is not None:
+            self.note(_SEEDS, current_line())
+            kwargs = kwargs | {"generator": None}
+        if name in _REFUSED:
+            self.note(_REFUSED[name], current_line())
+            return None  # The model may fail on this, and we then report what we have found.
         if name in ("numpy", "__array__"):
             self.note(READS_DATA, current_line())
             return np.ones([int(size) for size in args[0].shape], np.float32)
         try:
-            result = function(*args, **(kwargs or {}))
-        except (
-            GuardOnDataDependentSymNode,
-            DataDependentOutputException,
-        ):
+            with preserve_node_meta(), annotate({"line": current_line()}):
+                result = function(*args, **(kwargs or {}))
+        except (GuardOnDataDependentSymNode, DataDependentOutputException):
             if name not in _DECISIONS and name not in _NUMBERS:
                 raise
             return self._guess(name)

@@ -1,5 +1,6 @@
 """Architectures from transformers, small and random, agree at other sizes and in training."""
 
+import jax
 import pytest
 import torch
 import transformers
@@ -129,5 +130,6 @@ def test_an_architecture_agrees_with_pytorch(name):
     module = without_dropout(name, options).eval()
     model = ptn.from_torch(module, **inputs(1, 6))
     assert list(model.state_dict()) == list(module.state_dict())
+    assert name not in QUICK or all(leaf.dtype == "float32" for leaf in jax.tree.leaves(model))
     assert_same_outputs(model, module, **inputs(3, 9))
     assert_same_step(model.train(), module.train(), **inputs(2, 7))

@@ -1,5 +1,6 @@
 """Hand-written PyTorch code gives the same outputs, gradients and state, at several sizes."""
 
+import functools
 import math
 import warnings
 
@@ -179,6 +180,44 @@ def keeps_statistics(self, x):
         self.peak[1] = x.detach().amax((0, 1))
         self.seen += 1
     return self.norm(x[..., self.order] * self.average) * (self.seen - 2**24)
+
+
+@idiom(last=lambda: nn.Buffer(torch.ones(6)), before=lambda: nn.Buffer(torch.zeros(6)))
+def shifts_buffers_along(self, x):
+    oldest = self.before
+    if self.training:
+        self.before, self.last = self.last, x.detach().mean((0, 1))
+    return x + self.before, oldest
+
+
+@idiom(rnn=lambda: nn.LSTM(6, 4, batch_first=True))
+def asks_what_a_layer_is(self, x):
+    self.rnn.flatten_parameters()
+    _, state = self.rnn(x)
+    return state[0] if isinstance(self.rnn, nn.LSTM) else state[-1]
+
+
+@idiom()
+def uses_distributions(self, x):
+    normal = torch.distributions.Normal(x, x.exp())
+    prior = torch.distributions.Normal(0.0, 1.0)
+    entropy = torch.distributions.Categorical(logits=x).entropy()
+    return normal.log_prob(x * 2), torch.distributions.kl_divergence(normal, prior), entropy
+
+
+@functools.lru_cache
+def triangle(size):
+    return torch.ones(size, size).tril()
+
+
+RAMPS = {}
+
+
+@idiom()
+def keeps_tensors_in_global_caches(self, x):
+    if "ramp" not in RAMPS:
+        RAMPS["ramp"] = torch.arange(6.0)
+    return x @ triangle(6) + RAMPS["ramp"]
 
 
 class Stash(nn.Module):

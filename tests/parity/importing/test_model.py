@@ -209,6 +209,20 @@ def test_a_new_head_has_no_size_of_the_old_one():
         assert_same_outputs(model, module.eval(), X[:size])
 
 
+def test_a_parent_sees_a_new_layer_as_one_of_pytorchs():
+    class Asks(Net):
+        def forward(self, x):
+            is_linear = isinstance(self.head, torch.nn.Linear)
+            return self.head(self.features(x)) * is_linear + self.head.out_features
+
+        def get_head(self):
+            return self.head
+
+    model = ptn.from_torch(Asks().eval(), X).replace(head=nn.Linear(4, 5)).init(0)
+    np.testing.assert_allclose(model(X), model.head(model.features(X)) + 5, rtol=1e-6)
+    assert ptn.tree_equal(model.get_head(), model.head)
+
+
 def test_a_guess_about_a_new_layers_shapes_is_tested_at_each_size():
     model, module = pair()
     model = model.eval().replace(head=lambda x: x[:9].T)

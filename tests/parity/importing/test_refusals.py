@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 import pytreenet as ptn
@@ -51,6 +52,9 @@ class Branches(torch.nn.Module):
 class Lacks(torch.nn.Module):
     def forward(self, x):
         x = unknown(x)
+        return self.mean_of_positives(x)
+
+    def mean_of_positives(self, x):
         return x[x > 0].mean()
 
 
@@ -94,6 +98,13 @@ def hooks_a_gradient(x):
         (lambda x: x if torch.rand([]) < 0.5 else -x, "control flow depends"),
         (lambda x: x * random.random(), "same in every call"),
         (lambda x: x * np.random.rand(), "same in every call"),
+        (lambda x: x * np.random.default_rng().random(), "same in every call"),
+        (lambda x: x * scipy.stats.beta.rvs(1, 1), "same in every call"),
+        (lambda x: x * torch.rand(3, generator=torch.Generator()), "names its own"),
+        (lambda x: torch.manual_seed(0) or x, "seeds a generator"),
+        (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x)[0], "with jax.grad"),
+        (lambda x: x.long() * 805459861 % 13, "may not fit in JAX's 32 bits"),
+        (lambda x: torch.nn.utils.rnn.pack_padded_sequence(x, [2, 1, 1]), "take lengths="),
         (hooks_a_gradient, "a hook changes a tensor's gradient"),
     ],
 )
@@ -138,7 +149,62 @@ def test_state_in_a_plain_attribute_warns_and_a_mere_record_does_not():
 
     with pytest.warns(UserWarning, match="reads and then assigns last"):
         ptn.from_torch(Remembers(uses_it=True), X)
-    np.testing.assert_array_equal(ptn.from_torch(Remembers(uses_it=False), X)(X), X)
+    model = ptn.from_torch(Remembers(uses_it=False), X)
+    np.testing.assert_array_equal(model(X), X)
+    with pytest.raises(AttributeError, match="last is assigned by PyTorch's forward"):
+        _ = model.last
+
+
+class Schedule:
+    steps = 0
+
+    def __call__(self):
+        self.steps += 1
+        return self.steps
+
+
+@pytest.mark.parametrize(
+    ("make", "advance"),
+    [
+        (lambda: torch.zeros(()), lambda state: state.add_(1)),
+        (lambda: torch.zeros(3), lambda state: state.mul_(0.5).add_(1)),
+        (lambda: {"n": 0}, lambda state: state.update(n=state["n"] + 1) or state["n"]),
+        (Schedule, Schedule.__call__),
+    ],
+)
+def test_state_inside_a_plain_attribute_warns_and_stays_out_of_the_original(make, advance):
+    class Counts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.state = make()
+
+        def forward(self, x):
+            return x * advance(self.state)
+
+    module = Counts()
+    with pytest.warns(UserWarning, match="reads and then assigns state"):
+        model = ptn.from_torch(module, X)
+    np.testing.assert_array_equal(model(X), X)
+    np.testing.assert_array_equal(module(X), X)
+
+
+def test_writing_into_a_dict_that_was_given_is_refused():
+    with pytest.raises(NotImplementedError, match="changes a list or a dict that it was given"):
+        ptn.from_torch(Runs(lambda cache: cache.update(k=cache["k"] * 2)), {"k": X})
+
+
+def test_a_weight_that_is_shared_as_a_view_is_refused():
+    class Tied(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) @ self.transposed.T
+
+    module = Tied(3, 2)
+    module.transposed = module.weight.T
+    with pytest.raises(NotImplementedError, match="a stored view of a weight"):
+        ptn.from_torch(module, X)
+    module.transposed = torch.nn.Parameter(module.weight.T)
+    with pytest.raises(NotImplementedError, match="weight and transposed are two parameters"):
+        ptn.from_torch(module, X)
 
 
 def test_a_train_method_that_changes_more_than_modes_is_refused():
@@ -181,7 +247,7 @@ def exported(function, shape):
 
 def test_a_free_size_reaches_the_operators():
     def function(x):
-        return x.view(x.shape[0] * 3) / x.shape[0] ** 0.5 + torch.arange(x.numel())
+        return x.view(len(x) * 3) / x.shape[0] ** 0.5 + torch.arange(x.numel())
 
     x = torch.randn(5, 3)
     np.testing.assert_allclose(exported(function, "b, 3").call(x.numpy()), function(x), rtol=1e-6)
@@ -190,7 +256,8 @@ def test_a_free_size_reaches_the_operators():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * len(x),
+        lambda x: x * int(x.shape[0]),
+        lambda x: -x if x.numel() == 900 else x,
         lambda x: x if x.shape[0] < 100 else -x,
         lambda x: torch.stack([row * 2 for row in x]),
     ],
