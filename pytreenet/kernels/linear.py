@@ -17,6 +17,7 @@ from pytreenet.kernels.activations import activate, each_activation
 from pytreenet.kernels.backends import matmul_precision
 from pytreenet.kernels.channelwise import add_bias, has_kernels
 from pytreenet.kernels.fusing import fused, offer
+from pytreenet.kernels.geometry import channels_first, channels_last
 from pytreenet.kernels.llvm import dense as compiled
 from pytreenet.kernels.llvm import small_dense
 from pytreenet.kernels.llvm.activations import Activation
@@ -72,7 +73,9 @@ def _offering_activations(y: Array, operands: Sequence[Any], after_relu: bool) -
         if bias is None or not has_kernels(rows, x, weight, bias):
             return None
         product = _dense_beside_relu(x, weight, None, relu=False, after_relu=after_relu)
-        return activate(name, add_bias(product.reshape(rows.shape), bias)).reshape(product.shape)
+        # XLA cancels these transposes, but would copy the product if it were reshaped into rows.
+        z = add_bias(channels_first(jnp.atleast_2d(product)), bias)
+        return channels_last(activate(name, z)).reshape(product.shape)
 
     return offer(y, **each_activation(with_activation))
 

@@ -63,9 +63,8 @@ class Matrix:
         self, corner: tuple[Int, Int], shape: tuple[int, int], part: Int, parts: int
     ) -> None:
         """Ask for one of so many `parts` of the block that has this corner and shape."""
-        (first, start), (lines, length) = (
-            pair[::-1] if self.transposed else pair for pair in (corner, shape)
-        )
+        first, start = corner[::-1] if self.transposed else corner
+        lines, length = shape[::-1] if self.transposed else shape
         parts_of_a_line, together = max(1, parts // lines), ceil_div(lines, parts)
         stretch = ceil_div(length, LINE * parts_of_a_line) * LINE
         line = smaller(part // parts_of_a_line * together, lines - together)

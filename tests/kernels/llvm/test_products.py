@@ -100,7 +100,7 @@ def test_a_convolution_with_one_tap_is_a_product(checked, as_if_large, size, str
     y = launch(pointwise.convolve, checked, x, w, g=g, backward=False)
     assert_equal(y, [x[under_windows] @ w[..., 0].T])
     assert_equal(launch(pointwise.convolve, checked, dy, w, g=g, backward=True), [dx])
-    assert_equal(launch(pointwise.correlate, checked, x, dy, g=g), [dw[..., None]])
+    assert_equal(launch(pointwise.correlate, checked, x, dy, g=g), [dw.reshape(37, 70, *ones)])
 
 
 @pytest.mark.parametrize("stride", [1, 2])

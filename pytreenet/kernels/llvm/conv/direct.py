@@ -14,7 +14,7 @@ from dataclasses import replace
 from jax import Array
 
 from pytreenet.kernels.convolution.problem import Problem
-from pytreenet.kernels.geometry import Geometry, Ints, flipped
+from pytreenet.kernels.geometry import Geometry, Ints, flipped, taps_first, taps_last
 from pytreenet.kernels.llvm.conv import pointwise, weights
 from pytreenet.kernels.llvm.conv.direct_phases import WindowTable, divides_rows, phases_of, reach_of
 from pytreenet.kernels.llvm.conv.direct_products import AlongColumns, best_product
@@ -57,13 +57,13 @@ def cycles(role: str, problem: Problem) -> float:
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
     kernel = pointwise.convolve if pointwise.suits(g, len(x), *w.shape[-2:]) else _convolve
-    y: Array = launch(kernel, target, x, weights.as_stored(w), g=g, backward=False)[0]
+    y: Array = launch(kernel, target, x, taps_last(w), g=g, backward=False)[0]
     return y
 
 
 def input_grad(y: Array, w: Array, g: Geometry, target: Target) -> Array:
     kernel = pointwise.convolve if pointwise.suits(g, len(y), *w.shape[-2:]) else _convolve
-    x: Array = launch(kernel, target, y, weights.as_stored(w), g=g, backward=True)[0]
+    x: Array = launch(kernel, target, y, taps_last(w), g=g, backward=True)[0]
     return x
 
 
@@ -72,7 +72,7 @@ def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
         return flipped(weight_grad(y, x, g.mirrored(), target), g.groups)
     is_product = pointwise.suits(g, len(x), x.shape[-1], y.shape[-1])
     kernel = pointwise.correlate if is_product else _correlate
-    return weights.from_stored(launch(kernel, target, x, y, g=g)[0], g.kernel)
+    return taps_first(launch(kernel, target, x, y, g=g)[0])
 
 
 def _mirrors(g: Geometry, inputs: int, outputs: int, lanes: int) -> bool:
@@ -99,8 +99,8 @@ def _with_size(array: Buffer, size: Ints) -> Buffer:
 
 
 def _correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
-    g = _flattened(g, x.shape[0])
-    correlate(p, _with_size(x, g.size), _with_size(y, g.out), g=g)
+    result, g = weights.gradient_output(p, x, y, g), _flattened(g, x.shape[0])
+    correlate(p, result, _with_size(x, g.size), _with_size(y, g.out), g)
 
 
 class _Plan:
@@ -167,9 +167,9 @@ class _Plan:
 
 def _convolve(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:
     """The forward pass of x, or with `backward` the input gradient of y."""
-    size, channels = (g.size, w.shape[1] * g.groups) if backward else (g.out, w.shape[0])
-    output = p.output((source.shape[0], *size, channels))
-    g = _flattened(g, source.shape[0])
+    image = (*g.size, w.shape[1] * g.groups) if backward else (*g.out, w.shape[0])
+    output = p.output((source.shape[0], *image))
+    w, g = weights.with_flat_taps(w), _flattened(g, source.shape[0])
     before, after = (g.out, g.size) if backward else (g.size, g.out)
     plan = _Plan(p, _with_size(source, before), w, _with_size(output, after), g, backward)
     product = plan.product

@@ -78,8 +78,8 @@ class _Panel:
                 running.store(at, running.load(at) + value)
 
 
-def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
-    """The gradient of the weights, in PyTorch's layout."""
+def correlate(p: Program, result: Buffer, x: Buffer, y: Buffer, g: Geometry) -> None:
+    """Add phases that write the gradient of the weights, in PyTorch's layout."""
     inputs, outputs, grid = x.shape[-1] // g.groups, y.shape[-1] // g.groups, y.shape[:-1]
     (phase,) = phases_of(g, backward=False)
     reach = reach_of([phase], g.stride)
@@ -94,7 +94,7 @@ def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
     panels = g.groups, ceil_div(inputs, chunk), ceil_div(outputs, width)
     wanted_parts = ceil_div(weights.tasks_for(cycles), math.prod(panels))
     parts = min(wanted_parts, ceil_div(math.prod(grid), _WINDOWS_IN_A_PART))
-    gradient = weights.WeightGradient(p, (y.shape[-1], inputs, g.taps), blocks.count, parts)
+    gradient = weights.WeightGradient(p, result, blocks.count, parts)
 
     with p.tasks(gradient.parts, *panels, cycles=cycles) as (part, group, in_block, out_block):
         panel.sums.fill(0, panel.sums.size)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm import products
+from pytreenet.kernels.llvm.conv import weights
 from pytreenet.kernels.llvm.matrices import Lines, Matrix
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.products import Ending
@@ -27,7 +28,7 @@ def suits(g: Geometry, batch: int, inputs: int, outputs: int) -> bool:
 
 def convolve(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:
     """The forward pass of x, or with `backward` the input gradient of y."""
-    (outputs, inputs, _), batch = w.shape, source.shape[0]
+    (outputs, inputs, *_), batch = w.shape, source.shape[0]
     w, pixels = replace(w, shape=(outputs, inputs)), _pixels_under_windows(g, batch)
     if not backward:
         y = p.output((batch, *g.out, outputs))
@@ -43,7 +44,7 @@ def convolve(p: Program, source: Buffer, w: Buffer, *, g: Geometry, backward: bo
 
 def correlate(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
     """The gradient of the weights, in PyTorch's layout."""
-    gradient = p.output((y.shape[-1], x.shape[-1], 1))
+    gradient = weights.gradient_output(p, x, y, g)
     pixels = Matrix(x, chosen=_pixels_under_windows(g, x.shape[0]))
     products.multiply(p, gradient, Matrix(y, transposed=True), pixels, Ending())
 

@@ -7,10 +7,9 @@ the panels that it needs in its own cache, which is faster than fetching them fr
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from jax import Array
-
-from pytreenet.kernels.geometry import taps_first, taps_last
+from pytreenet.kernels.geometry import Geometry
 from pytreenet.kernels.llvm.conv.windows import vectors_of
 from pytreenet.kernels.llvm.memory import Buffer
 from pytreenet.kernels.llvm.program import Program
@@ -35,14 +34,14 @@ def panel_width(p: Program, columns: int) -> int:
     return even_size(ceil_div(columns, width), COLUMNS // width) * width
 
 
-def as_stored(w: Array) -> Array:
-    """From `(*kernel, in, out)` to `(out, in, taps)`. This undoes the transpose in `conv`."""
-    return taps_last(w).reshape(w.shape[-1], w.shape[-2], -1)
+def with_flat_taps(w: Buffer) -> Buffer:
+    """`(out, in, *kernel)` as `(out, in, taps)`. A reshape outside would make XLA copy it."""
+    return replace(w, shape=(*w.shape[:2], math.prod(w.shape[2:])))
 
 
-def from_stored(w: Array, kernel: tuple[int, ...]) -> Array:
-    """The inverse of `as_stored`."""
-    return taps_first(w.reshape(*w.shape[:2], *kernel))
+def gradient_output(p: Program, x: Buffer, y: Buffer, g: Geometry) -> Buffer:
+    """The kernel's next result, for the gradient of the weights between x and y."""
+    return with_flat_taps(p.output((y.shape[-1], x.shape[-1] // g.groups, *g.kernel)))
 
 
 def pack(
@@ -76,12 +75,12 @@ class WeightGradient:
     A task computes a panel of one part. A last phase adds up the parts, always in the same order.
     """
 
-    def __init__(self, p: Program, shape: tuple[int, int, int], blocks: int, parts: int) -> None:
+    def __init__(self, p: Program, result: Buffer, blocks: int, parts: int) -> None:
         self._p, self._blocks = p, blocks
         self._blocks_in_part = even_size(blocks, ceil_div(blocks, parts))
         self.parts = ceil_div(blocks, self._blocks_in_part)
-        self._result = p.output(shape)
-        self._partial = p.shared(self.parts, *shape) if self.parts > 1 else self._result
+        self._result = result
+        self._partial = p.shared(self.parts, *result.shape) if self.parts > 1 else self._result
 
     def blocks_of(self, part: Int) -> Iterator[tuple[Int, Int]]:
         """Loop over a part's blocks, as `(number of the block, number within the part)`."""

@@ -17,7 +17,7 @@ from jax import Array
 from pytreenet.kernels.convolution.algorithms.winograd import most_points
 from pytreenet.kernels.convolution.causality import is_plainly_causal
 from pytreenet.kernels.convolution.problem import Problem
-from pytreenet.kernels.geometry import Geometry
+from pytreenet.kernels.geometry import Geometry, taps_first, taps_last
 from pytreenet.kernels.llvm.conv import direct, weights
 from pytreenet.kernels.llvm.conv.windows import Blocks, Reach, dot, length_of, strides_of
 from pytreenet.kernels.llvm.conv.winograd_matrices import Box, Position, Separable
@@ -75,17 +75,17 @@ def wins(role: str, problem: Problem) -> bool:
 
 
 def forward(x: Array, w: Array, g: Geometry, target: Target) -> Array:
-    y: Array = launch(_winograd, target, x, weights.as_stored(w), g=g, backward=False)[0]
+    y: Array = launch(_winograd, target, x, taps_last(w), g=g, backward=False)[0]
     return y
 
 
 def input_grad(y: Array, w: Array, g: Geometry, target: Target) -> Array:
-    x: Array = launch(_winograd, target, y, weights.as_stored(w), g=g, backward=True)[0]
+    x: Array = launch(_winograd, target, y, taps_last(w), g=g, backward=True)[0]
     return x
 
 
 def weight_grad(x: Array, y: Array, g: Geometry, target: Target) -> Array:
-    return weights.from_stored(launch(_winograd_weights, target, x, y, g=g)[0], g.kernel)
+    return taps_first(launch(_winograd_weights, target, x, y, g=g)[0])
 
 
 def _chunk_size(p: Program, channels: int, most: int) -> int:
@@ -172,7 +172,7 @@ def _parts(p: Program, tiling: Tiling, panels: int) -> int:
 
 def _winograd(p: Program, x: Buffer, w: Buffer, *, g: Geometry, backward: bool) -> None:
     """The forward pass of x, or with `backward` the input gradient of y."""
-    channels = x.shape[-1] // g.groups
+    w, channels = weights.with_flat_taps(w), x.shape[-1] // g.groups
     columns = w.shape[1] if backward else w.shape[0] // g.groups
     tiling = Tiling.best(g, backward, x.shape[0], channels, columns, p.width)
     cycles, width = g.groups * tiling.cycles, weights.panel_width(p, columns)
@@ -221,7 +221,7 @@ def _winograd_weights(p: Program, x: Buffer, y: Buffer, *, g: Geometry) -> None:
     panels = g.groups, ceil_div(channels, chunk), ceil_div(columns, width)
     wanted_parts = ceil_div(weights.tasks_for(cycles), math.prod(panels))
     parts = min(wanted_parts, ceil_div(math.prod(tiling.grid), _TILES_IN_A_PART))
-    gradient = weights.WeightGradient(p, (y.shape[-1], channels, g.taps), blocks.count, parts)
+    gradient = weights.WeightGradient(p, weights.gradient_output(p, x, y, g), blocks.count, parts)
 
     from_x, from_y = [m.inputs for m in tiling.matrices], [m.outputs for m in tiling.matrices]
     y_reach = Reach((0,) * g.rank, tiling.tile, tiling.tile)
