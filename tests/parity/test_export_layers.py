@@ -26,7 +26,10 @@ def run_file(path, *inputs):
 
 
 def assert_same(path, model, *inputs, tolerance=2e-4):
-    expected = jax.tree.leaves(call(model, *inputs))
+    output = call(model, *inputs)
+    if path.suffix == ".jax" and hasattr(output, "_asdict"):  # The file gives a dict.
+        output = dict(output._asdict())
+    expected = jax.tree.leaves(output)
     for ours, theirs in zip(expected, run_file(path, *inputs), strict=True):
         assert ours.shape == theirs.shape
         np.testing.assert_allclose(theirs, np.float32(ours), rtol=tolerance, atol=tolerance)
