@@ -38,7 +38,7 @@ def only_logits(model, args, output):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--images", type=int, default=1760, help="how many of the digits to use")
     parser.add_argument("--out", default="digits.onnx", help="the file to write")
     options = parser.parse_args(argv)
@@ -50,7 +50,8 @@ def main(argv=None):
     # The last block trains, and so does a new head for ten classes.
     model = model.requires_grad_(False).requires_grad_(True, at="dinov2.encoder.layer.11")
     model = model.replace(classifier=nn.Linear(768, 10)).init(0).train()
-    trainer = ptn.Trainer(model, optax.adam(1e-3), loss=F.cross_entropy)
+    schedule = optax.cosine_onecycle_schedule(options.epochs * len(train[0]) // 32, 1e-3)
+    trainer = ptn.Trainer(model, optax.adam(schedule), loss=F.cross_entropy)
     trainer, _ = trainer.fit(train, epochs=options.epochs)
 
     ptn.export(options.out, trainer.model.eval(), x_test[:2])

@@ -39,7 +39,7 @@ def test_lora_learns_the_form_of_an_answer_and_saves_the_adapters_alone(tmp_path
 
 
 def test_an_imported_model_is_fine_tuned_and_its_file_gives_the_same_logits(tmp_path):
-    options = ["--epochs", "2", "--images", "400", "--out", str(tmp_path / "digits.onnx")]
+    options = ["--epochs", "4", "--images", "400", "--out", str(tmp_path / "digits.onnx")]
     accuracy, difference = main_of("import_and_export.py")(options)
     assert accuracy > 0.7 and difference < 1e-3
 

@@ -13,6 +13,7 @@ is called in a way that it has not seen, `torch.export` records what that copy d
 | `recording`, `marks`, `gradients` | `torch.export`; where layers start and end; custom gradients |
 | `watching`, `draws`, `problems` | Python that a graph cannot hold; the error that lists it |
 | `assignments`, `modes` | what `forward` assigns to attributes; a class's own `train` |
+| `semantics` | what PyTorch does when it runs, and `torch.export` would not record |
 | `leftovers` | undoing what a capture leaves in global caches |
 | `translating`, `resolving`, `steps` | from PyTorch's graph to steps; their operators; the steps |
 | `running`, `values`, `sizes` | running the steps; views and writes in place; symbolic sizes |

@@ -59,6 +59,7 @@ class Assignments:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         buffers = {path: dict(module._buffers) for path, module in self._modules.items()}
+        parameters = {path: dict(module._parameters) for path, module in self._modules.items()}
         before = {
             id(module): {name: Snapshot(value) for name, value in own_attributes(module).items()}
             for module in self._modules.values()
@@ -75,6 +76,9 @@ class Assignments:
             yield
         for path, module in self._modules.items():
             self._take_buffers(path, module, buffers[path])
+            for name, tensor in module._parameters.items():
+                if tensor is not parameters[path].get(name):
+                    self.lost.append((*path, name))
             for name, value in own_attributes(module).items():
                 if name in _NO_STATE or not before[id(module)].get(name, absent).differs_from(
                     value

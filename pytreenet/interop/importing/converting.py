@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 
 from pytreenet import nn
-from pytreenet._base import KeyPath, describe, dotted, is_array, printable, to_jax
+from pytreenet._base import KeyPath, describe, dotted, is_array, printable, to_jax, warn_user
 from pytreenet.core import Buffer, Module, Parameter, editing, tie, walk_nodes
 from pytreenet.interop.importing.copying import own_tensors, without_weights
 from pytreenet.interop.importing.imported import Imported, class_for
@@ -34,6 +34,11 @@ def import_model(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         modes = modes_of(module)
         for path, part in walk_nodes(model):
             part.training = modes.get(dotted(path), module.training)
+    if differing := model.state_dict().keys() ^ module.state_dict().keys():
+        warn_user(
+            f"{type(module).__name__} changes its own state_dict, and the import's differs from it "
+            f"in {', '.join(sorted(differing)[:5])}. Move weights with strict=False."
+        )
     _try_out(model, args, kwargs)
     return model
 
@@ -165,11 +170,11 @@ def _field(module: Any, name: str, tensor: Any, path: KeyPath) -> Any:
 def _fits_floats(name: str, tensor: Any, persistent: bool) -> bool:
     """Whether float32 holds this integer buffer exactly, and will go on doing so.
 
-    One number, or stored zeros, are most likely a counter, which could outgrow float32.
+    One number, or a stored buffer of equal ones, may be a counter that would outgrow float32.
     """
     if tensor.dtype == torch.bool or name == "num_batches_tracked":
         return True
-    if tensor.numel() < 2 or (persistent and not tensor.any()):
+    if tensor.numel() < 2 or (persistent and tensor.min() == tensor.max()):
         return False
     return int(tensor.long().abs().max()) <= _LARGEST_EXACT
 

@@ -19,6 +19,8 @@ from pytreenet.interop.importing.marks import Marks
 
 class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
     to_save: tuple[Any, ...] = ()
+    dirty_tensors: tuple[Any, ...] = ()
+    non_differentiable: tuple[Any, ...] = ()
 
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.needs_input_grad = tuple(map(_is_differentiable, args))
@@ -63,14 +65,20 @@ def _apply(marks: Marks, cls: Any, args: tuple[Any, ...]) -> Any:
     tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
     blanks = [torch.empty_like(x) if isinstance(x, torch.Tensor) else None for x in outputs]
     marks.add("backward", (tensors, [blank for blank in blanks if blank is not None]))
-    found = cls.backward(context, *blanks)
-    gradients = found if isinstance(found, tuple) else (found,)
-    wanted = [g for g, arg in zip(gradients, args, strict=False) if _is_differentiable(arg)]
+    wanted = None
+    if cls.backward is not Function.backward:
+        found = cls.backward(context, *blanks)
+        gradients = found if isinstance(found, tuple) else (found,)
+        wanted = [g for g, arg in zip(gradients, args, strict=False) if _is_differentiable(arg)]
     # The caller gets new tensors, so that the graph tells them from those inside `forward`.
     copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
     marks.add("gradients", (wanted, [x for x in copies if isinstance(x, torch.Tensor)]))
-    frozen = {id(x) for x in getattr(context, "non_differentiable", None) or ()}
-    copies = [
-        new.detach() if id(old) in frozen else new for old, new in zip(outputs, copies, strict=True)
-    ]
-    return tuple(copies) if isinstance(result, tuple) else copies[0]
+    finished = [_finished(context, old, new) for old, new in zip(outputs, copies, strict=True)]
+    return tuple(finished) if isinstance(result, tuple) else finished[0]
+
+
+def _finished(context: _Context, output: Any, copy: Any) -> Any:
+    """What the caller gets for an output, after `mark_non_differentiable` and `mark_dirty`."""
+    if any(output is tensor for tensor in context.non_differentiable):
+        return copy.detach()
+    return output.copy_(copy) if any(output is tensor for tensor in context.dirty_tensors) else copy

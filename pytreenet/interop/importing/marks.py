@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytreenet._base import KeyPath
+from pytreenet._base import KeyPath, dotted, printable
+from pytreenet.interop.importing.copying import own_tensors
 from pytreenet.interop.importing.replica import Layer
 from pytreenet.interop.importing.sizes import SYMBOLIC, depends_on_data
 from pytreenet.interop.importing.source import own_attributes
+from pytreenet.interop.importing.stand_ins import StandIn
 from pytreenet.interop.importing.steps import Submodule
 from pytreenet.interop.importing.trees import Opaque, is_plain, leaves_of, map_leaves
 
@@ -40,7 +42,9 @@ class Marks:
         self.made: list[Mark] = []
         self.running: list[KeyPath] = [()]
         self._layers: dict[int, Submodule] = {}
-        self._is_hidden = False
+        self._ours: list[Layer] = []
+        self._settings: dict[KeyPath, Any] = {}
+        self._is_hidden = self._is_in_our_layer = False
 
     def add(self, event: str, tree: Any, layer: Layer | None = None) -> None:
         tensors = [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
@@ -61,7 +65,7 @@ class Marks:
         is_transformed = (
             torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
         )
-        return is_transformed or self._is_hidden
+        return is_transformed or self._is_hidden or self._is_in_our_layer
 
     def with_paths(self, tree: Any) -> Any:
         """The tree with each of the model's layers named by its path, as a getter returns them."""
@@ -70,6 +74,7 @@ class Marks:
     def watch(self, layer: Layer) -> None:
         self._layers[id(layer.module)] = Submodule(layer.path)
         if layer.source is None:
+            self._ours.append(layer)
             layer.module.forward = self._marked_forward(layer)
         else:
             start, end = functools.partial(self._start, layer), functools.partial(self._end, layer)
@@ -89,26 +94,46 @@ class Marks:
         self.running.pop()
         return output
 
+    def note_settings(self) -> None:
+        """Call this once `torch.export` has put its own tensors into the layers."""
+        self._settings = {layer.path: _settings_of(layer.module) for layer in self._ours}
+
     def _marked_forward(self, layer: Layer) -> Any:
         """The `forward` of a layer that our own code computes, so only its results matter."""
         module, forward = layer.module, layer.module.forward
-        settings = _settings_of(module)
 
         def marked(*args: Any, **kwargs: Any) -> Any:
+            if self._is_in_our_layer:
+                return forward(*args, **kwargs)
             # If the parent has just changed one of its settings, then our layer no longer fits.
-            if self._is_off() or _settings_of(module) != settings:
+            if self._is_off() or _settings_of(module) != self._settings[layer.path]:
+                if isinstance(module, StandIn):
+                    raise NotImplementedError(
+                        f"{printable(dotted(layer.path))} runs in JAX alone, so PyTorch's code "
+                        "cannot change its settings or weights, nor call it inside torch.cond or "
+                        "an autograd.Function. Call it in the plain way."
+                    )
                 return forward(*args, **kwargs)
             self._start(layer, module, args, kwargs)
-            with self.hidden():
+            self._is_in_our_layer = True
+            try:
                 output = forward(*args, **kwargs)
+            finally:
+                self._is_in_our_layer = False
             return self._end(layer, module, args, kwargs, output)
 
         return marked
 
 
-def _settings_of(module: Any) -> Any:
-    values = [value for name, value in own_attributes(module).items() if name != "forward"]
-    return module.training, [id(value) for value in values]
+def _settings_of(layer: Any) -> list[Any]:
+    """The modes, attributes and tensors of a layer and its parts, to be compared by identity."""
+    settings = []
+    for module in layer.modules():
+        values = [value for name, value in own_attributes(module).items() if name != "forward"]
+        tensors = [tensor for _, tensor in own_tensors(module) if tensor is not None]
+        flags = [module.training, *(tensor.requires_grad for tensor in tensors)]
+        settings.append((flags, [*map(id, values), *map(id, tensors)]))
+    return settings
 
 
 def _apart_from(output: Any, inputs: Any) -> Any:

@@ -28,6 +28,7 @@ from pytreenet.interop.importing.leftovers import (
 from pytreenet.interop.importing.marks import Marks
 from pytreenet.interop.importing.problems import Problem, line_of_error, refusal
 from pytreenet.interop.importing.replica import Replica
+from pytreenet.interop.importing.semantics import EagerSemantics
 from pytreenet.interop.importing.stand_ins import Predictions, ShapesNeeded
 from pytreenet.interop.importing.trees import leaves_of, map_leaves
 from pytreenet.interop.importing.watching import BRANCHES_ON_DATA, READS_DATA, WRITES_INPUT, Watcher
@@ -101,11 +102,13 @@ def _record_once(
         args, kwargs = map_leaves(
             lambda leaf: next(remaining) if is_array(leaf) else leaf, inputs, for_torch=True
         )
+        marks.note_settings()
         given = Snapshot(arguments := (args, kwargs))
         with (
             watching_draws(replica.root, watcher.note_draw),
             mock.patch.object(torch, "manual_seed", watcher.note_seed),
             _symbolic_len(replica.root),
+            EagerSemantics(),
             watcher,
             capturing_gradients(marks),
             assignments.following(),
@@ -158,6 +161,10 @@ def _symbolic_len(root: Any) -> Iterator[None]:
         yield
 
 
+def _is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """Capture alike whatever the caller's state is, and leave that state as it was."""
@@ -172,6 +179,10 @@ def _undisturbed() -> Iterator[None]:
             torch.autocast("cpu", enabled=False),
             # A distribution checks its arguments' values, unless this is off.
             mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+            # A transformer looks at its mask's values, only to find out if it may skip the mask.
+            mock.patch.object(
+                torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_causal
+            ),
         ):
             yield
     finally:

@@ -90,6 +90,7 @@ class Run:
         self.program, self.sizes = program, sizes
         self.modules: list[tuple[KeyPath, Any]] = [((), module)]  # the calls that are under way
         self.values: dict[Ref, Value] = {}
+        self.written: set[KeyPath] = set()
         self.problems: list[Problem] = []
 
     def start(self, arrays: list[Any]) -> Any:
@@ -101,6 +102,8 @@ class Run:
         results, assigned = self._read((self.program.results, self.program.assigned))
         for path, array in assigned.items():
             self._write_field(path, array)
+        for path in list(self.written):  # Gradients pass through a write only within this call.
+            self._write_field(path, detach(self._find(path)))
         return map_leaves(lambda x: self._find(x.path) if isinstance(x, Submodule) else x, results)
 
     # Arrays
@@ -136,7 +139,8 @@ class Run:
     def _write_field(self, path: KeyPath, array: Any) -> None:
         holder, name = self._find(path[:-1]), path[-1]
         require_stateful(holder, repr(name))
-        assign(draft_of(holder), name, detach(array).astype(read(holder, name).dtype))
+        assign(draft_of(holder), name, array.astype(read(holder, name).dtype))
+        self.written.add(path)
 
     def _write(self, ref: Ref, array: Any, context: Context) -> None:
         value = self._value(ref)
@@ -303,7 +307,9 @@ class Run:
         if isinstance(step, Branch):
             arrays = run_branch(step, outside, self._inside)
         else:
-            arrays = run_with_custom_gradient(step, outside, self._inside)
+            arrays, written = run_with_custom_gradient(step, outside, self._inside)
+            for ref, array in written.items():
+                self._write(ref, array, Context(has_gradient=False))
         self.values |= dict(zip(step.results, map(Value, arrays), strict=True))
 
 

@@ -71,7 +71,7 @@ class CustomGradient:
     outputs: list[Ref] = dataclasses.field(default_factory=list)
     backward: list["Step"] = dataclasses.field(default_factory=list)
     output_gradients: list[Ref] = dataclasses.field(default_factory=list)
-    input_gradients: list[Ref | None] = dataclasses.field(default_factory=list)
+    input_gradients: list[Ref | None] | None = None  # None if the function has no `backward`
     results: list[Ref] = dataclasses.field(default_factory=list)  # `outputs`, as seen from outside
 
 

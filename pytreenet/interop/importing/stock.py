@@ -8,9 +8,11 @@ import torch
 from pytreenet import nn
 from pytreenet.interop.importing.copying import own_tensors
 
-# These run as captured code, because ours differ from them on purpose for some inputs.
-_DIFFERING = ("Dropout2d", "Transformer", "Loss", "Lazy", "Sync", "Parameter", "Module")
-_CONTAINER = "Sequential"
+# A class with such a word in its name is a container, or ours differs from it on purpose.
+_NO_TWIN = ["Sequential", "Module", "Parameter", "Dropout2d", "Fractional", "Lazy", "Loss", "Sync", "Transformer"]
+
+# PyTorch's layers do not keep these arguments, or do not have them.
+_NOT_KEPT = ("device", "dtype", "min_value", "max_value", "axis_name", "weight_init", "bias_init")
 
 
 def has_own_behaviour(module: Any) -> bool:
@@ -28,9 +30,11 @@ def twin_of(layer: Any) -> Any:
     """Our layer of the same name and arguments, not yet drawn, or None if there is none."""
     name = type(layer).__name__
     is_stock = getattr(torch.nn, name, None) is type(layer) and name in nn.__all__
-    if not is_stock or name == _CONTAINER or any(word in name for word in _DIFFERING):
+    if not is_stock or any(word in name for word in _NO_TWIN):
         return None
     if any(map(has_own_behaviour, layer.modules())) or getattr(layer, "max_norm", None):
+        return None
+    if getattr(layer, "dim", 0) is None:  # This softmax guesses its axis.
         return None
     try:
         twin = getattr(nn, name)(**_arguments_of(layer))
@@ -51,7 +55,7 @@ def _arguments_of(layer: Any) -> dict[str, Any]:
         parameter.name
         for parameter in parameters
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if parameter.name not in ("device", "dtype", "axis_name", "weight_init", "bias_init")
+        if parameter.name not in _NOT_KEPT
         if not parameter.name.startswith("_")
     ]
     return {name: known[name] if name in known else getattr(layer, name) for name in names}

@@ -41,17 +41,37 @@ def run_branch(step: Branch, outside: Arrays, run: RunSteps) -> Any:
     return lax.cond(jnp.reshape(condition, ()), *map(function_of, step.arms))
 
 
-def run_with_custom_gradient(step: CustomGradient, outside: Arrays, run: RunSteps) -> Any:
-    """`forward` runs once, with no gradient, and a custom rule then attaches `backward` to it."""
+def run_with_custom_gradient(
+    step: CustomGradient, outside: Arrays, run: RunSteps
+) -> tuple[Any, Arrays]:
+    """The results, and the arrays from outside that `forward` has written.
+
+    `forward` runs once, with no gradient, and a custom rule then attaches `backward` to it.
+    """
     made = {ref for part in walk(step.steps) for ref in refs_in(part.results)}
     read_later = [ref for part in walk(step.backward) for ref in own_reads(part)]
     saved = [ref for ref in read_later + refs_in(step.input_gradients) if ref in made]
-    inputs = {ref: detach(array) for ref, array in outside.items()}
-    outputs, kept = run(inputs, step.steps, (step.outputs, saved))
-    known = inputs | dict(zip(saved, kept, strict=True))
+    before = {ref: detach(array) for ref, array in outside.items()}
+    outputs, kept, after = run(
+        before, step.steps, (step.outputs, saved, {ref: ref for ref in outside})
+    )
+    written = {ref: array for ref, array in after.items() if array is not before[ref]}
+    known = outside | written | dict(zip(saved, kept, strict=True))
 
-    def backward(arrays: list[Any], cotangents: list[Any]) -> Any:
-        given = dict(zip(known, arrays, strict=True))
+    def forward(inputs: list[Any], outputs: list[Any], arrays: list[Any]) -> Any:
+        # `backward` sees inputs and results that have gradients, so that it can be differentiated.
+        results = attach(inputs, outputs, arrays)
+        return results, (arrays, results)
+
+    def backward(residuals: Any, cotangents: list[Any]) -> Any:
+        if step.input_gradients is None:
+            raise NotImplementedError("A torch.autograd.Function has no backward. Give it one.")
+        arrays, results = residuals
+        given = dict(zip(step.outputs, results, strict=True)) | {
+            ref: array
+            for ref, array in zip(known, arrays, strict=True)
+            if ref not in step.outputs or (ref in outside and ref not in written)
+        }
         for ref, cotangent in zip(step.output_gradients, cotangents, strict=True):
             given[ref] = cotangent if is_inexact(ref) else jnp.zeros(cotangent.shape, ref.dtype)
         found = run(given, step.backward, step.input_gradients)
@@ -59,9 +79,10 @@ def run_with_custom_gradient(step: CustomGradient, outside: Arrays, run: RunStep
         pairs = zip(found, step.inputs, strict=True)
         return [_as_gradient(gradient, given[ref]) for gradient, ref in pairs], None, None
 
-    attach = jax.custom_vjp(lambda inputs, outputs, arrays: outputs)
-    attach.defvjp(lambda inputs, outputs, arrays: (outputs, arrays), backward)
-    return attach([outside[ref] for ref in step.inputs], outputs, list(known.values()))
+    attach: Any = jax.custom_vjp(lambda inputs, outputs, arrays: outputs)
+    attach.defvjp(forward, backward)
+    inputs = [outside[ref] for ref in step.inputs]
+    return attach(inputs, outputs, list(known.values())), written
 
 
 def _as_gradient(gradient: Any, array: Any) -> Any:

@@ -145,9 +145,13 @@ class _Translator:
             if node.op == "get_attr":
                 named[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
+                notes, context = node.meta.get("custom", {}), self.context
                 if not self.depth:
-                    self.line = node.meta.get("custom", {}).get("line")
+                    self.line = notes.get("line")
+                if notes.get("is_inference"):
+                    self.context = context._replace(has_gradient=False)
                 named[node] = self._node(node, resolve)
+                self.context = context
         return resolve(module.graph.output_node().args[0])
 
     def _attribute(self, value: Any) -> Any:
@@ -265,10 +269,9 @@ class _Translator:
         problem: tuple[str, str] | None = None,
     ) -> Any:
         results = None if written else self._ref(value, refs_in(args))
-        context = self.context
-        if isinstance(value, torch.Tensor) and value.is_inference():
-            context = context._replace(has_gradient=False)
-        step = Operation(name, function, tuple(args), kwargs, results, written, context, self.line)
+        step = Operation(
+            name, function, tuple(args), kwargs, results, written, self.context, self.line
+        )
         self.steps.append(step)
         if problem is not None:
             self.impossible[step] = Problem(*problem, self._layer(), self.line)

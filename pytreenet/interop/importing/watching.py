@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.fx.traceback import annotate, preserve_node_meta
 
 from pytreenet.interop.importing.marks import Marks
 from pytreenet.interop.importing.problems import Line, Problem, current_line
@@ -83,8 +82,6 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **(kwargs or {}))
-        if name in ("__get__", "__set__") and function.__self__ is torch._C.TensorBase.data:
-            return self._data(*args)
         if name == "__bool__" and id(args[0]) in self._decided:
             return self._decided[id(args[0])][1]
         if any(map(self._is_stray_weight, args)):
@@ -99,8 +96,7 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self.note(READS_DATA, current_line())
             return np.ones([int(size) for size in args[0].shape], np.float32)
         try:
-            with preserve_node_meta(), annotate({"line": current_line()}):
-                result = function(*args, **(kwargs or {}))
+            result = function(*args, **(kwargs or {}))
         except (GuardOnDataDependentSymNode, DataDependentOutputException):
             if name not in _DECISIONS and name not in _NUMBERS:
                 raise
@@ -112,13 +108,6 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Whether this is a real parameter, and so one that would never train."""
         is_real = type(value) is torch.nn.Parameter and value.requires_grad
         return is_real and value.untyped_storage() not in self._weights
-
-    def _data(self, tensor: Any, new: Any = None) -> Any:
-        """Read or assign `tensor.data`, which `torch.export` does not follow."""
-        if new is None:
-            return tensor.detach()
-        tensor.detach().copy_(new.detach())
-        return None
 
     def _guess(self, name: str) -> Any:
         line = current_line()

@@ -4,6 +4,8 @@ import functools
 import math
 import warnings
 
+import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
@@ -220,6 +222,72 @@ def keeps_tensors_in_global_caches(self, x):
     return x @ triangle(6) + RAMPS["ramp"]
 
 
+@idiom(
+    clipped=lambda: nn.Linear(6, 6),
+    binary=lambda: nn.Linear(6, 6),
+    kept=lambda: nn.Buffer(torch.zeros(6)),
+)
+def writes_its_weights(self, x):
+    if not self.training:
+        return self.clipped(x)
+    self.clipped.weight.data.clamp_(-0.1, 0.1)
+    self.binary.bias.data *= 0.5
+    real = self.binary.bias.data
+    self.binary.bias.data = real.sign()
+    x = self.binary(self.clipped(x))
+    self.binary.bias.data = real
+    self.kept.copy_(x.mean((0, 1)))
+    return x * self.kept
+
+
+@idiom(
+    inner=lambda: nn.Linear(6, 6), critic=lambda: nn.Linear(6, 6), teacher=lambda: nn.Linear(6, 6)
+)
+def swaps_and_freezes_weights(self, x):
+    x = torch.func.functional_call(self.inner, {"weight": self.fc.weight * 2}, (x,))
+    self.critic.requires_grad_(False)
+    x = self.critic(x)
+    self.critic.requires_grad_(True)
+    with torch.inference_mode():
+        target = self.teacher(x) * 2
+    return x + target.clone()
+
+
+@idiom(block=lambda: nn.Sequential(nn.Dropout(0.0), nn.ELU(inplace=True), nn.Linear(6, 6)))
+def an_idle_dropout_returns_its_input(self, x):
+    return self.block(x) + x
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3
+
+
+class Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+
+@idiom()
+def functions_in_place_and_with_no_backward(self, x):
+    x = x * 1
+    Double.apply(x)
+    return x * Round.apply(x.detach())
+
+
+@idiom(model=lambda: nn.Transformer(6, 2, 1, 1, 8, dropout=0.0, batch_first=True))
+def a_stock_transformer_with_a_mask(self, x):
+    mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+    return self.model(x, x.flip(1), tgt_mask=mask)
+
+
 class Stash(nn.Module):
     def forward(self, x, notes, scale=1.0):
         notes.seen = x.sin()
@@ -291,6 +359,28 @@ def test_an_idiom_agrees_with_pytorch(name):
     model = model.load_state_dict(module.state_dict()).eval()
     for shape in [(2, 4, 6), (4, 3, 6), (3, 6, 6)]:
         assert_same_outputs(model, module.eval(), torch.randn(shape))
+
+
+def test_a_custom_gradient_can_be_differentiated_again():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = x * x.exp()
+            ctx.save_for_backward(x, y)
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, y = ctx.saved_tensors
+            return gradient * (x.exp() + y)
+
+    class Squared(nn.Module):
+        def forward(self, x):
+            return Scaled.apply(x) ** 2
+
+    model = ptn.from_torch(Squared(), torch.zeros(()))
+    expected = jax.grad(jax.grad(lambda x: (x * jnp.exp(x)) ** 2))(0.7).item()
+    assert jax.grad(jax.grad(lambda x: model(x)))(0.7).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_closure_reads_the_imported_weights():

@@ -188,6 +188,19 @@ def test_state_inside_a_plain_attribute_warns_and_stays_out_of_the_original(make
     np.testing.assert_array_equal(module(X), X)
 
 
+def test_other_weights_for_a_layer_that_runs_in_jax_alone_are_refused():
+    class Swaps(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch.nn.GRU(3, 2)
+
+        def forward(self, x):
+            return torch.func.functional_call(self.rnn, {"bias_ih_l0": x.flatten()}, (x,))
+
+    with pytest.raises(NotImplementedError, match="rnn runs in JAX alone"):
+        ptn.from_torch(Swaps(), X)
+
+
 def test_writing_into_a_dict_that_was_given_is_refused():
     with pytest.raises(NotImplementedError, match="changes a list or a dict that it was given"):
         ptn.from_torch(Runs(lambda cache: cache.update(k=cache["k"] * 2)), {"k": X})
