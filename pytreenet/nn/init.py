@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import is_array
+from pytreenet._base import is_array, is_traced
 from pytreenet.extend import Undrawn, check_choice, check_int, check_number
 from pytreenet.nn import _distributions, _parameters
 from pytreenet.nn._parameters import Initializer
@@ -64,13 +64,21 @@ def _factory(function: Callable[P, Initializer]) -> Callable[P, Initializer]:
     @functools.wraps(function)
     def make(*args: P.args, **kwargs: P.kwargs) -> Initializer:
         name = function.__name__
-        if args and (is_array(args[0]) or isinstance(args[0], Undrawn)):
-            if len(args) > 1 and isinstance(args[1], tuple):
-                raise TypeError(f"nn.init.{name} makes an initialiser. Call it: nn.init.{name}().")
+        if len(args) > 1 and is_array(args[0]) and isinstance(args[1], tuple):
+            raise TypeError(f"nn.init.{name} makes an initialiser. Call it: nn.init.{name}().")
+        numbers: Any = [_as_number(value) for value in args]
+        keywords: Any = {keyword: _as_number(value) for keyword, value in kwargs.items()}
+        if numbers and (is_array(numbers[0]) or isinstance(numbers[0], Undrawn)):
             raise TypeError(f"nn.init.{name} takes no array. {_how_to_use(name)}")
-        return function(*args, **kwargs)
+        return function(*numbers, **keywords)
 
     return make
+
+
+def _as_number(value: Any) -> Any:
+    """An array with no axes, such as `jnp.log(2)`, as a Python number. Anything else stays."""
+    is_known = isinstance(value, jax.Array | np.ndarray) and not is_traced(value)
+    return value.item() if is_known and not value.ndim else value
 
 
 if not TYPE_CHECKING:

@@ -41,6 +41,11 @@ def test_trunc_normal_has_no_outlier_at_the_ends_of_the_uniform_draw(monkeypatch
     np.testing.assert_allclose(values / 0.02, [-5.29, 5.29], atol=0.01)  # the quantiles of 2**-24
 
 
+def test_an_array_with_no_axes_counts_as_a_number():
+    assert init.constant(jnp.float32(0.5))(None, (1,)).tolist() == [0.5]
+    assert init.normal(std=jnp.float32(0.5)).args == init.normal(std=0.5).args
+
+
 def test_mistakes_are_explained():
     weight = jnp.ones((2, 3))
     for mistake, message in [

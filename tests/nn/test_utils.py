@@ -52,6 +52,40 @@ def test_fusing_follows_the_formula_and_keeps_a_frozen_layer_frozen():
     assert not fused.trainable_parameters()
 
 
+def test_a_subclass_with_its_own_forward_is_not_fused():
+    class Squashed(nn.Linear):
+        def forward(self, x):
+            return jnp.tanh(super().forward(x))
+
+    class NormAndReLU(nn.BatchNorm1d):
+        def forward(self, x):
+            return jnp.maximum(super().forward(x), 0)
+
+    with pytest.raises(TypeError, match="Squashed has a forward of its own"):
+        _ = utils.fuse_linear_bn_eval(Squashed(2, 1).init(0), nn.BatchNorm1d(1).init(0).eval())
+    with pytest.raises(TypeError, match="NormAndReLU has a forward of its own"):
+        _ = utils.fuse_linear_bn_eval(LINEAR, NormAndReLU(1).init(0).eval())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [("uint8", -100), ("int32", 0.5), ("int32", -np.inf), ("bool", -100), ("float32", None)],
+)
+def test_padding_that_the_dtype_cannot_hold_is_refused(dtype, value):
+    with pytest.raises((TypeError, ValueError), match="padding_value"):
+        utils.rnn.pad_sequence([np.ones(2, dtype), np.ones(1, dtype)], padding_value=value)
+
+
+def test_weight_norm_keeps_a_row_of_zeros():
+    weight = np.float32([[0, 0], [3, 4]])
+    layer = utils.weight_norm(nn.Embedding(2, 2, padding_idx=0).replace(weight=weight))
+    np.testing.assert_allclose(layer.weight, weight, rtol=1e-6)
+
+
+def test_a_dict_of_parameters_gives_a_vector():
+    assert utils.parameters_to_vector(LINEAR.state_dict()).tolist() == [3, 0, -4]
+
+
 def test_mistakes_are_explained():
     bn = nn.BatchNorm1d(1).init(0)
     for mistake, message in [

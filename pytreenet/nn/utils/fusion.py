@@ -55,6 +55,8 @@ def _fused(given: M, bn: Any) -> M:
     output_axis = _output_axis(given)
     _require_foldable(given, bn)
     layer: Any = remove_parametrizations(given)
+    _require_stock_forward(layer)
+    _require_stock_forward(remove_parametrizations(bn))
     weight, groups = widened(layer.weight), getattr(layer, "groups", 1)
     outputs = weight.shape[1] * groups if output_axis else weight.shape[0]
     if bn.running_mean.shape != (outputs,):
@@ -93,3 +95,13 @@ def _require_foldable(layer: Any, bn: Any) -> None:
     if bn.training:
         raise ValueError("In training mode a norm uses each batch's statistics. Pass bn.eval().")
     require_initialised(bn)
+
+
+def _require_stock_forward(layer: Module) -> None:
+    """A subclass may standardise its weight or add an activation, which no new weight can do."""
+    author = next(cls for cls in type(layer).__mro__ if vars(cls).keys() & {"forward", "call"})
+    if not author.__module__.startswith("pytreenet.nn."):
+        raise TypeError(
+            f"{author.__name__} has a forward of its own, so one folded layer might compute "
+            "something else. Keep both layers, or load their state into plain ones and fold those."
+        )

@@ -137,7 +137,9 @@ class WeightNorm(Module):
         return (widened(v) * (widened(g) / self._norm(v))).astype(v.dtype)
 
     def right_inverse(self, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._norm(weight).astype(weight.dtype), weight
+        # A row of zeros, such as an embedding's padding, has no direction. Any will do for it.
+        length = self._norm(weight)
+        return length.astype(weight.dtype), jnp.where(length == 0, 1, weight)
 
     def _norm(self, v: jax.Array) -> jax.Array:
         squares = jnp.real(widened(v) * widened(v).conj())

@@ -43,6 +43,8 @@ def pad_sequence(
             )
     # An empty list has no dtype of its own, and must not make token ids floats.
     dtype = jnp.result_type(*[array for array in arrays if len(array)] or arrays)
+    if not is_traced(padding_value):
+        _require_fits(padding_value, dtype)
     longest = max(map(len, arrays))
     # JAX would compile a program for each length, so known values are padded on the host.
     library: Any = jnp if any(map(is_traced, (*arrays, padding_value))) else np
@@ -54,6 +56,19 @@ def pad_sequence(
 
     axis = 0 if check_flag(batch_first, "batch_first") else 1
     return jnp.asarray(library.stack([padded(array) for array in arrays], axis))
+
+
+def _require_fits(value: Any, dtype: Any) -> None:
+    """A cast would turn -100 into a uint8 of 156, 0.5 into 0, and None into NaN."""
+    given = np.asarray(value)
+    if given.ndim or not (jnp.issubdtype(given.dtype, jnp.number) or given.dtype == bool):
+        raise TypeError(f"padding_value must be a number, not {describe(value)}.")
+    with np.errstate(invalid="ignore"):
+        if not jnp.issubdtype(dtype, jnp.inexact) and given.astype(dtype) != given:
+            raise ValueError(
+                f"The sequences are {dtype}, which cannot hold padding_value={value}. "
+                "Cast them to a dtype that can."
+            )
 
 
 if not TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """A model's parameters as one vector, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ M = TypeVar("M", bound=Module)
 
 
 def parameters_to_vector(parameters: Module | Iterable[Any]) -> jax.Array:
-    """The arrays of a list, or of a model's `parameters()`, flattened and joined in order.
+    """The arrays of a list, a dict or a model's `parameters()`, flattened and joined in order.
 
     Frozen parameters are included, and a tied one comes once.
 
@@ -23,6 +23,8 @@ def parameters_to_vector(parameters: Module | Iterable[Any]) -> jax.Array:
     if isinstance(parameters, Module):
         require_initialised(parameters)
         parameters = parameters.parameters()
+    if isinstance(parameters, Mapping):
+        parameters = parameters.values()
     flat = [gathered(as_array(array, "A parameter")).ravel() for array in parameters]
     return jnp.concatenate(flat) if flat else jnp.zeros(0)
 
