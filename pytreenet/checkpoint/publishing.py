@@ -13,7 +13,10 @@ from pytreenet.checkpoint.writing import write_atomically
 from pytreenet.core import Module, fields_of, settings_of
 
 # These fields say how a model trains or generates, and change none of its logits in eval mode.
-_FREE_FIELDS = {"p", "dropout", "inplace", "momentum", "padding_idx", "eos_token_id"}
+_FREE_FIELDS = {
+    *("p", "dropout", "inplace", "momentum", "eos_token_id"),
+    *("padding_idx", "scale_grad_by_freq", "sparse"),
+}
 
 
 def save_published(
@@ -75,9 +78,14 @@ def _misfits(
             yield f"{dotted((*path, key))} is {_shown(value)}, not {_shown(wanted)}"
         elif slot.role.persistent and not our_slot.role.persistent:
             yield f"{dotted((*path, key))} is not persistent"
-    for key, (slot, _) in ours.items():
+    for key, (slot, value) in ours.items():
         if not slot.static or str(key).isdigit():  # A function in a list of layers is static.
             yield f"{dotted((*path, key))} is new"
+        elif key not in _FREE_FIELDS and hasattr(type(expected), str(key)):
+            # An option such as `max_norm` is a field only when it is given.
+            default = getattr(expected, str(key))
+            if _shown(value) != _shown(default):
+                yield f"{dotted((*path, key))} is {_shown(value)}, not {_shown(default)}"
 
 
 def _shown(value: Any) -> str:

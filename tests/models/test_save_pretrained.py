@@ -93,6 +93,7 @@ def test_a_model_that_no_longer_fits_is_refused_with_the_cause(vit, gpt2, scramb
         (vit.add_module("extra", head), "extra is new"),
         (scrambled(Doubled(2, 2, num_hidden_layers=1, **sizes)), "the model is a Doubled"),
         (gpt2.replace(lm_head=head), r"lm_head.weight is an array of shape \(2, 8\)"),
+        (gpt2.replace(wpe=nn.Embedding(5, 8, max_norm=1.0).init(0)), "max_norm is 1.0, not None"),
         (ptn.stack([gpt2]), "is a stack"),
     ]:
         with pytest.raises(ValueError, match=cause):
