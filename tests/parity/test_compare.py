@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import types
 
 import jax
@@ -272,3 +273,41 @@ def test_mistakes_are_explained():
             ptn.compare(*arguments, X)
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda ours: ptn.compare(ours, theirs, X))(ours)
+
+
+@pytest.mark.parametrize("wrap", [lambda y: types.SimpleNamespace(y=y), lambda y: float(y.sum())])
+def test_a_fault_in_a_namespace_or_a_python_float_is_found(wrap):
+    theirs = two_layers(lambda self, x: wrap(self.a(x)))
+    right = ptn.compare(*both(theirs), X)
+    wrong = ptn.compare(*both(two_layers(lambda s, x: wrap(2 * s.a(x))), original=theirs), X)
+    assert right.first_mismatch is None and wrong.first_mismatch == ""
+
+
+def test_an_output_that_has_no_partner_is_pointed_out():
+    ours = two_layers(lambda self, x: {"h": self.a(x), "out": x})
+    theirs = two_layers(lambda self, x: {"h": self.a(x), "logits": 2 * x})
+    assert "own output was not compared" in str(ptn.compare(*both(ours, original=theirs), X))
+    assert "own output" not in str(ptn.compare(*both(ours), X))
+
+
+def test_a_plain_tensor_that_forward_writes_to_is_unchanged():
+    def forward(self, x):
+        self.count += 1
+        self.cache[0].add_(1)
+        return self.a(x)
+
+    ours, theirs = both(two_layers(lambda self, x: self.a(x)), original=two_layers(forward))
+    theirs.count, theirs.cache = torch.zeros(()), [torch.zeros(())]
+    assert ptn.compare(ours, torch.nn.DataParallel(theirs), X).first_mismatch is None
+    assert theirs.count == 0 and theirs.cache[0] == 0
+
+
+def test_a_batch_keeps_its_attributes():
+    class Tokens(collections.UserDict):
+        x = property(lambda self: self["x"])
+
+    record = dataclasses.make_dataclass("Record", ["x"], frozen=True)
+    models = both(two_layers(lambda self, batch: self.a(batch.x)))
+    for batch in Tokens(x=X), record(X), types.SimpleNamespace(x=X):
+        assert ptn.compare(*models, batch).first_mismatch is None
+        assert batch.x is X

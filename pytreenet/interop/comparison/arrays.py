@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ def items_of(value: Any) -> Mapping[Any, Any] | list[Any] | None:
         return dict(zip(value._fields, value, strict=True))
     if isinstance(value, tuple | list):
         return list(value)
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     return None
@@ -36,14 +39,21 @@ def _has_numbers(value: Any) -> bool:
     return is_array(value)
 
 
-def only_arrays(value: Any, convert: Callable[[Any], Any] = lambda array: array) -> Any:
-    """The value as plain dicts and lists of converted arrays, with None for all else."""
+def only_arrays(
+    value: Any, convert: Callable[[Any], Any] = lambda array: array, takes_floats: bool = False
+) -> Any:
+    """The value as plain dicts and lists of converted arrays, with None for all else.
+
+    With `takes_floats`, a Python float such as `loss.item()` counts as an array.
+    """
+    if takes_floats and isinstance(value, float):
+        return np.asarray(value)
     items = items_of(value)
     if items is None:
         return convert(value) if _has_numbers(value) else None
     if isinstance(items, list):
-        return [only_arrays(item, convert) for item in items]
-    return {key: only_arrays(item, convert) for key, item in items.items()}
+        return [only_arrays(item, convert, takes_floats) for item in items]
+    return {key: only_arrays(item, convert, takes_floats) for key, item in items.items()}
 
 
 def arrays_in(tree: Any) -> list[Any]:

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytreenet._base import describe, is_array
-from pytreenet.interop.comparison.arrays import arrays_in, only_arrays
+from pytreenet.extend import Module
+from pytreenet.interop.comparison.arrays import arrays_in, items_of, only_arrays
 
 
 class TorchCall(NamedTuple):
@@ -31,7 +34,7 @@ class Original(NamedTuple):
 
 
 def require_torch_module(module: Any) -> Any:
-    """The module to run, which is the plain one inside a result of `torch.compile`."""
+    """The module to run, which is the plain one inside `torch.compile` or `DataParallel`."""
     try:
         import torch
     except ImportError:
@@ -42,13 +45,25 @@ def require_torch_module(module: Any) -> Any:
         raise TypeError("TorchScript hides its layers' calls. Pass the module before scripting.")
     if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise ValueError("The PyTorch module has a lazy layer with no weights yet. Call it once.")
-    return getattr(module, "_orig_mod", module)
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return require_torch_module(module.module)
+    return require_torch_module(module._orig_mod) if hasattr(module, "_orig_mod") else module
 
 
 def map_inputs(function: Callable[[Any], Any], value: Any) -> Any:
-    """The arguments with `function` applied to each array in their tuples, lists and dicts."""
+    """The arguments with `function` applied to each array in their containers."""
     if is_array(value):
         return function(value)
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping | Module)
+    if is_record or isinstance(value, types.SimpleNamespace | collections.UserDict):
+        # These keep their class, since a model may read `batch.ids`. A `UserDict`, such as a
+        # tokenizer's result, has its items in the attribute `data`.
+        is_dict = isinstance(value, collections.UserDict)
+        fields = {"data": dict(value)} if is_dict else items_of(value)
+        record = copy.copy(value)
+        for name, item in map_inputs(function, fields).items():
+            object.__setattr__(record, name, item)
+        return record
     if isinstance(value, Mapping):
         return {key: map_inputs(function, item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -94,9 +109,8 @@ def _watch(layer: Any, path: str, calls: Any, stack: contextlib.ExitStack) -> No
     def after(_: Any, args: Any, output: Any) -> None:
         inputs, rng_state = begun.pop()
         has_drawn = not torch.equal(rng_state, torch.get_rng_state())
-        calls[path].append(
-            TorchCall(inputs, only_arrays(output, _as_numpy), layer.training, has_drawn)
-        )
+        output = only_arrays(output, _as_numpy, takes_floats=True)
+        calls[path].append(TorchCall(inputs, output, layer.training, has_drawn))
 
     stack.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
     stack.enter_context(layer.register_forward_hook(after))
@@ -123,12 +137,27 @@ def _attributes_restored(module: Any) -> Iterator[None]:
     kinds = (list, dict, set, collections.OrderedDict)
     saved = [(place, copy.copy(place)) for place in places if type(place) in kinds]
     try:
+        _copy_plain_tensors([place for place, _ in saved], module)
         yield
     finally:
         for place, contents in saved:
             place.clear()
             refill = place.extend if isinstance(place, list) else place.update
             refill(contents)
+
+
+def _copy_plain_tensors(places: list[Any], module: Any) -> None:
+    """Put a copy in place of each tensor that is no parameter or buffer, such as a cache."""
+    import torch
+
+    copies = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    for place in places:
+        entries = place.items() if isinstance(place, dict) else enumerate(place)
+        for key, value in list(entries):
+            if isinstance(value, torch.Tensor) and not isinstance(place, set):
+                if id(value) not in copies:
+                    copies[id(value)] = value.clone()
+                place[key] = copies[id(value)]
 
 
 def _as_tensor(array: Any, device: Any, keeps_float64: bool) -> Any:

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     caller: str | None = None
     is_random: bool = False
     modes: tuple[bool, bool] = (False, False)  # whether ours and PyTorch's are in training mode
+    unpaired: int = 0  # how many arrays of our output have no partner in PyTorch's
 
 
 class _Path(str):
@@ -113,6 +114,13 @@ class Comparison:
             )
         if compared < len(self.rows):
             sentences.append(f"Only {compared} of these {len(self.rows)} rows could be compared.")
+        whole = next((row for row in self.rows if row.name == ""), None)
+        if whole is not None and (whole.difference is None or whole.unpaired):
+            part = "The" if whole.difference is None else "A part of the"
+            sentences.append(
+                f"{part} model's own output was not compared, so a fault there is unseen. "
+                "Return arrays with the same names, or in the same order, on both sides."
+            )
         return sentences
 
     def _diagnosis(self, row: Row) -> list[str]:

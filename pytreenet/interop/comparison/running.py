@@ -103,6 +103,7 @@ class _Measured(NamedTuple):
     output: Difference | None  # None if there is nothing to compare
     input: float | None
     rounding: float  # that of the narrowest dtype in either output
+    unpaired: int  # how many arrays of our output have no partner
 
 
 class _Measurer:
@@ -121,7 +122,8 @@ class _Measurer:
         self.counts[call.path] += 1
         self.torch_counts[path] += 1
 
-        output, inputs = only_arrays(call.output), arrays_in(only_arrays(call.inputs))
+        output = only_arrays(call.output, takes_floats=True)
+        inputs = arrays_in(only_arrays(call.inputs))
         has_values = not any(map(is_traced, (*arrays_in(output), *inputs)))
         theirs = their_calls[0] if their_calls and has_values else None
         pairs = list(pairs_of(output, theirs.output)) if theirs else []
@@ -137,6 +139,7 @@ class _Measurer:
                 _output_difference(measured, output, theirs.output) if theirs else None,
                 input_difference(inputs, theirs.inputs) if theirs and is_replaced else None,
                 max((rounding_of(array) for pair in pairs for array in pair), default=0.0),
+                len(arrays_in(output)) - len(pairs),
             )
         )
         return _with_their_values(call.output, pairs) if is_replaced else call.output
@@ -183,6 +186,7 @@ def _row(plain: _Measured, alone: _Measured, original: Original, counts: Any) ->
         own=alone.output.size,
         input=alone.input,
         note=max(plain.output, alone.output).note,
+        unpaired=plain.unpaired,
         is_random=plain.call.has_drawn or plain.theirs.has_drawn,
         modes=(plain.call.training, plain.theirs.training),
     )
