@@ -73,7 +73,9 @@ def accumulated(
             products = jax.tree.map(jnp.multiply, tally, {each: slopes[each] for each in tally})
             return functools.reduce(jnp.add, jax.tree.leaves(products)), (after, report)
 
-        grads, (after, report) = jax.grad(share_of_loss, has_aux=True)(parameters)
+        # An earlier microbatch may have written a parameter, as an embedding's `max_norm` does.
+        current = model.trainable_parameters()
+        grads, (after, report) = jax.grad(share_of_loss, has_aux=True)(current)
         return (jax.tree.map(jnp.add, sums, grads), after), report
 
     zeros = {name: jnp.zeros(each.shape, _sum_dtype(each)) for name, each in parameters.items()}

@@ -30,6 +30,12 @@ def test_the_update_is_the_whole_batchs_with_uneven_parts_and_ignored_labels(par
     close((ours.model, loss, ours.steps), (whole.model, wanted, 1))
 
 
+def test_a_parameter_keeps_what_every_microbatch_wrote_to_it():
+    model = nn.Embedding(11, 3, max_norm=0.1, _weight=X)
+    ours, whole = (trainer(model, k).step(np.arange(4), Y[6:10])[0].model for k in (2, 1))
+    close(ours, whole)
+
+
 def test_state_passes_from_each_microbatch_to_the_next():
     model = nn.BatchNorm1d(3).init(0)
     after, _ = trainer(model, 3).step(X, Y % 3)
