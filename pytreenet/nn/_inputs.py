@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import describe, is_traced, widened
+from pytreenet._base import describe, detach, is_traced, widened
 from pytreenet.extend import as_array, autocast_dtype
 
 
@@ -52,7 +52,8 @@ def require_values(values: Any, is_bad: Callable[[Any], Any], name: str, rule: s
     array = known_array(values, name)
     bad = is_bad(array)
     if not is_traced(bad) and bad.any():
-        raise ValueError(f"{name} holds {array[bad][0]!s}, but each value must be {rule}")
+        first = detach(array)[bad][0]  # Under `jax.grad`, a known value is still in a tracer.
+        raise ValueError(f"{name} holds {first!s}, but each value must be {rule}")
     return bad
 
 

@@ -152,9 +152,9 @@ def nonfinite_error(
     `report`, it has an entry for each member of an ensemble.
     """
     step = int(trainer.steps) + 1
-    layer, where = _first_nonfinite_layer(trainer, plan, batch)
+    layer, cause = _cause(trainer, plan, batch, _advice(step, batch, report))
     error = NonFiniteError(
-        f"{_symptom(report, failed)} at step {step}. {where}{_advice(step, batch, report)} "
+        f"{_symptom(report, failed)} at step {step}. {cause} "
         "The last good trainer is this error's .trainer: "
         "look inside with error.trainer.inspect(*error.batch)."
     )
@@ -182,15 +182,18 @@ def _advice(step: int, batch: Batch, report: Report) -> str:
     return "Try a lower learning rate."
 
 
-def _first_nonfinite_layer(
-    trainer: "Trainer", plan: ShardingPlan | None, batch: Batch
+def _cause(
+    trainer: "Trainer", plan: ShardingPlan | None, batch: Batch, advice: str
 ) -> tuple[str | None, str]:
-    """The layer's name, and a sentence about it for the message."""
+    """The name of the first layer that is not finite, and what the message says of the cause."""
     try:
         found = origin(inspect_step(trainer, plan, batch, {}, None, lean=True))
+    except ValueError as error:
+        # Compiled code gives NaN for a value out of range. Here the value is known, so it raises.
+        return None, f"Without jit, that step raises an error: {error}"
     except Exception as error:
         # The blobs may not fit in memory, for example. The user must still get the last trainer.
-        return None, f"Inspecting that step failed ({type(error).__name__}). "
+        return None, f"Inspecting that step failed ({type(error).__name__}). {advice}"
     if found is None:
-        return None, ""
-    return found.name, f"It starts in {found}. "
+        return None, advice
+    return found.name, f"It starts in {found}. {advice}"

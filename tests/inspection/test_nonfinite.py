@@ -133,6 +133,12 @@ def test_fit_does_not_blame_a_gradient_that_no_step_computes():
         _ = trainer_of(Two(), loss=F.mse_loss).fit((X, X))
 
 
+def test_the_error_from_fit_names_a_value_that_the_loss_refuses():
+    trainer = trainer_of(nn.Linear(2, 2, bias=False), loss=lambda p, y: nn.BCELoss()(p * 0 + 2, y))
+    with pytest.raises(ptn.NonFiniteError, match=r"The input holds 2\.0, but .* For logits, use"):
+        _ = trainer.fit((X, X * 0))
+
+
 def test_with_only_a_layer_is_named_just_if_that_is_certain():
     model = nn.Sequential(nn.Tanh(), nn.Linear(2, 2), nn.Tanh()).init(0)
     model = model.with_arrays({"1.bias": jnp.full(2, jnp.nan)})
