@@ -94,8 +94,13 @@ class Assignments:
             old = module._buffers[name] = old_buffers.get(name)
             if new is old:
                 continue
-            fits = old is not None and new is not None and old.shape == new.shape
-            if fits and (old.is_floating_point() or not new.is_floating_point()):
+            if _can_hold(old, new):
                 self.buffers[(*path, name)] = new
             else:
                 self.lost.append((*path, name))
+
+
+def _can_hold(old: Any, new: Any) -> bool:
+    if old is None or new is None:
+        return False
+    return bool(old.shape == new.shape and torch.can_cast(new.dtype, old.dtype))

@@ -18,11 +18,15 @@ from pytreenet.interop.importing.recording import Axis, Shapes, record
 from pytreenet.interop.importing.sizes import Size, Sizes
 from pytreenet.interop.importing.source import outline
 from pytreenet.interop.importing.stand_ins import Predictions
-from pytreenet.interop.importing.steps import Program
+from pytreenet.interop.importing.steps import Call, Operation, Program, Ref, refs_in, walk
 from pytreenet.interop.importing.translating import translate
 from pytreenet.interop.importing.trees import Opaque, leaves_of, structure_of
 
 _MOST_KINDS_OF_CALL = 64
+
+# PyTorch picks among these by the strides of a tensor, and that changes no value.
+_RESHAPES = ("view", "_unsafe_view", "reshape", "clone", "contiguous", "alias")
+_OFTEN_IDLE = ("slice", "expand", "narrow")
 
 _capturing = threading.RLock()  # `torch.export` changes PyTorch's global state while it runs.
 
@@ -55,6 +59,25 @@ class Capture:
         # PyTorch takes it for granted that a symbolic size is at least 2.
         is_small = any(shapes[at][axis] < 2 for at, axis in self.symbols)
         return not is_small and self.broken_condition(shapes) is None
+
+    def work(self, shapes: Shapes) -> list[Any]:
+        """What the capture computes for these shapes, in a form that can be compared."""
+        sizes = self.sizes_for(shapes)
+
+        def numbers(tree: Any) -> list[Any]:
+            leaves = leaves_of(tree)
+            return [tuple(map(sizes, x.shape)) if isinstance(x, Ref) else sizes(x) for x in leaves]
+
+        work = [numbers(self.program.inputs)]
+        for step in walk(self.program.steps):
+            if isinstance(step, Call):
+                work.append([step.path, numbers((step.inputs, step.results))])
+            elif isinstance(step, Operation):
+                name, results = step.name.partition(".")[2].partition(".")[0], numbers(step.results)
+                is_idle = name in _OFTEN_IDLE and results == numbers(refs_in(step.args)[:1])
+                if name not in _RESHAPES and not is_idle:
+                    work.append([name, numbers((step.args, step.kwargs)), results])
+        return work
 
 
 @dataclasses.dataclass
@@ -100,12 +123,15 @@ class Request:
             for axis, size in enumerate(shape)
             if size > 1 and any(earlier.example[at][axis] != size for earlier in captures)
         ]
+        capture = self.capture(shapes)
         if free:
             with contextlib.suppress(Exception):  # Some code runs only with sizes that are numbers.
-                captures.append(self.capture(shapes, free))
-                return captures[-1]
-        captures.append(self.capture(shapes))
-        return captures[-1]
+                general = self.capture(shapes, free)
+                # Code can tell a symbolic size from a number, as `isinstance(size, int)` does.
+                if general.work(shapes) == capture.work(shapes):
+                    capture = general
+        captures.append(capture)
+        return capture
 
 
 def _conditions(environment: Any, symbols: dict[Axis, Any]) -> dict[Any, str]:

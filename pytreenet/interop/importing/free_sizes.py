@@ -11,15 +11,9 @@ from pytreenet._base import printable
 from pytreenet.interop.importing.captures import Capture, Request
 from pytreenet.interop.importing.recording import Shapes
 from pytreenet.interop.importing.sizes import is_free
-from pytreenet.interop.importing.steps import Call, Operation, Ref, refs_in, walk
-from pytreenet.interop.importing.trees import leaves_of
 
 _TRIED_SIZES = (*range(2, 258), *(2**power + more for power in range(9, 17) for more in (0, 1)))
 _SIZE_WITHOUT_EXAMPLE = 8
-
-# PyTorch picks among these by the strides of a tensor, and that changes no value.
-_RESHAPES = ("view", "_unsafe_view", "reshape", "clone", "contiguous", "alias")
-_OFTEN_IDLE = ("slice", "expand", "narrow")
 
 
 def capture_with_free_sizes(request: Request, shapes: Shapes) -> Capture:
@@ -84,24 +78,4 @@ def _does_something_else(request: Request, capture: Capture, shapes: Shapes) -> 
         other = request.capture(shapes)
     except Exception:  # The model does not take these shapes, so it is no fault if a file does not.
         return False
-    return _work_of(other, shapes) != _work_of(capture, shapes)
-
-
-def _work_of(capture: Capture, shapes: Shapes) -> list[Any]:
-    """What a capture computes for these shapes, in a form that can be compared."""
-    sizes = capture.sizes_for(shapes)
-
-    def numbers(tree: Any) -> list[Any]:
-        leaves = leaves_of(tree)
-        return [tuple(map(sizes, x.shape)) if isinstance(x, Ref) else sizes(x) for x in leaves]
-
-    work = [numbers(capture.program.inputs)]
-    for step in walk(capture.program.steps):
-        if isinstance(step, Call):
-            work.append([step.path, numbers((step.inputs, step.results))])
-        elif isinstance(step, Operation):
-            name, results = step.name.partition(".")[2].partition(".")[0], numbers(step.results)
-            is_idle = name in _OFTEN_IDLE and results == numbers(refs_in(step.args)[:1])
-            if name not in _RESHAPES and not is_idle:
-                work.append([name, numbers((step.args, step.kwargs)), results])
-    return work
+    return other.work(shapes) != capture.work(shapes)

@@ -17,7 +17,7 @@ from pytreenet.interop.importing.modes import set_modes
 from pytreenet.interop.importing.running import Run, claim_call
 from pytreenet.interop.importing.sizes import is_free
 from pytreenet.interop.importing.source import Source, own_attributes
-from pytreenet.interop.importing.trees import leaves_of, map_leaves
+from pytreenet.interop.importing.trees import Opaque, leaves_of, map_leaves
 
 
 class Imported(Module):
@@ -69,7 +69,13 @@ def _run_alone(module: Any, method: str, args: Any, kwargs: Any) -> Any:
 def _method(module: Imported, name: str) -> Callable[..., Any]:
     def method(*args: Any, rng: Any = None, **kwargs: Any) -> Any:
         with running(module, Mode.CALL, rng) as draft:
-            return _run_alone(draft, name, args, kwargs)
+            result = _run_alone(draft, name, args, kwargs)
+        if result is None or isinstance(result, Opaque):
+            raise TypeError(
+                f"{type(module).__name__}.{name} gives no arrays, and a method cannot change an "
+                "imported model. Call it before from_torch, or use replace or requires_grad_."
+            )
+        return result
 
     return method
 

@@ -6,7 +6,9 @@ own module would get that fake from then on.
 
 import collections
 import contextlib
+import functools
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from pytreenet._fingerprints import package_of
+from pytreenet.interop.importing.problems import frames_of_the_model
 
 _CONTAINERS = (list, dict, collections.OrderedDict, collections.defaultdict)
 
@@ -26,32 +29,52 @@ def namespaces_of(root: Any) -> list[Any]:
     return [*classes, *files]
 
 
-@contextlib.contextmanager
-def leaving_no_fakes(root: Any) -> Iterator[None]:
-    globals_before = [(space, dict(vars(space))) for space in namespaces_of(root)]
-    values = [value for _, before in globals_before for value in before.values()]
-    values += [value.__func__ for value in values if type(value) is staticmethod]
-    functions = [
-        (x, x.cache_info().misses) for x in values if type(x).__name__ == "_lru_cache_wrapper"
-    ]
-    containers = [(x, x.copy()) for x in values if type(x) in _CONTAINERS]
-    try:
-        yield
-    finally:
-        for function, misses in functions:
-            if function.cache_info().misses != misses:
-                function.cache_clear()
-        for container, items in containers:
+class GlobalCaches(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Notes the globals of each file that runs an operator, and later takes the fakes out."""
+
+    def __init__(self, root: Any) -> None:
+        super().__init__()
+        self._code: set[types.CodeType] = set()
+        self._before: dict[int, tuple[Any, dict[str, Any]]] = {}  # by the id of a namespace
+        self._containers: list[tuple[Any, Any]] = []
+        for space in namespaces_of(root):
+            self._note(space if isinstance(space, type) else vars(space))
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            for frame, _ in frames_of_the_model():
+                self._code.add(frame.f_code)
+                self._note(frame.f_globals)
+        return function(*args, **(kwargs or {}))
+
+    def _note(self, space: Any) -> None:
+        """`space` is a class, or the globals of a file."""
+        if id(space) not in self._before:
+            before = dict(vars(space) if isinstance(space, type) else space)
+            self._before[id(space)] = space, before
+            self._containers += [(x, x.copy()) for x in before.values() if type(x) in _CONTAINERS]
+
+    def clean(self) -> None:
+        for container, items in self._containers:
             if _holds_fake(container):
                 container.clear()
                 refill = container.update if isinstance(container, dict) else container.extend
                 refill(items)
-        for space, before in globals_before:
-            for name, value in list(vars(space).items()):
-                if value is not before.get(name) and _holds_fake(value):
-                    delattr(space, name)
-                    if name in before:
-                        setattr(space, name, before[name])
+        for space, before in self._before.values():
+            for name, value in dict(vars(space) if isinstance(space, type) else space).items():
+                function = value.__func__ if type(value) is staticmethod else value
+                if type(function).__name__ == "_lru_cache_wrapper":
+                    if getattr(function.__wrapped__, "__code__", None) in self._code:
+                        function.cache_clear()
+                elif value is not before.get(name) and _holds_fake(value):
+                    put = (
+                        functools.partial(setattr, space)
+                        if isinstance(space, type)
+                        else space.__setitem__
+                    )
+                    put(name, before.get(name))
 
 
 def _holds_fake(value: Any, depth: int = 2) -> bool:

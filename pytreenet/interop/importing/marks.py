@@ -44,7 +44,7 @@ class Marks:
         self._layers: dict[int, Submodule] = {}
         self._ours: list[Layer] = []
         self._settings: dict[KeyPath, Any] = {}
-        self._is_hidden = self._is_in_our_layer = False
+        self._is_hidden = self.is_in_our_layer = False
 
     def add(self, event: str, tree: Any, layer: Layer | None = None) -> None:
         tensors = [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
@@ -65,7 +65,7 @@ class Marks:
         is_transformed = (
             torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
         )
-        return is_transformed or self._is_hidden or self._is_in_our_layer
+        return is_transformed or self._is_hidden or self.is_in_our_layer
 
     def with_paths(self, tree: Any) -> Any:
         """The tree with each of the model's layers named by its path, as a getter returns them."""
@@ -103,7 +103,7 @@ class Marks:
         module, forward = layer.module, layer.module.forward
 
         def marked(*args: Any, **kwargs: Any) -> Any:
-            if self._is_in_our_layer:
+            if self.is_in_our_layer:
                 return forward(*args, **kwargs)
             # If the parent has just changed one of its settings, then our layer no longer fits.
             if self._is_off() or _settings_of(module) != self._settings[layer.path]:
@@ -115,11 +115,11 @@ class Marks:
                     )
                 return forward(*args, **kwargs)
             self._start(layer, module, args, kwargs)
-            self._is_in_our_layer = True
+            self.is_in_our_layer = True
             try:
                 output = forward(*args, **kwargs)
             finally:
-                self._is_in_our_layer = False
+                self.is_in_our_layer = False
             return self._end(layer, module, args, kwargs, output)
 
         return marked

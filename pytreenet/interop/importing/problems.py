@@ -19,6 +19,8 @@ _NOT_THE_MODELS = (os.path.dirname(torch.__file__) + os.sep, _OWN_FOLDER + os.se
 _START_OF_A_CAPTURE = os.path.join("importing", "recording.py")
 _LAYERS_SHOWN = 3
 
+Frames = Iterable[tuple[FrameType, int]]
+
 
 class Line(NamedTuple):
     file: str
@@ -36,24 +38,26 @@ class Problem(NamedTuple):
     line: Line | None
 
 
-def current_line() -> Line | None:
+def frames_of_the_model(frames: Frames | None = None) -> Frames:
+    """From the innermost outwards, the frames of a capture that are not PyTorch's or our own."""
+    for frame, number in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+        file = frame.f_code.co_filename
+        if file.endswith(_START_OF_A_CAPTURE):
+            return
+        if not file.startswith(_NOT_THE_MODELS) and file != contextlib.__file__:
+            yield frame, number
+
+
+def current_line(frames: Frames | None = None) -> Line | None:
     """The line of the model's code that is running."""
-    return _first_of_the_model(traceback.walk_stack(sys._getframe()))
+    lines = (
+        Line(frame.f_code.co_filename, number) for frame, number in frames_of_the_model(frames)
+    )
+    return next(lines, None)
 
 
 def line_of_error(error: Exception) -> Line | None:
-    return _first_of_the_model(reversed(list(traceback.walk_tb(error.__traceback__))))
-
-
-def _first_of_the_model(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
-    """Among frames from the innermost outwards, the first that is not PyTorch's or our own."""
-    for frame, number in frames:
-        file = frame.f_code.co_filename
-        if file.endswith(_START_OF_A_CAPTURE):
-            break
-        if not file.startswith(_NOT_THE_MODELS) and file != contextlib.__file__:
-            return Line(file, number)
-    return None
+    return current_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def refusal(model: str, problems: Iterable[Problem]) -> NotImplementedError:

@@ -21,8 +21,8 @@ from pytreenet.interop.importing.copying import torch_dtype
 from pytreenet.interop.importing.draws import watching_draws
 from pytreenet.interop.importing.gradients import capturing_gradients
 from pytreenet.interop.importing.leftovers import (
+    GlobalCaches,
     keeping_plain_tensors,
-    leaving_no_fakes,
     namespaces_of,
 )
 from pytreenet.interop.importing.marks import Marks
@@ -96,6 +96,7 @@ def _record_once(
         if layer.module is not replica.root:
             marks.watch(layer)
     watcher, assignments = Watcher(marks, replica.weights), Assignments(replica.root)
+    caches = GlobalCaches(replica.root)
 
     def call(tensors: list[Any]) -> list[Any]:
         remaining = iter(tensors)
@@ -108,6 +109,7 @@ def _record_once(
             watching_draws(replica.root, watcher.note_draw),
             mock.patch.object(torch, "manual_seed", watcher.note_seed),
             _symbolic_len(replica.root),
+            caches,
             EagerSemantics(),
             watcher,
             capturing_gradients(marks),
@@ -123,7 +125,7 @@ def _record_once(
     for position, axis in free:
         dynamic[position][axis] = torch.export.Dim.AUTO
     try:
-        with _undisturbed(), leaving_no_fakes(replica.root), keeping_plain_tensors(replica.root):
+        with _undisturbed(), keeping_plain_tensors(replica.root):
             exported = torch.export.export(
                 _Wrapper(replica.root, call),
                 (examples,),
@@ -140,10 +142,12 @@ def _record_once(
             raise refusal(type(model).__name__, watcher.problems) from None
         error.add_note("PyTorch raised this while it ran the model on the inputs' shapes.")
         raise
+    finally:
+        caches.clean()
     sources = {layer.path: layer.source for layer in replica.layers}
     for *path, name in assignments.attributes:
         if (source := sources.get(tuple(path))) is not None:
-            source.assigned.add(name)
+            source.assigned.add(str(name))
     return Recording(exported, replica, marks, predictions, watcher.problems, assignments.lost)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from pytreenet import nn
 from pytreenet._base import KeyPath
-from pytreenet.core import Module, fields_of
+from pytreenet.core import Module, draft_of, fields_of
 from pytreenet.interop.importing.copying import blank_like, torch_dtype, without_weights
 from pytreenet.interop.importing.source import Source, origin_of
 from pytreenet.interop.importing.stand_ins import Predictions, StandIn, stand_in_for
@@ -39,6 +39,7 @@ class Replica:
         self._predictions = predictions
         # By its memory, the path of each blank weight, or None if the model no longer has it.
         self.weights: dict[Any, KeyPath | None] = {}
+        self._tensors: dict[Any, Any] = {}  # by the entry that holds our array
         self._claimed: set[int] = set()
         self.root = self._build(model, None, (), {})
 
@@ -97,7 +98,7 @@ class Replica:
             elif not slot.static:
                 if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
                     continue
-                tensor = self._put_tensor(module, name, value, slot.role)
+                tensor = self._put_tensor(module, name, draft_of(ours).entry(key))
                 self.weights[tensor.untyped_storage()] = (*path, key)
             elif name in old_children:
                 children[name] = None
@@ -108,8 +109,12 @@ class Replica:
         old_children.clear()
         old_children.update(children)
 
-    def _put_tensor(self, module: Any, name: str, array: Any, role: Any) -> Any:
+    def _put_tensor(self, module: Any, name: str, entry: Any) -> Any:
+        array, role = entry.value, entry.slot.role
         table = module._buffers if role.buffer else module._parameters
+        if entry in self._tensors:  # The array is tied to one that has a tensor already.
+            table[name] = self._tensors[entry]
+            return table[name]
         old = table.get(name)
         dtype = torch_dtype(role.export or array.dtype)
         if old is not None and not old.is_floating_point() and not dtype.is_floating_point:
@@ -120,4 +125,7 @@ class Replica:
             like = torch.empty(0) if role.buffer else torch.nn.Parameter(torch.empty(0))
             table[name] = blank_like(like, "cpu", shape, dtype)
         self._claimed.add(id(table[name]))
+        if not role.buffer and dtype.is_floating_point:
+            table[name].requires_grad = not role.frozen
+        self._tensors[entry] = table[name]
         return table[name]

@@ -27,7 +27,7 @@ from pytreenet._base import (
     is_inexact,
     printable,
 )
-from pytreenet.core import assign, draft_of, read, require_stateful
+from pytreenet.core import Mode, assign, draft_of, read, require_stateful
 from pytreenet.interop.importing.problems import Problem, refusal
 from pytreenet.interop.importing.sizes import Sizes
 from pytreenet.interop.importing.steps import (
@@ -91,6 +91,7 @@ class Run:
         self.modules: list[tuple[KeyPath, Any]] = [((), module)]  # the calls that are under way
         self.values: dict[Ref, Value] = {}
         self.written: set[KeyPath] = set()
+        self.passing: dict[KeyPath, Any] = {}  # written weights that last only for this call
         self.problems: list[Problem] = []
 
     def start(self, arrays: list[Any]) -> Any:
@@ -133,13 +134,20 @@ class Run:
         return functools.reduce(read, path[len(start) :], found)
 
     def _read_field(self, ref: Ref) -> Any:
-        array = self._find(self.program.fields[ref])
+        path = self.program.fields[ref]
+        array = self.passing[path] if path in self.passing else self._find(path)
         return array if jnp.issubdtype(ref.dtype, jnp.inexact) else array.astype(ref.dtype)
 
     def _write_field(self, path: KeyPath, array: Any) -> None:
         holder, name = self._find(path[:-1]), path[-1]
+        draft = draft_of(holder)
+        # A masked layer rewrites its weight before each use, which a plain call need not keep.
+        is_own_weight = hasattr(holder, "_source") and not draft.entries[name].slot.role.buffer
+        if is_own_weight and draft.scope.mode is Mode.CALL and not holder.training:
+            self.passing[path] = array
+            return
         require_stateful(holder, repr(name))
-        assign(draft_of(holder), name, array.astype(read(holder, name).dtype))
+        assign(draft, name, array.astype(read(holder, name).dtype))
         self.written.add(path)
 
     def _write(self, ref: Ref, array: Any, context: Context) -> None:

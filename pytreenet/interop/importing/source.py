@@ -89,15 +89,15 @@ def _contents(tensor: Any) -> Hashable:
 
 
 def outline(module: Any, *, exact: bool) -> tuple[Any, ...]:
-    """The classes, static values and shapes in one of our modules; if `exact`, modes and dtypes."""
-    fields = []
+    """The classes, static values and shapes in one of our modules; if `exact`, also their state."""
+    fields: list[Any] = []
     for key, slot, value in fields_of(module):
         if isinstance(value, Module):
             fields.append((key, outline(value, exact=exact)))
         elif slot.static:
             fields.append((key, slot.static))
         else:
-            fields.append((key, (value.shape, value.dtype if exact else None)))
+            fields.append((key, (value.shape, (value.dtype, slot.role) if exact else None)))
     return type(module), module.training if exact else None, tuple(fields)
 
 

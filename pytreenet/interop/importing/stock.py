@@ -9,7 +9,17 @@ from pytreenet import nn
 from pytreenet.interop.importing.copying import own_tensors
 
 # A class with such a word in its name is a container, or ours differs from it on purpose.
-_NO_TWIN = ["Sequential", "Module", "Parameter", "Dropout2d", "Fractional", "Lazy", "Loss", "Sync", "Transformer"]
+_NO_TWIN = [
+    "Sequential",
+    "Module",
+    "Parameter",
+    "Dropout2d",
+    "Fractional",
+    "Lazy",
+    "Loss",
+    "Sync",
+    "Transformer",
+]
 
 # PyTorch's layers do not keep these arguments, or do not have them.
 _NOT_KEPT = ("device", "dtype", "min_value", "max_value", "axis_name", "weight_init", "bias_init")

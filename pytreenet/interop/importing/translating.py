@@ -91,7 +91,11 @@ class _Translator:
                     fields[ref] = path
                 else:
                     removed.add(ref)
-        self._inline(exported.graph_module, refs)
+        try:
+            self._inline(exported.graph_module, refs)
+        except Exception:
+            if not self.problems:  # The graph of code that we refuse anyway may be past reading.
+                raise
 
         needed = set(refs_in(self.results))
         steps = without_unused(self.steps, needed)

@@ -30,6 +30,7 @@ _DIFFERENTIATES = (
     "forward computes a gradient",
     "Import the network alone, and differentiate it with jax.grad.",
 )
+_TRANSFORMS = ("forward uses torch.vmap or torch.func", "Apply JAX's transform to the import.")
 _REFUSED = {
     "register_hook": ("a hook changes a tensor's gradient", "Use a torch.autograd.Function."),
     "grad": _DIFFERENTIATES,
@@ -65,7 +66,8 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._decided: dict[int, tuple[Any, bool]] = {}
 
     def note(self, cause_and_fix: tuple[str, str], line: Line | None) -> None:
-        self.problems.append(Problem(*cause_and_fix, self._marks.running[-1], line))
+        if not self._marks.is_in_our_layer:  # What PyTorch does in there is not used.
+            self.problems.append(Problem(*cause_and_fix, self._marks.running[-1], line))
 
     def note_draw(self) -> None:
         line = current_line()
@@ -89,6 +91,8 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if (kwargs or {}).get("generator") is not None:
             self.note(_SEEDS, current_line())
             kwargs = kwargs | {"generator": None}
+        if torch._C._are_functorch_transforms_active():
+            self.note(_TRANSFORMS, current_line())
         if name in _REFUSED:
             self.note(_REFUSED[name], current_line())
             return None  # The model may fail on this, and we then report what we have found.

@@ -56,6 +56,11 @@ def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Scalar, alpha: Scala
     return _blend(x, einsum("bij,bjk->ik", [left, right]), beta, alpha)
 
 
+@implements("transformers.grouped_mm_fallback")
+def experts_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return F.grouped_mm(x, weights, offs=ends)
+
+
 @implements("_grouped_mm")
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, bias: Tensor, dtype: DType) -> Tensor:
     """A mixture of experts: the rows of `x` up to each of `ends` meet one of the matrices."""

@@ -36,7 +36,11 @@ def implements(*names: str) -> Callable[[Function], Function]:
 
     def enter(function: Function) -> Function:
         for name in names:
-            full_name = name if name.startswith(("prims.", "torch_nn.")) else f"aten.{name}"
+            full_name = (
+                name
+                if name.startswith(("prims.", "torch_nn.", "transformers."))
+                else f"aten.{name}"
+            )
             assert full_name not in _built_in, f"{full_name} has two entries."
             _built_in[full_name] = function
         return function

@@ -67,6 +67,7 @@ ARCHITECTURES = {
     ),
     "GPT2LMHeadModel": (labelled_text, dict(vocab_size=50, n_embd=16, n_layer=2, n_head=2)),
     "LlamaForCausalLM": (labelled_text, LLAMA),
+    "MixtralForCausalLM": (text, LLAMA | dict(num_local_experts=3)),
     "Gemma2ForCausalLM": (text, LLAMA | dict(sliding_window=4)),
     "T5ForConditionalGeneration": (
         text_pair,

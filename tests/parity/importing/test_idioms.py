@@ -55,6 +55,11 @@ def branches_on_sizes(self, x):
     return (x * 2 if len(x) > 2 else x).squeeze()
 
 
+@idiom(norm=lambda: nn.BatchNorm1d(6, momentum=None))
+def asks_whether_a_size_is_an_int(self, x):
+    return self.norm(x.mT) * isinstance(x.shape[0], int)
+
+
 @idiom()
 def views_of_several_tensors(self, x):
     rows, columns = torch.meshgrid(x[0, 0], x[0, :, 0], indexing="ij")

@@ -260,6 +260,42 @@ def test_submodules_and_other_methods_run_on_their_own():
     assert_close(model.features(X), module.features(X))
 
 
+def test_a_method_that_would_change_the_model_is_refused():
+    class Annealed(Net):
+        def set_rate(self, rate):
+            self.rate = rate
+
+    with pytest.raises(TypeError, match="a method cannot change an imported model"):
+        ptn.from_torch(Annealed(), X).set_rate(0.5)
+
+
+def test_the_models_code_sees_its_ties_and_what_is_frozen_now():
+    class Penalised(Net):
+        def forward(self, x):
+            return sum(p.square().sum() for p in self.parameters() if p.requires_grad)
+
+    module = Penalised()
+    module.blocks[1].conv.weight = module.blocks[0].conv.weight
+    model = ptn.from_torch(module, X).requires_grad_(False, at="head")
+    module.head.requires_grad_(False)
+    assert_same_step(model, module, X)
+
+
+def test_a_layer_that_masks_its_weight_in_place_trains_and_predicts():
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            self.weight.data *= torch.ones(3, 3).tril()
+            return super().forward(x)
+
+    module, x = Masked(3, 3), torch.randn(4, 3)
+    model = ptn.from_torch(module, x)
+    assert_same_outputs(model.eval(), copy.deepcopy(module), x)
+    trainer, _ = ptn.Trainer(model, optax.sgd(0.1), loss=F.mse_loss).step(x.numpy(), x.numpy())
+    torch.nn.functional.mse_loss(module(x), x).backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_close(trainer.model.weight, module.weight)
+
+
 def test_it_is_saved_loaded_and_pickled(tmp_path):
     model, module = pair(0)
     ptn.save(tmp_path / "net.safetensors", model)
@@ -288,7 +324,7 @@ def test_many_sizes_share_one_capture(monkeypatch):
     monkeypatch.setattr(captures, "record", lambda *args: recorded.append(1) or record(*args))
     for size in (6, 2, 3, 4, 5):
         assert jax.eval_shape(model, X[:size].numpy()).shape == (size, 3)
-    assert len(recorded) == 2
+    assert len(recorded) == 3  # The second size is captured with numbers and with symbols.
 
 
 @dataclasses.dataclass

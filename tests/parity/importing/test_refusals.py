@@ -1,5 +1,6 @@
 """What an import cannot do is said, with the layer, the source line and a fix."""
 
+import functools
 import random
 import re
 import subprocess
@@ -105,6 +106,7 @@ def hooks_a_gradient(x):
         (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x)[0], "with jax.grad"),
         (lambda x: x.long() * 805459861 % 13, "may not fit in JAX's 32 bits"),
         (lambda x: torch.nn.utils.rnn.pack_padded_sequence(x, [2, 1, 1]), "take lengths="),
+        (lambda x: torch.vmap(torch.sin)(x), "uses torch.vmap"),
         (hooks_a_gradient, "a hook changes a tensor's gradient"),
     ],
 )
@@ -199,6 +201,15 @@ def test_other_weights_for_a_layer_that_runs_in_jax_alone_are_refused():
 
     with pytest.raises(NotImplementedError, match="rnn runs in JAX alone"):
         ptn.from_torch(Swaps(), X)
+
+
+def test_a_cache_in_another_file_keeps_no_fake_tensor():
+    helpers = {"torch": torch, "functools": functools}
+    source = "ramp = functools.cache(lambda size: torch.arange(size))"
+    exec(compile(source, "helpers.py", "exec"), helpers)
+    module = Runs(lambda x: x + helpers["ramp"](3))
+    model = ptn.from_torch(module, X)
+    np.testing.assert_array_equal(module(X), model(X))
 
 
 def test_writing_into_a_dict_that_was_given_is_refused():
