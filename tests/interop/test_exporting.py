@@ -152,6 +152,17 @@ def test_a_limit_on_a_size_goes_into_the_file(path, function, message):
     assert re.search(message, f"{caught.value} {caught.value.__cause__}")
 
 
+@pytest.mark.parametrize(
+    "is_special", [lambda s, t: t % 8 == 0, lambda s, t: s == t], ids=["multiple", "equal"]
+)
+def test_a_branch_on_round_or_equal_sizes_is_refused(path, is_special):
+    def model(x, y):
+        return -x if is_special(x.shape[1], y.shape[1]) else x
+
+    with pytest.raises(ValueError, match="s=32, t=32, the file's 'output' differs"):
+        ptn.export(path, model, np.ones((1, 3)), np.ones((1, 5)), shapes=["_, s", "_, t"])
+
+
 def test_one_integer_in_a_thousand_may_differ_and_no_more(path):
     def labels(x, flipped):
         y = jnp.zeros((x.shape[0], 1000), int)

@@ -67,6 +67,18 @@ def test_a_size_that_is_no_multiple_is_an_error_in_the_runtime(tmp_path):
         session.run(None, {"x": np.ones((1, 22), "f")})
 
 
+def test_inputs_that_the_file_would_get_wrong_are_errors_in_the_runtime(tmp_path):
+    x, ids = np.ones((2, 3), "float32"), np.ones((2, 3), "int64")
+    ptn.export(tmp_path / "f.onnx", lambda x, ids: (x.mean(0), ids.mean(0)), x, ids)
+    session = onnxruntime.InferenceSession(tmp_path / "f.onnx")
+    assert session.run(None, {"x": x, "ids": -ids})[1].tolist() == [-1, -1, -1]
+    with pytest.raises(Exception, match="needs axis 0 of ids to be batch"):
+        session.run(None, {"x": x[:1], "ids": ids})
+    for too_large in (2**31, -(2**31) - 1):
+        with pytest.raises(Exception, match="needs the values of ids to fit in 32 bits"):
+            session.run(None, {"x": x, "ids": ids * too_large})
+
+
 def test_an_id_out_of_range_gives_nan_as_it_does_under_jit(tmp_path):
     ptn.export(tmp_path / "net.onnx", nn.Embedding(5, 2).init(0).eval(), np.array([1, 2]))
     session = onnxruntime.InferenceSession(tmp_path / "net.onnx")

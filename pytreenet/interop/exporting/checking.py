@@ -4,6 +4,7 @@ While a size is symbolic, `x.shape[0] == 1` is just False, so tracing alone cann
 model takes another way at some size. These runs do.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from pytreenet.interop.exporting.call import Call, named_outputs
 from pytreenet.interop.exporting.free_axes import FreeAxes
-from pytreenet.interop.exporting.sizes import evaluate
+from pytreenet.interop.exporting.sizes import evaluate, names_in
 from pytreenet.interop.exporting.tracing import Program
 
 # Runs a file on the call's inputs, and gives its outputs in the order of `Program.outputs`.
@@ -25,6 +26,7 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
 _NOISE = 1e-6  # An output that should be zero may hold this much.
 _LOWEST = np.finfo(np.float32).min
 _MASKING = 1e8  # A larger value stands for infinity, and sets no scale for the other values.
+_FEW_ELEMENTS = 2**16  # Inputs of this size cost little to try, however small the example is.
 
 
 class Reference:
@@ -91,7 +93,7 @@ def check(run: Runner, reference: Reference, program: Program) -> None:
 
 
 def _sizes_to_try(reference: Reference, program: Program) -> Iterator[Sizes]:
-    """The example's sizes, then other sizes for all free axes, and then size 1 for each in turn."""
+    """The example's sizes, others for all free axes, size 1 for each in turn, and a round size."""
     example = reference.axes.example
     other = dict(example)
     for name, size in example.items():
@@ -107,6 +109,30 @@ def _sizes_to_try(reference: Reference, program: Program) -> Iterator[Sizes]:
         yield other
     for name, size in example.items():
         if size != 1 and reference.takes(trial := {**example, name: 1}):
+            yield trial
+    for trial in _round_sizes(reference.axes):
+        if all(limit.holds(trial) for limit in program.limits) and reference.takes(trial):
+            if trial not in (example, other):
+                yield trial
+            break
+
+
+def _round_sizes(axes: FreeAxes) -> Iterator[Sizes]:
+    """One size with many divisors for all free axes but the batch, in order of preference.
+
+    Models often branch on `t % window == 0` or on `s == t`, and both are False for symbols.
+    """
+    names = {name for shape in axes.shapes for size in shape[1:] for name in names_in(size)}
+    if not names:
+        return
+
+    def elements(sizes: Sizes) -> int:
+        return sum(math.prod(evaluate(size, sizes) for size in shape) for shape in axes.shapes)
+
+    least = min(axes.example[name] for name in names)
+    for step in (32, 16, 8, 4, 2):
+        trial = axes.example | dict.fromkeys(names, math.ceil(least / step) * step)
+        if elements(trial) <= max(2 * elements(axes.example), _FEW_ELEMENTS):
             yield trial
 
 

@@ -1,5 +1,6 @@
 """An ".onnx" file: its inputs and outputs around the translated program, and running it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +67,11 @@ def _graph_of(call: Call, program: Program) -> Body:
     pairs = zip(call.inputs, program.inputs, strict=True)
     inputs = [Value(each.name, kind.shape, _file_dtype(each)) for each, kind in pairs]
     with graph.at_the_start():
-        zero = _read_sizes(graph, inputs, program)
+        rules = _read_sizes(graph, inputs, program)
+        for x, kind in zip(inputs, program.inputs, strict=True):
+            if x.dtype == np.int64 and kind.dtype != np.int64:
+                rules[f"the values of {x.name} to fit in 32 bits"] = _fits_in_32_bits(graph, x)
+        zero = _guarded_zero(graph, rules)
     narrowed = [graph.cast(x, kind.dtype) for x, kind in zip(inputs, program.inputs, strict=True)]
 
     outputs = {}
@@ -81,11 +86,11 @@ def _file_dtype(each: Input) -> np.dtype[Any]:
     return np.dtype(np.int64) if each.was_int64 else computed_in(each.example.dtype)
 
 
-def _read_sizes(graph: Graph, inputs: Sequence[Value], program: Program) -> Value | None:
+def _read_sizes(graph: Graph, inputs: Sequence[Value], program: Program) -> dict[str, Value]:
     """Give the graph each free size, from the first axis that has it.
 
-    Returns a zero that can be computed only for sizes that the file is right for, or None if it is
-    right for all.
+    Returns the rules that the sizes must keep, each as its text and whether it holds. A runtime
+    does not check that axes with one name have one size, so that is a rule too.
     """
     rules: dict[str, Value] = {}
     for x in inputs:
@@ -95,8 +100,8 @@ def _read_sizes(graph: Graph, inputs: Sequence[Value], program: Program) -> Valu
                 continue
             name, factor, offset = line
             actual = graph.op("Shape", x, shape=(1,), dtype=np.int64, start=axis, end=axis + 1)
-            if str(size) == name:
-                graph.sizes.setdefault(name, actual)
+            if str(size) == name and name not in graph.sizes:
+                graph.sizes[name] = actual
                 continue
             multiple = graph.op("Sub", actual, graph.size(offset))
             graph.sizes.setdefault(name, graph.op("Div", multiple, graph.size(factor)))
@@ -105,7 +110,21 @@ def _read_sizes(graph: Graph, inputs: Sequence[Value], program: Program) -> Valu
             )
     for limit in program.limits:
         rules[str(limit)] = graph.op("LessOrEqual", graph.size(limit.low), graph.size(limit.high))
+    return rules
 
+
+def _fits_in_32_bits(graph: Graph, x: Value) -> Value:
+    """Whether an int64 input survives the cast to JAX's int32, which would wrap it around."""
+    flat = graph.op("Reshape", x, graph.vector([-1]), shape=(math.prod(x.shape),))
+    bounds = np.iinfo(np.int32)
+    below = graph.op("Less", flat, graph.scalar(bounds.min, np.int64), dtype=bool)
+    above = graph.op("Greater", flat, graph.scalar(bounds.max, np.int64), dtype=bool)
+    count = graph.op("ReduceSum", graph.cast(graph.op("Or", below, above), np.int64), shape=(1,))
+    return graph.op("Equal", count, graph.vector([0]), dtype=bool)
+
+
+def _guarded_zero(graph: Graph, rules: dict[str, Value]) -> Value | None:
+    """A zero that can be computed only if all the rules hold, or None if there are none."""
     # ONNX has no assertion. An index out of range is an error, and it shows the node's name.
     zero = None
     for text, holds in rules.items():

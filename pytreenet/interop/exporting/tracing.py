@@ -170,5 +170,5 @@ def _advice(call: Call, axes: FreeAxes) -> str:
     return (
         f"export traced the model with {shapes}. A free size is no Python int, so it cannot go to "
         'len, range or NumPy. To keep an axis at the size of the example, write "_" for it in '
-        "shapes=."
+        'shapes=. If the batch is a later axis, as in a recurrent state, write "_, batch".'
     )

@@ -28,7 +28,7 @@ def export(
 ) -> None:
     """Write the model and its weights to a file that runs without this library.
 
-    The file is checked against the model at the example's size, at another, and at size 1 of each
+    The file is checked against the model at the example's size, at others, and at size 1 of each
     free axis. If anything fails, a file that was at `path` stays as it is.
 
     Args:
