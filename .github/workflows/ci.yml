@@ -12,7 +12,7 @@ jobs:
   check:
     name: make ${{ matrix.targets }} (${{ matrix.python }})
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:

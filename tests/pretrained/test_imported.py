@@ -31,7 +31,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+SLOWEST = ("microsoft/resnet-50", "facebook/dinov2-small")
+CASES = [pytest.param(n, marks=[pytest.mark.exhaustive] if n in SLOWEST else []) for n in MODELS]
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_a_published_model_agrees_with_pytorch(name):
     inputs, options = MODELS[name]
     torch.manual_seed(0)

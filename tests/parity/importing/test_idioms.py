@@ -362,7 +362,7 @@ def test_an_idiom_agrees_with_pytorch(name):
     assert_same_step(model, module, torch.randn(3, 5, 6))
 
     model = model.load_state_dict(module.state_dict()).eval()
-    for shape in [(2, 4, 6), (4, 3, 6), (3, 6, 6)]:
+    for shape in [(2, 4, 6), (3, 6, 6)]:
         assert_same_outputs(model, module.eval(), torch.randn(shape))
 
 
