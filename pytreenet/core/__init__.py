@@ -39,6 +39,7 @@ from pytreenet.core.fields import (
     declare_parameter,
     field,
 )
+from pytreenet.core.hooks import has_hooks
 from pytreenet.core.init import Inputs, build_from_examples, build_lazy_layers, has_lazy_layers
 from pytreenet.core.layout import Node, Packed
 from pytreenet.core.lift import Lift, OutsidePaths, StackLift, outside_paths_of, thaw_at
@@ -170,6 +171,7 @@ __all__ = [
     "fields_of",
     "find_field",
     "forward_of",
+    "has_hooks",
     "has_lazy_layers",
     "has_own_line",
     "independent_members",

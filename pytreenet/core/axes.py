@@ -41,14 +41,16 @@ def for_weight(init: Initializer, axes: tuple[int, int], stack_axes: int) -> Ini
     """`init`, made right for a weight with these `(in, out)` axes that follow a stack's axes.
 
     JAX's initialisers assume that a weight is `(*kernel, in, out)`, so on PyTorch's layout
-    `he_normal()` would scale by the wrong fan. Any other initialiser stays as it is.
+    `he_normal()` would scale by the wrong fan. Those of `nn.init` must not see a stack's axes
+    either. Any other initialiser stays as it is.
     """
     if isinstance(init, _ForEach):
         return _ForEach(for_weight(init.init, axes, stack_axes - 1))
+    reads_shape = getattr(getattr(init, "func", init), "__module__", "") == "pytreenet.nn.init"
+    if stack_axes > 0 and (reads_shape or _assumes_jax_layout(init)):
+        return _ForEach(for_weight(init, axes, stack_axes - 1))
     if not _assumes_jax_layout(init):
         return init
-    if stack_axes > 0:
-        return _ForEach(for_weight(init, axes, stack_axes - 1))
     return functools.partial(_in_jax_layout, init, axes)
 
 

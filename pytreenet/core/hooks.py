@@ -12,6 +12,7 @@ from pytreenet._base import describe, dotted, is_inexact, is_traced
 from pytreenet._fingerprints import find_inside
 from pytreenet.core.drafts import Draft, Mode, Scope, draft_of, is_building, snapshot, thaw
 from pytreenet.core.layout import Hook, Node
+from pytreenet.core.reading import settings_of
 from pytreenet.core.rng import using_rng
 from pytreenet.core.static import Static
 from pytreenet.core.traversal import match_names, walk_modules
@@ -54,6 +55,15 @@ def remove_hook(root: Node, hook: Any) -> None:
     for draft in drafts:
         kept = tuple(h for h in draft.settings.hooks if not any(h is gone for gone in found))
         draft.settings = draft.settings._replace(hooks=kept)
+
+
+def has_hooks(module: Node) -> bool:
+    """Whether a hook is registered on this module itself, so that its call is more than `forward`.
+
+    >>> extend.has_hooks(nn.ReLU().register_forward_hook(lambda layer, args, y: 2 * y))
+    True
+    """
+    return bool(settings_of(module).hooks)
 
 
 def _hooks_of(draft: Draft, when: str) -> list[Hook]:

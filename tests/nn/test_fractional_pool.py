@@ -18,7 +18,7 @@ def test_the_first_sample_places_the_windows_along_the_width():
 
 
 def test_a_smaller_batch_uses_the_first_of_a_layers_samples():
-    layer = FractionalMaxPool2d(*WINDOWS, _random_samples=np.float32([[[0.5, 0]], [[0, 0]]]))
+    layer = nn.FractionalMaxPool2d(*WINDOWS, _random_samples=np.float32([[[0.5, 0]], [[0, 0]]]))
     assert layer(X[:1]).tolist() == layer(X[None, :1])[0].tolist() == [[[10, 30, 40]]]
     with pytest.raises(ValueError, match=r"shape \(3, 1, 2\)"):
         layer(X[:3, None])

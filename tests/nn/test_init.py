@@ -46,6 +46,16 @@ def test_an_array_with_no_axes_counts_as_a_number():
     assert init.normal(std=jnp.float32(0.5)).args == init.normal(std=0.5).args
 
 
+def test_a_redrawn_stack_has_the_fans_of_one_layer():
+    def redraw(layer):
+        if isinstance(layer, nn.Linear):
+            layer.weight = nn.Parameter(shape=layer.weight.shape, init=init.kaiming_normal())
+
+    scan = nn.Scan([nn.Linear(32, 32, bias=False).replace(weight=jnp.zeros((32, 32)))] * 2)
+    (weight,) = scan.apply(redraw).init(0).parameters()
+    assert weight.std() == pytest.approx((2 / 32) ** 0.5, rel=0.1)
+
+
 def test_mistakes_are_explained():
     weight = jnp.ones((2, 3))
     for mistake, message in [

@@ -34,7 +34,7 @@ class GlobalCaches(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, root: Any) -> None:
         super().__init__()
-        self._code: set[types.CodeType] = set()
+        self._code: set[types.CodeType | None] = set()
         self._before: dict[int, tuple[Any, dict[str, Any]]] = {}  # by the id of a namespace
         self._containers: list[tuple[Any, Any]] = []
         for space in namespaces_of(root):
@@ -64,7 +64,7 @@ class GlobalCaches(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 refill(items)
         for space, before in self._before.values():
             for name, value in dict(vars(space) if isinstance(space, type) else space).items():
-                function = value.__func__ if type(value) is staticmethod else value
+                function: Any = value.__func__ if type(value) is staticmethod else value
                 if type(function).__name__ == "_lru_cache_wrapper":
                     if getattr(function.__wrapped__, "__code__", None) in self._code:
                         function.cache_clear()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import describe, warn_if_discarded, widened
-from pytreenet.extend import Module, Parameter, require_initialised
+from pytreenet.extend import Module, Parameter, has_hooks, require_initialised
 from pytreenet.nn.utils._originals import is_frozen
 from pytreenet.nn.utils.parametrized import remove_parametrizations
 
@@ -94,6 +94,8 @@ def _require_foldable(layer: Any, bn: Any) -> None:
         )
     if bn.training:
         raise ValueError("In training mode a norm uses each batch's statistics. Pass bn.eval().")
+    if has_hooks(layer) or has_hooks(bn):
+        raise ValueError("A hook on either layer would see or do something else. Remove it first.")
     require_initialised(bn)
 
 
