@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import describe, detach, is_traced, widened
+from pytreenet._base import describe, is_traced, widened
 from pytreenet.extend import as_array, autocast_dtype
 
 
@@ -52,7 +52,8 @@ def require_values(values: Any, is_bad: Callable[[Any], Any], name: str, rule: s
     array = known_array(values, name)
     bad = is_bad(array)
     if not is_traced(bad) and bad.any():
-        first = detach(array)[bad][0]  # Under `jax.grad`, a known value is still in a tracer.
+        # Under `jax.grad`, a known value is still in a tracer.
+        first = (jax.lax.stop_gradient(array) if is_traced(array) else array)[bad][0]
         raise ValueError(f"{name} holds {first!s}, but each value must be {rule}")
     return bad
 
