@@ -17,6 +17,10 @@ AS_FOR_USERS = {"parity", "pretrained", "notebooks"}
 OPTIMISED = {*AS_FOR_USERS, "kernels", "examples", "test_demo.py"}  # the subject, or long to run
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run every Nth test only")
+
+
 def pytest_configure(config):
     """JAX 0.10 still has XLA's older loop emitters, which compile in half the time."""
     as_for_users = any(part in arg for part in AS_FOR_USERS for arg in config.args)
@@ -26,7 +30,7 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Of a test that is marked `sampled`, `make test` runs every seventh case, from the first.
 
     The other cases are marked `long`, and five in six of those are marked `exhaustive` as well.
@@ -42,6 +46,7 @@ def pytest_collection_modifyitems(items):
             if place not in (0, 3):
                 item.add_marker("exhaustive")
             cases_so_far[test] += 1
+    items[:] = items[:: config.getoption("--one-in")]
 
 
 def pytest_collection_finish():

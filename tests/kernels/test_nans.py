@@ -32,6 +32,7 @@ def test_an_image_of_nan_gives_logits_of_nan_under_jit(backend, make):
 
 WITHIN_A_CHANNEL = {
     **{name: getattr(nn, name)() for name in ACTIVATIONS.split()},
+    "RReLU": lambda x: F.rrelu(x, training=True, rng=KEY),
     "softmax": nn.Softmax(3),
     "log_softmax": nn.LogSoftmax(2),
     "dropout": lambda x: F.dropout(x, 0.9, rng=KEY),

@@ -108,4 +108,4 @@ def test_mistakes_are_explained():
 def test_a_layer_with_a_hook_is_not_folded():
     norm = nn.BatchNorm1d(3).init(0).eval().register_forward_hook(lambda _, args, y: 2 * y)
     with pytest.raises(ValueError, match="A hook on either layer"):
-        nn.utils.fuse_linear_bn_eval(nn.Linear(2, 3).init(0), norm)
+        _ = nn.utils.fuse_linear_bn_eval(nn.Linear(2, 3).init(0), norm)

@@ -133,7 +133,8 @@ def test_any_error_keeps_what_it_would_have_kept_and_our_note(original, without_
 
 def test_every_class_of_error_and_warning_pickles():
     for module in pkgutil.walk_packages(ptn.__path__, "pytreenet."):
-        if ".llvm" not in module.name:  # That needs llvmlite, and defines no error.
+        # These need llvmlite and PyTorch, and define no error that reaches a user.
+        if ".llvm" not in module.name and ".importing." not in module.name:
             importlib.import_module(module.name)
     modules = [each for name, each in sys.modules.items() if name.startswith("pytreenet.")]
     classes = {
