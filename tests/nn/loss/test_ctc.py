@@ -91,5 +91,6 @@ def test_inputs_of_the_wrong_layout_are_refused():
 
 def test_the_batch_and_the_time_may_be_symbols():
     shapes = "time, batch, 3", "batch, labels", "batch", "batch"
-    specs = jax.export.symbolic_args_specs((SCORES, TARGETS, FRAMES, LENGTHS), shapes)
+    arrays = tuple(map(jax.numpy.asarray, (SCORES, TARGETS, FRAMES, LENGTHS)))
+    specs = jax.export.symbolic_args_specs(arrays, shapes)
     assert jax.export.export(jax.jit(F.ctc_loss))(*specs).out_avals[0].shape == ()
