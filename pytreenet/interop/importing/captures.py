@@ -1,8 +1,9 @@
 """Finding the capture that serves a call, or making one.
 
-The first capture has the example's sizes. When other sizes come, the next one leaves the axes that
-differed symbolic. PyTorch then tells us under which conditions on the sizes its code takes the same
-path, and a call that breaks one of them gets a capture of its own.
+The first capture has the example's sizes. Other sizes are captured twice: with numbers, and with
+symbols for the axes that differed. We keep the symbolic capture if the two do the same work.
+PyTorch tells us under which conditions on the sizes its code takes that path, and a call that
+breaks one of them gets a capture of its own.
 """
 
 import contextlib

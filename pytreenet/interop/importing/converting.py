@@ -25,7 +25,7 @@ def import_model(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     _check_model(module)
     _check_shared_memory(module)
     if _is_all_stock(module):
-        model = _convert_stock(module, ())
+        model = _convert_stock(module)
     else:
         model = _convert(module, without_weights(module, "meta"), ())
     with editing(model) as model:
@@ -91,11 +91,11 @@ def _is_all_stock(module: Any) -> bool:
     return twin_of(module) is not None
 
 
-def _convert_stock(module: Any, path: KeyPath) -> Any:
+def _convert_stock(module: Any) -> Any:
     if type(module) is not torch.nn.Sequential:
         return _with_weights(twin_of(module), module)
     children = module._modules.items()
-    return nn.Sequential({name: _convert_stock(child, (*path, name)) for name, child in children})
+    return nn.Sequential({name: _convert_stock(child) for name, child in children})
 
 
 def _with_weights(twin: Any, layer: Any) -> Any:
