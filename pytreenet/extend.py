@@ -49,6 +49,7 @@ from pytreenet.core import (
     split_arrays,
     split_by_member,
     stack_axes,
+    stateful,
 )
 
 __all__ = [
@@ -95,4 +96,5 @@ __all__ = [
     "split_arrays",
     "split_by_member",
     "stack_axes",
+    "stateful",
 ]

@@ -11,6 +11,9 @@ from pytreenet.kernels.attention_jax import Options as Options
 from pytreenet.kernels.backends import backend, use_backend
 from pytreenet.kernels.backends import use_portable as use_portable
 from pytreenet.kernels.batchnorm import batch_norm, batch_norm_inference
+from pytreenet.kernels.cache import append_to_cache as append_to_cache
+from pytreenet.kernels.cache import attend_to_cache as attend_to_cache
+from pytreenet.kernels.cache import visible_in_cache as visible_in_cache
 from pytreenet.kernels.channelwise import add_bias as add_bias
 from pytreenet.kernels.convolution.functions import conv, conv_algorithms, conv_transpose
 from pytreenet.kernels.convolution.settings import use_conv_algorithm

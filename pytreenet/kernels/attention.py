@@ -32,8 +32,8 @@ from pytreenet.kernels.operation import Arrays, Operation
 
 _DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
-# The kernels give each query a lane, so XLA is faster for fewer queries, as in text generation.
-_FEWEST_QUERIES = 4
+# The kernels give each query a lane, so they do not pay for fewer queries than this.
+FEWEST_QUERIES = 4
 
 # An `_Attention` takes `(q, k, v, starts, salts, *masks)`. These slices name the three parts.
 _HEADS, _NOISE, _MASKS = slice(0, 3), slice(3, 5), slice(5, None)
@@ -120,7 +120,7 @@ class _Attention(Operation):
 
     def pays(self, target: Target, members: int, *inputs: Any) -> bool:
         shape = _shape_of_scores(inputs, self.options)
-        return shape[-2] >= _FEWEST_QUERIES and members * math.prod(shape) >= _FEWEST_SCORES
+        return shape[-2] >= FEWEST_QUERIES and members * math.prod(shape) >= _FEWEST_SCORES
 
     def forward(self, target: Target, inputs: Arrays, save: bool) -> Sequence[Array]:
         arrays = _for_kernel(inputs)

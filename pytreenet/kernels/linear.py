@@ -44,7 +44,8 @@ def dense(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`x @ weight.T + bias`, for x `(..., in)` and weight `(out, in)`.
 
     On a CPU, compiled kernels compute all but small products, and read the weight as it is stored.
-    bfloat16 and float16 accumulate in float32 and are rounded once, after the bias.
+    bfloat16 and float16 accumulate in float32 and are rounded once, after the bias. The weight may
+    also be int8. The result has the dtype of x.
     """
     return _Dense()(x, weight, bias)[0]
 
@@ -110,7 +111,8 @@ class _Dense(Operation):
         x, weight, bias = inputs
         fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:]
         fits = fits and (bias is None or bias.shape == weight.shape[:1])
-        return fits and all(v.dtype in _DTYPES for v in inputs if v is not None)
+        fits = fits and weight.dtype in (*_DTYPES, jnp.int8)
+        return fits and all(v.dtype in _DTYPES for v in (x, bias) if v is not None)
 
     def pays(self, target: Target, members: int, *inputs: Any) -> bool:
         x, weight, _ = inputs

@@ -81,6 +81,7 @@ from pytreenet.nn.ensemble import Ensemble
 from pytreenet.nn.flatten import Flatten, Unflatten
 from pytreenet.nn.fold import Fold, Unfold
 from pytreenet.nn.fractional_pool import FractionalMaxPool2d, FractionalMaxPool3d
+from pytreenet.nn.kv_cache import KVCache
 from pytreenet.nn.lazy_norm import (
     LazyBatchNorm1d,
     LazyBatchNorm2d,
@@ -236,6 +237,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "KLDivLoss",
+    "KVCache",
     "L1Loss",
     "LPPool1d",
     "LPPool2d",

@@ -55,6 +55,13 @@ def attention(p: Program, *inputs: Buffer | None, options: Options) -> None:
     _Forward(p, inputs, options).write()
 
 
+def attention_after(
+    p: Program, q: Buffer, k: Buffer, v: Buffer, lengths: Buffer, *, options: Options
+) -> None:
+    """Causal `attention` for queries whose own keys follow `lengths` earlier ones, in each row."""
+    _Forward(p, (q, k, v), options).write(lengths)
+
+
 def attention_gradients(
     p: Program,
     output: Buffer,
@@ -152,9 +159,11 @@ class _Forward(_Pass):
         self.outputs = scratch(p, plan.panel, self.v.size)
         self.outputs_t = scratch(p, plan.panels * self.v.size, plan.panel)
 
-    def write(self) -> None:
+    def write(self, lengths: Buffer | None = None) -> None:
         p, plan, cycles = self.p, self.plan, self.cycles(self.q.size + self.v.size)
         with p.tasks(*self.q.batch, plan.spans, cycles=cycles) as (*head, number):
+            if lengths is not None:
+                plan.earlier = lengths.integer(ravel(head[:-1], lengths.shape))
             span = plan.span_of(number)
             self.load_queries(head, span)
             clear(self.outputs_t, plan.panels * self.v.size)

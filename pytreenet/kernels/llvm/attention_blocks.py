@@ -107,6 +107,8 @@ class Plan:
         )
         self.blocks = ceil_div(k.length, self.block)
         self.lanes = range(0, self.panel, p.width)
+        # The keys that come before the first query's own. With a cache, each task sets this.
+        self.earlier: Int = 0
 
     def span_of(self, number: Int) -> Range:
         """The last queries come first, since under a causal mask they take the longest."""
@@ -136,9 +138,8 @@ class Plan:
         count = keys.count
         if self._options.causal:
             has_open = keys.first + count > self.keys - self._options.open_keys
-            count = pick(
-                has_open, count, smaller(count, queries.first + queries.count - keys.first)
-            )
+            stop = self.earlier + queries.first + queries.count
+            count = pick(has_open, count, smaller(count, stop - keys.first))
         with self._p.when(count > 0):
             yield Range(keys.first, count)
 

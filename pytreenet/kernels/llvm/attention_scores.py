@@ -78,7 +78,8 @@ class Scores:
 
     def _hide_future(self, queries: Range, keys: Range) -> None:
         p = self._p
-        own_key = queries.first - keys.first  # The panel's first query sees up to this key.
+        # The panel's first query sees up to this key.
+        own_key = self._plan.earlier + queries.first - keys.first
         stop = smaller(keys.count, self._plan.keys - self._options.open_keys - keys.first)
         with p.loop(stop, start=larger(0, own_key + 1)) as key:
             row, first_to_see = self.matrix.row(key), p.vector(key - own_key)

@@ -11,7 +11,6 @@ All of these are direct arithmetic in float32. A narrow weight is widened as it 
 
 import functools
 import itertools
-from collections.abc import Sequence
 
 from pytreenet.kernels.llvm import functions, idle_rows, products, sparse
 from pytreenet.kernels.llvm.cuts import TASK_CYCLES
@@ -139,17 +138,4 @@ def _dots(p: Program, x: Buffer, weight: Buffer, rows: int, outputs: int) -> lis
         for row, output in pairs:
             value, factor = values(row * depth, count), factors(output * depth, count)
             sums[row][output].value = value.intrinsic("fma", factor, sums[row][output].value)
-    return [_sum_of_each(p, [each.value for each in row]) for row in sums]
-
-
-def _sum_of_each(p: Program, vectors: Sequence[Vector]) -> Vector:
-    """A vector whose lane i is the sum of the lanes of `vectors[i]`.
-
-    Each round adds neighbouring lanes, and so packs two vectors into one. With four lanes,
-    `[a0 a1 a2 a3]` and `[b0 b1 b2 b3]` become `[a0+a1, a2+a3, b0+b1, b2+b3]`.
-    """
-    even, odd = range(0, 2 * p.width, 2), range(1, 2 * p.width, 2)
-    for _ in range(p.width.bit_length() - 1):
-        pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
-        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
-    return vectors[0]
+    return [functions.sum_of_each([each.value for each in row]) for row in sums]

@@ -1,5 +1,6 @@
 """Functions of vectors. Each gives NaN for NaN, and is within 1e-6 relative to its result."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -60,6 +61,20 @@ def across_lanes(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vect
 
 def sum_of_lanes(x: Vector) -> Vector:
     return across_lanes(Vector.__add__, x)
+
+
+def sum_of_each(vectors: Sequence[Vector]) -> Vector:
+    """A vector whose lane i is the sum of the lanes of `vectors[i]`.
+
+    Each round adds neighbouring lanes, and so packs two vectors into one. With four lanes,
+    `[a0 a1 a2 a3]` and `[b0 b1 b2 b3]` become `[a0+a1, a2+a3, b0+b1, b2+b3]`.
+    """
+    width = vectors[0].code.target.width
+    even, odd = range(0, 2 * width, 2), range(1, 2 * width, 2)
+    for _ in range(width.bit_length() - 1):
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
+    return vectors[0]
 
 
 def has_nan(x: Vector) -> Condition:

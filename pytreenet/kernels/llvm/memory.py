@@ -16,7 +16,7 @@ LINE = 16  # A cache line holds this many float32.
 _ELEMENTS = {
     "float32": ("float", "f32", "", ""),
     "float16": ("half", "f16", "fpext", "fptrunc"),
-    "bfloat16": ("i16", "i16", "", ""),  # This is the upper half of a float32, and is only loaded.
+    "bfloat16": ("i16", "i16", "", ""),  # This is the upper half of a float32.
     "int32": ("i32", "i32", "sitofp", "fptosi"),
     "int8": ("i8", "i8", "sitofp", "fptosi"),
     "uint8": ("i8", "i8", "uitofp", "fptoui"),
@@ -74,12 +74,12 @@ class Buffer:
         return self._widened(raw)
 
     def store(self, offset: Int, value: Vector, count: Int | None = None) -> None:
-        """Write a vector from `offset` on."""
+        """Write a vector from `offset` on. bfloat16 is cut and not rounded, so only copy it."""
         self._require_writable()
         code, width = self.code, self.code.target.width
-        element, suffix, _, narrow = _ELEMENTS[self.dtype.name]
+        element, suffix, _, _ = _ELEMENTS[self.dtype.name]
         kind, count = f"<{width} x {element}>", self._lanes(count)
-        raw = code.let(f"{narrow} {code.vector} {value.name} to {kind}") if narrow else value.name
+        raw = self._narrowed(value)
         pointer = self._address(offset, count)
         if isinstance(count, int) and self._is_plain(count):
             if count < width:
@@ -172,6 +172,16 @@ class Buffer:
             bits = code.let(f"shl {code.integers} {bits}, splat (i32 16)")
             return Vector(code, code.let(f"bitcast {code.integers} {bits} to {code.vector}"))
         return Vector(code, code.let(f"{widen} {kind} {raw} to {code.vector}") if widen else raw)
+
+    def _narrowed(self, value: Vector) -> str:
+        code = self.code
+        element, _, _, narrow = _ELEMENTS[self.dtype.name]
+        kind = f"<{code.target.width} x {element}>"
+        if self.dtype.name == "bfloat16":
+            bits = code.let(f"bitcast {code.vector} {value.name} to {code.integers}")
+            bits = code.let(f"lshr {code.integers} {bits}, splat (i32 16)")
+            return code.let(f"trunc {code.integers} {bits} to {kind}")
+        return code.let(f"{narrow} {code.vector} {value.name} to {kind}") if narrow else value.name
 
     def _address(self, offset: Int, count: Int) -> str:
         """The address of `count` elements. In checked mode, a bad address ends the task here."""
