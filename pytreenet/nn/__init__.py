@@ -153,6 +153,7 @@ from pytreenet.nn.pool import (
 from pytreenet.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from pytreenet.nn.remat import Remat
 from pytreenet.nn.resize import Upsample, UpsamplingBilinear2d, UpsamplingNearest2d
+from pytreenet.nn.rotary import RotaryEmbedding
 from pytreenet.nn.scan import Scan
 from pytreenet.nn.sequential import Sequential
 from pytreenet.nn.shuffle import ChannelShuffle, PixelShuffle, PixelUnshuffle
@@ -302,6 +303,7 @@ __all__ = [
     "ReplicationPad1d",
     "ReplicationPad2d",
     "ReplicationPad3d",
+    "RotaryEmbedding",
     "Scan",
     "Sequential",
     "SiLU",

@@ -83,6 +83,7 @@ CASES = dict(
         case(nn.ChannelShuffle, 2, inputs=[IMAGE[2]]),
         case(nn.UpsamplingNearest2d, 4, inputs=[IMAGE[2]]),
         case(nn.UpsamplingBilinear2d, 4, inputs=[IMAGE[2]]),
+        case(nn.RotaryEmbedding, 4, inputs=[(2, 3, 5, 4)]),
         case(nn.LayerNorm, 4),
         case(nn.RMSNorm, 4),
         case(nn.GroupNorm, 2, 4, inputs=[IMAGE[1]]),
