@@ -22,12 +22,13 @@ _FREE_FIELDS = {
 def save_published(
     folder: PathLike,
     model: Module,
-    config: Mapping[str, Any],
+    configs: Mapping[str, Mapping[str, Any]],
     rename: Callable[[str], str | None],
     is_transposed: Callable[[str], Any] | None,
 ) -> None:
-    """Write config.json and model.safetensors. If that fails, the folder's files stay whole.
+    """Write model.safetensors and JSON files. If that fails, the folder's files stay whole.
 
+    `configs` has the contents of each JSON file, by the file's name.
     `rename` gives the file's name for each of ours, or None to leave the array out.
     `is_transposed(name)` says whether the file has an array's axes reversed, where `name` is ours.
     """
@@ -40,7 +41,7 @@ def save_published(
             array = np.asarray(storable(printable(name), role, value, is_orbax=False))
             is_reversed = is_transposed is not None and is_transposed(name)
             arrays[stored_name] = np.asarray(array.T if is_reversed else array, order="C")
-    texts = {folder / "config.json": json.dumps(config, indent=2) + "\n"}
+    texts = {folder / file: json.dumps(each, indent=2) + "\n" for file, each in configs.items()}
     write_atomically(folder / "model.safetensors", arrays, {"format": "pt"}, texts)
 
 

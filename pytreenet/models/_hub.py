@@ -11,6 +11,7 @@ from pytreenet.checkpoint import read_json, read_shard_index, require_no_broken_
 Source = str | os.PathLike[str]
 
 _CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 _WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -66,6 +67,19 @@ class ModelFiles:
                 f"{self.name} has no {_CONFIG_FILE}. For weights alone, use ptn.load(path, model)."
             )
         return _read_json_object(self.folder / _CONFIG_FILE)
+
+    def generation_config(self) -> dict[str, Any]:
+        """The options with which transformers generates text. Many models have none."""
+        if self.remote and not self._is_known_to_lack(GENERATION_FILE):
+            self._download(GENERATION_FILE, self.folder.name)
+        return read_generation_config(self.folder)
+
+    def _is_known_to_lack(self, file: str) -> bool:
+        """Whether the Hub once said that the model has no such file. Offline, it cannot say so."""
+        import huggingface_hub
+
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.folder.name)
+        return not isinstance(cached, str | None)
 
     def weights(self) -> Path:
         """Return the folder with the safetensors files, after downloading them if need be."""
@@ -136,6 +150,12 @@ class ModelFiles:
         reason = getattr(error, "server_message", None) or str(error)
         one_line = printable(" ".join(reason.split()))
         return f'The Hub refuses {self.name}: "{one_line}" {fix}'
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / GENERATION_FILE
+    require_no_broken_link(path)
+    return _read_json_object(path) if path.is_file() else {}
 
 
 def _read_json_object(path: Path) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from pytreenet import nn
 from pytreenet._base import printable
-from pytreenet.checkpoint import load_published, misfits, save_published
-from pytreenet.extend import require_initialised, stack_axes
-from pytreenet.models._hub import ModelFiles, Source
+from pytreenet.checkpoint import as_path, load_published, misfits, save_published
+from pytreenet.extend import check_floating_dtype, check_int, require_initialised, stack_axes
+from pytreenet.models._hub import GENERATION_FILE, ModelFiles, Source, read_generation_config
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -116,14 +116,22 @@ def load(
     read_arguments: Callable[[Config], dict[str, Any]],
     rename: Callable[[str], str | None] | None = None,
     is_transposed: Callable[[str], Any] | None = None,
+    *,
+    dtype: Any = None,
+    has_generation_config: bool = False,
 ) -> M:
     """Construct `cls` from a published config, load its weights, and return it in eval mode.
 
     `read_arguments` turns the config into the constructor's keyword arguments. `rename` and
-    `is_transposed` go to `load_published`.
+    `is_transposed` go to `load_published`. The weights take `dtype` as they are read. With
+    `has_generation_config`, the end tokens of generation_config.json replace the config's.
     """
+    dtype = None if dtype is None else check_floating_dtype(dtype, "dtype")
     files = ModelFiles(source, revision)
-    config = Config(files.config())
+    options = files.config()
+    if has_generation_config and (end := files.generation_config().get("eos_token_id")) is not None:
+        options["eos_token_id"] = end
+    config = Config(options)
     failure = f"{cls.__name__} cannot load {files.name}"
     try:
         keywords = read_arguments(config)
@@ -134,6 +142,8 @@ def load(
     except (TypeError, ValueError) as error:
         raise ValueError(f"{failure}: its config has a bad value. {printable(error)}") from error
 
+    if dtype is not None:
+        model = model.to(dtype)
     return load_published(files.weights(), model, failure, rename, is_transposed).eval()
 
 
@@ -145,11 +155,14 @@ def save(
     read_arguments: Callable[[Config], dict[str, Any]],
     rename: Callable[[str], str | None] = str,
     is_transposed: Callable[[str], Any] | None = None,
+    *,
+    has_generation_config: bool = False,
 ) -> None:
     """Write `model`, which is an instance of `cls`, as another library's config and weights.
 
     `config_of` reads the config off the model, and `read_arguments` is that of `load`. `rename`
-    and `is_transposed` go to `save_published`.
+    and `is_transposed` go to `save_published`. With `has_generation_config`, the end tokens also go
+    into generation_config.json, where they would otherwise lose to those of an older file.
     """
     require_initialised(model)
     failure = f"This {type(model).__name__} no longer fits the config that save_pretrained writes"
@@ -164,7 +177,11 @@ def save(
         more = f"; and {len(causes) - _MOST_MISFITS} more" if causes[_MOST_MISFITS:] else ""
         shown = printable("; ".join(causes[:_MOST_MISFITS]))
         raise ValueError(f"{failure}: {shown}{more}. {_HOW_TO_SAVE}")
-    save_published(folder, model, config, rename, is_transposed)
+    configs = {"config.json": config}
+    if has_generation_config:
+        older = read_generation_config(as_path(folder))
+        configs[GENERATION_FILE] = older | {"eos_token_id": config["eos_token_id"]}
+    save_published(folder, model, configs, rename, is_transposed)
 
 
 def _is_same_layer(layer: Any, expected: Any) -> bool:
@@ -188,6 +205,16 @@ def layer_at(model: nn.Module, path: str, cls: type[M]) -> M:
     if not isinstance(layer, cls):
         raise TypeError(f"{path} is a {type(layer).__name__}, and must be a {cls.__name__}.")
     return layer
+
+
+def reachable(end: Any, vocab_size: Any) -> Any:
+    """The end token, or those of a list, that the model can emit.
+
+    A config with a smaller vocabulary often keeps the end token of the original model.
+    """
+    if isinstance(end, list):
+        return [token for token in end if reachable(token, vocab_size) is not None]
+    return None if isinstance(end, int) and end >= check_int(vocab_size, "vocab_size") else end
 
 
 def dropout_rate(layer: nn.Module) -> float:
