@@ -1,7 +1,7 @@
 """The two operations of a key-value cache: appending to it, and attending to it.
 
-Every array is `(*batch, heads, time, size)`, with at least one axis in `batch`. `lengths` is an
-int32 array of the shape of `batch`, which counts each row's tokens before the new ones.
+Every array is `(*batch, heads, time, size)`. `lengths` is an int32 array of the shape of `batch`,
+which counts each row's tokens before the new ones.
 """
 
 import functools

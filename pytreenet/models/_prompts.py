@@ -9,9 +9,6 @@ import numpy as np
 from pytreenet._base import is_traced
 from pytreenet.extend import require_indices
 
-# Prompts are padded to a multiple of this, so that nearby lengths share one compiled loop.
-_LENGTH_MULTIPLE = 16
-
 
 def as_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
     """Check an `attention_mask` for ids of this shape. The result is true at the real tokens."""
@@ -50,19 +47,11 @@ def _stack_rows(rows: Any) -> tuple[Any, Any]:
     return rows, np.ones(rows.shape, bool)
 
 
-def pad_prompts(
-    input_ids: Any, attention_mask: Any, vocab_size: int, context: int
-) -> tuple[Any, Any, int]:
-    """Return the ids padded on the left, a mask of the real tokens, and the longest length.
+def pad_prompts(input_ids: Any, attention_mask: Any, vocab_size: int) -> tuple[Any, Any]:
+    """Return the ids, padded with zeros on the right to the longest prompt, and their lengths.
 
-    For example, `[[3, 1, 4], [1, 5]]` with a `context` of 4 gives a longest length of 3 and:
-
-        ids          mask
-        0 3 1 4      0 1 1 1
-        0 0 1 5      0 0 1 1
-
-    The width is rounded up to a multiple of `_LENGTH_MULTIPLE`, but not beyond `context`. If the
-    mask is traced, the longest length is taken to be the width of `input_ids`.
+    For example, `[[3, 1, 4], [1, 5]]` gives `[[3, 1, 4], [1, 5, 0]]` and `[3, 2]`. If the mask is
+    traced, the ids keep their width.
     """
     ids, real = _stack_rows(input_ids)
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -86,11 +75,6 @@ def pad_prompts(
     if xp is np:
         require_indices(ids, "id", vocab_size)
     longest = ids.shape[-1] if is_traced(real) else int(real.sum(-1).max())
-    # A stable sort of the mask moves the padding to the left and keeps the tokens in order.
-    order = xp.argsort(real, axis=-1, stable=True)[..., -longest:]
-    to_next_multiple = -longest % _LENGTH_MULTIPLE
-    room = max(context - longest, 0)
-    padding = [(0, 0)] * (ids.ndim - 1) + [(min(to_next_multiple, room), 0)]
-    ids = xp.pad(xp.take_along_axis(ids, order, -1), padding)
-    real = xp.pad(xp.take_along_axis(real, order, -1), padding)
-    return ids.astype(np.int32), real, longest
+    # A stable sort of the mask moves the padding to the right and keeps the tokens in order.
+    order = xp.argsort(~real, axis=-1, stable=True)[..., :longest]
+    return xp.take_along_axis(ids, order, -1).astype(np.int32), real.sum(-1).astype(np.int32)

@@ -40,5 +40,9 @@ class MultiHead(nn.Module):
         """Attend with each head, and join the heads again."""
         rate = self.dropout if self.training else 0.0
         rng = self.next_key() if rate else None
-        y = F.scaled_dot_product_attention(q, k, v, mask, rate, rng=rng).swapaxes(-2, -3)
+        return self.join(F.scaled_dot_product_attention(q, k, v, mask, rate, rng=rng))
+
+    def join(self, heads: jax.Array) -> jax.Array:
+        """Undo `split`."""
+        y = heads.swapaxes(-2, -3)
         return y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1])

@@ -13,7 +13,6 @@ from jax.nn.initializers import normal, zeros
 from pytreenet import nn
 from pytreenet.extend import check_int, check_number
 from pytreenet.models import _generation, _pretrained
-from pytreenet.models._generation import Cache
 from pytreenet.models._hub import Source
 from pytreenet.models._prompts import as_mask
 from pytreenet.models._shared import MultiHead, require_heads
@@ -25,20 +24,20 @@ def _linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) ->
 
 
 class Attention(MultiHead):
-    """Self-attention. With caches, it also sees the keys and values of earlier calls."""
+    """Self-attention. With a cache, it also sees the keys and values of earlier calls."""
+
+    cache: nn.KVCache | None = None
 
     def __init__(self, width: int, num_heads: int, dropout: float, out_scale: float) -> None:
         super().__init__(num_heads, dropout)
         self.c_attn = _linear(width, 3 * width)
         self.c_proj = _linear(width, width, out_scale)
-        self.key_cache: Cache | None = None
-        self.value_cache: Cache | None = None
 
-    def forward(self, x: jax.Array, mask: jax.Array) -> Any:
+    def forward(self, x: jax.Array, mask: jax.Array | None) -> Any:
         q, k, v = map(self.split, jnp.split(self.c_attn(x), 3, axis=-1))
-        if self.key_cache is not None and self.value_cache is not None:
-            k, v = self.key_cache(k), self.value_cache(v)
-        return self.c_proj(self.attend(q, k, v, mask))
+        if self.cache is None:
+            return self.c_proj(self.attend(q, k, v, mask))
+        return self.c_proj(self.join(self.cache(q, k, v, mask)))
 
 
 class MLP(nn.Module):
@@ -62,12 +61,12 @@ class Block(nn.Module):
         self.mlp = mlp
         self.drop = nn.Dropout(dropout)
 
-    def forward(self, x: jax.Array, mask: jax.Array) -> Any:
+    def forward(self, x: jax.Array, mask: jax.Array | None) -> Any:
         x = x + self.drop(self.attn(self.ln_1(x), mask))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
-class GPT2(nn.Module):
+class GPT2(_generation.GetsCachesLate):
     """The next token's logits `(..., time, vocab_size)` at each of the ids `(..., time)`.
 
     The defaults are the smallest GPT-2, under the names of transformers' config. Weights start
@@ -79,6 +78,8 @@ class GPT2(nn.Module):
     >>> model.generate([[3, 1, 4], [1, 5]], max_new_tokens=6).shape
     (2, 6)
     """
+
+    counter: nn.KVCache | None = None
 
     def __init__(
         self,
@@ -114,7 +115,6 @@ class GPT2(nn.Module):
         self.h = [block() for _ in range(n_layer)]
         self.ln_f = nn.LayerNorm(n_embd, layer_norm_epsilon)
         self.lm_head = _linear(n_embd, vocab_size, bias=False)
-        self.mask_cache: Cache | None = None
         if tie_word_embeddings:
             self.tie("lm_head.weight", "wte.weight")
 
@@ -130,48 +130,28 @@ class GPT2(nn.Module):
                 f"Expected ids of shape (..., time), with time from 1 to the context of "
                 f"{self.n_positions}, got {x.shape[:-1]}."
             )
-        real = as_mask(attention_mask, x.shape[:-1])
-        # A slot is an index into the keys, padding included. With caches, the new tokens take the
-        # slots after the tokens of earlier calls.
-        slots = jnp.arange(x.shape[-2])
-        if self.mask_cache is not None:
-            slots += self.mask_cache.length
-            real = self.mask_cache(real)
-        causal = jnp.arange(real.shape[-1])[None, :] <= slots[:, None]
-        visible = real[..., None, :] & jnp.expand_dims(causal, range(real.ndim - 1))
-
-        # A token's position is the number of real tokens before it.
-        positions = jnp.maximum(visible.sum(-1) - 1, 0)
+        shape, time = x.shape[:-1], x.shape[-2]
+        if self.counter is None:
+            positions, mask = _positions_and_mask(as_mask(attention_mask, shape))
+        else:
+            positions, mask = jnp.broadcast_to(self.counter.positions(time), shape), None
+            self.counter.advance(time)
         x = self.drop(x + self.wpe(positions))
         for block in self.h:
-            x = block(x, visible[..., None, :, :])
-        if self.mask_cache is not None:
-            x = x[..., -1:, :]  # Generation needs the logits of the last token only.
+            x = block(x, mask)
+        if self.counter is not None and time > 1:
+            # `generate` is filling its caches, and reads no logits. Leaving out the head means
+            # that a hook there sees one call for each new token.
+            return jnp.zeros((*shape, self.vocab_size), x.dtype)
         return self.lm_head(self.ln_f(x))
 
-    def generate(
-        self,
-        input_ids: Any,
-        max_new_tokens: int,
-        *,
-        attention_mask: Any = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        rng: Any = None,
-    ) -> jax.Array:
-        """The tokens that follow each prompt, `(batch, max_new_tokens)`, without the prompt.
+    def _add_caches(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.cache = nn.KVCache(self.n_positions)
+        self.counter = nn.KVCache(self.n_positions)
 
-        `input_ids` is a list of prompts of any lengths, an array `(batch, time)` whose padding
-        `attention_mask` marks, or one prompt, which gives `(max_new_tokens,)`. A row that reaches
-        `self.eos_token_id`, or any one of several, repeats it. Dropout is off in either mode.
-
-        Without `rng`, or at temperature 0, each token is the likeliest. With `rng`, each token is
-        drawn from `softmax(logits / temperature)`, where the temperature is 1 by default. `top_k`
-        limits the draw to that many of the likeliest tokens.
-        """
-        return _generation.generate(
-            self, _add_caches, input_ids, attention_mask, max_new_tokens, temperature, top_k, rng
-        )
+    generate = _generation.generate
 
     @classmethod
     def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
@@ -202,14 +182,12 @@ class GPT2(nn.Module):
         )
 
 
-def _add_caches(model: GPT2, capacity: int) -> GPT2:
-    """Return a copy of `model` with empty caches for `capacity` tokens."""
-
-    def add(module: nn.Module) -> None:
-        if isinstance(module, Attention):
-            module.key_cache, module.value_cache = Cache(capacity, -2), Cache(capacity, -2)
-
-    return model.apply(add).replace(mask_cache=Cache(capacity, -1))
+def _positions_and_mask(real: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A token sees the real tokens up to itself, and its position is the number of those before."""
+    steps = jnp.arange(real.shape[-1])
+    causal = steps[None, :] <= steps[:, None]
+    visible = real[..., None, :] & jnp.expand_dims(causal, range(real.ndim - 1))
+    return jnp.maximum(visible.sum(-1) - 1, 0), visible[..., None, :, :]
 
 
 def _config_of(model: GPT2) -> dict[str, Any]:

@@ -102,8 +102,7 @@ class KVCache(Module):
                 )
         lengths = self._lengths_of_rows(k)
         self.advance(k.shape[-2])
-        stored = append_to_cache(*(x[None] for x in (self.keys, self.values, k, v, lengths)))
-        self.keys, self.values = (x[0] for x in stored)
+        self.keys, self.values = append_to_cache(self.keys, self.values, k, v, lengths)
 
     @stateful
     def advance(self, time: int) -> None:
@@ -177,8 +176,7 @@ class KVCache(Module):
         self.update(k, v)
         lengths = self._lengths_of_rows(k) - q.shape[-2]
         if attn_mask is None and not rate:
-            arrays = (x[None] for x in (q, self.keys, self.values, lengths))
-            y: jax.Array = attend_to_cache(*arrays, scale=options["scale"])[0]
+            y = attend_to_cache(q, self.keys, self.values, lengths, scale=options["scale"])
         else:
             visible = visible_in_cache(lengths, q.shape[-2], self.capacity)
             mask = visible if attn_mask is None else _combined(attn_mask, visible, q)

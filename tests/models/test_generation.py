@@ -8,7 +8,6 @@ import pytest
 import pytreenet as ptn
 from pytreenet import nn
 from pytreenet.models import GPT2
-from pytreenet.models._generation import Cache
 
 SIZES = {"vocab_size": 23, "n_positions": 20, "n_embd": 16, "n_layer": 2, "n_head": 2}
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2], [6], [5, 3, 22, 0]]
@@ -147,23 +146,19 @@ def test_it_calls_layers_that_have_been_wrapped(model, expected):
 def test_under_autocast_the_cache_takes_the_narrow_dtype(model):
     narrow = model.autocast(jnp.bfloat16)
     program = jax.jit(lambda model: model.generate(PROMPTS, 8)).lower(narrow).as_text()
-    assert "3x2x23x8xbf16" in program and "3x2x23x8xf32" not in program
+    assert "3x2x20x8xbf16" in program and "3x2x20x8xf32" not in program
 
 
+@pytest.mark.parametrize("backend", [None, "jax"])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_xla_updates_the_cache_in_place(scrambled, batch):
-    model = scrambled(GPT2(23, n_positions=600, n_embd=128, n_layer=1, n_head=2))
-    run = jax.jit(lambda model: model.generate([[1]] * batch, 500))
-    program = run.lower(model).compile().as_text()
-    assert re.search(r"515,64\]\S* dynamic-update-slice\(", program)
-    assert not re.search(r"515,64\]\S* copy\(", program)
-
-
-def test_a_cache_is_a_value():
-    first, _ = Cache(4, -1).step(jnp.array([[1, 2]]))
-    second, seen = first.step(jnp.array([[3]]))
-    assert seen.tolist() == [[1, 2, 3, 0]] and (first.length, second.length) == (2, 3)
-    assert first.step(jnp.array([[7]]))[1].tolist() == [[1, 2, 7, 0]]
+def test_xla_updates_the_cache_in_place(scrambled, batch, backend):
+    model = scrambled(GPT2(23, n_positions=515, n_embd=128, n_layer=1, n_head=2))
+    run = jax.jit(lambda model: model.generate([[1]] * batch, 514))
+    with ptn.kernels.use_backend(backend):
+        program = run.lower(model).compile().as_text()
+    in_the_loop = program[: program.index("ENTRY")]
+    assert re.search(r"515,64\].* (custom-call|scatter|dynamic-update-slice)\(", in_the_loop)
+    assert not re.search(r"\[\S*515,\S*64\]\S* (copy|transpose)\(", in_the_loop)
 
 
 def test_logits_of_nan_raise_where_argmax_would_give_token_zero(model):
