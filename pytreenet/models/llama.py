@@ -12,8 +12,7 @@ from jax.nn.initializers import normal, zeros
 from pytreenet import nn
 from pytreenet._base import divisible
 from pytreenet.extend import check_flag, check_int, check_number
-from pytreenet.models import _llama_config, _pretrained
-from pytreenet.models._generation import check_eos_token_id
+from pytreenet.models import _generation, _llama_config, _pretrained
 from pytreenet.models._hub import Source
 from pytreenet.models._prompts import as_mask
 from pytreenet.models._shared import require_heads
@@ -151,7 +150,7 @@ class Llama(nn.Module):
         attention_bias = check_flag(attention_bias, "attention_bias")
         mlp_bias = check_flag(mlp_bias, "mlp_bias")
         self.vocab_size = check_int(vocab_size, "vocab_size")
-        self.eos_token_id = check_eos_token_id(eos_token_id, self.vocab_size)
+        self.eos_token_id = _generation.check_eos_token_id(eos_token_id, self.vocab_size)
 
         def block() -> Block:
             rope = nn.RotaryEmbedding(size, base, scaling=rope_scaling)
@@ -195,6 +194,8 @@ class Llama(nn.Module):
         for block in self.layers:
             x = block(x, positions, mask)
         return self.lm_head(self.norm(x))
+
+    generate = _generation.generate
 
     @classmethod
     def from_pretrained(
