@@ -146,5 +146,7 @@ def restore(cls: type[Node], layout: Layout, values: tuple[Any, ...]) -> Any:
     """Unpickle a module. Pickles name this function, so it keeps its name and arguments."""
     if not issubclass(cls, Mapping | Packed):  # Their keys are items, not attributes.
         for key in layout.slots:
-            expose(cls, str(key))
+            # A property, such as an adapted layer's `weight`, stands in front of its field.
+            if not isinstance(inspect.getattr_static(cls, str(key), None), property):
+                expose(cls, str(key))
     return assemble(cls, layout, values)

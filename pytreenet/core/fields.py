@@ -160,13 +160,17 @@ def Parameter(
     shape: Sequence[int | None] | None = None,
     init: Initializer | None = None,
     dtype: DTypeLike | None = None,
+    cast: bool = True,
 ) -> jax.Array:
     """Declare a parameter. Once assigned, the field reads as a bare array.
 
     Give an array, or a `shape` and an `init(key, shape, dtype)` for `Module.init` to draw. A lazy
-    layer may write None for the sizes that its `build` decides. `requires_grad=False` freezes it.
+    layer may write None for the sizes that its `build` decides. `requires_grad=False` freezes it,
+    and `cast=False` keeps it out of dtype casts.
     """
     role = {"buffer": False}
+    if not cast:
+        role["cast"] = False
     if requires_grad is not None:
         role["frozen"] = not requires_grad
     if data is None and init is None:

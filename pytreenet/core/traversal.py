@@ -11,7 +11,7 @@ from pytreenet._base import KeyPath, dotted, gathered, nearest
 from pytreenet.core.drafts import Draft, Entry, draft_of, snapshot
 from pytreenet.core.fields import Role, Undrawn, uninitialised
 from pytreenet.core.layout import Kind, Node, Packed, StackedChild, Tie
-from pytreenet.core.reading import fields_of, keys_of, read, settings_of
+from pytreenet.core.reading import fields_of, keys_of, read, settings_of, stack_axes
 from pytreenet.core.rng import BlockIndex, BlockStep, MemberStep
 
 # Walking
@@ -333,7 +333,7 @@ def _axis_of_stack(holder: Node, stacked: StackedChild) -> int:
     for name, rank in array_ranks(read(holder, stacked.field)).items():
         if name in ranks_when_made:
             return max(rank - int(ranks_when_made[name]), 0)
-    return 0
+    return stack_axes(holder)  # That array is gone, as a weight is once it has been quantised.
 
 
 class ShownArray(NamedTuple):

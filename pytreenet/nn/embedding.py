@@ -58,6 +58,15 @@ def embedding(
     return jnp.where((ids == padding)[..., None], lax.stop_gradient(rows), rows)
 
 
+def dequantized_embedding(
+    input: Any, integers: jax.Array, scale: jax.Array, padding_idx: int | None
+) -> jax.Array:
+    """`embedding` for the table `integers * scale[:, None]`, which is never computed whole."""
+    ids = _as_ids(input, len(integers))
+    scales = embedding(ids, gathered(scale)[:, None], padding_idx)  # NaN for an id out of range
+    return _look_up(integers, ids, fill_value=0).astype(scale.dtype) * scales
+
+
 def _as_ids(input: Any, rows: int) -> jax.Array:
     ids = as_array(input)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -66,10 +75,10 @@ def _as_ids(input: Any, rows: int) -> jax.Array:
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
-def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _look_up(table: jax.Array, ids: jax.Array, fill_value: float = jnp.nan) -> jax.Array:
     return table.at[ids].get(
         mode="fill",
-        fill_value=jnp.nan,
+        fill_value=fill_value,
         wrap_negative_indices=False,
         out_sharding=_sharding_of_rows(ids, table),
     )

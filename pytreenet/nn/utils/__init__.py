@@ -5,6 +5,8 @@
 | `parametrized` | a layer whose weight is computed by modules: `parametrize`, and undoing it |
 | `_originals` | the arrays from which such a weight is computed, and how they start |
 | `parametrizations` | `weight_norm`, `spectral_norm` and `orthogonal` |
+| `adapters`, `quantization` | `lora` and `merge_lora`; `quantize` |
+| `_variants`, `_rewriting` | adapted and quantised layers; changing a model's layers |
 | `clipping`, `vectors` | clipping gradients; all parameters as one vector |
 | `fusion` | folding a batch norm into the layer before it |
 | `rnn` | padding sequences to one length |
@@ -13,10 +15,12 @@
 from typing import TYPE_CHECKING, Any
 
 from pytreenet.nn.utils import parametrizations, rnn
+from pytreenet.nn.utils.adapters import lora, merge_lora
 from pytreenet.nn.utils.clipping import clip_grad_norm, clip_grad_value, get_total_norm
 from pytreenet.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 from pytreenet.nn.utils.parametrizations import orthogonal, spectral_norm, weight_norm
 from pytreenet.nn.utils.parametrized import parametrize, remove_parametrizations
+from pytreenet.nn.utils.quantization import quantize
 from pytreenet.nn.utils.vectors import parameters_to_vector, vector_to_parameters
 
 __all__ = [
@@ -25,10 +29,13 @@ __all__ = [
     "fuse_conv_bn_eval",
     "fuse_linear_bn_eval",
     "get_total_norm",
+    "lora",
+    "merge_lora",
     "orthogonal",
     "parameters_to_vector",
     "parametrizations",
     "parametrize",
+    "quantize",
     "remove_parametrizations",
     "rnn",
     "spectral_norm",

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pytreenet._base import describe, warn_if_discarded, widened
 from pytreenet.extend import Module, Parameter, has_hooks, require_initialised
 from pytreenet.nn.utils._originals import is_frozen
+from pytreenet.nn.utils._variants import require_plain_weight
 from pytreenet.nn.utils.parametrized import remove_parametrizations
 
 M = TypeVar("M", bound=Module)
@@ -53,6 +54,7 @@ def _output_axis(layer: Any) -> int:
 
 def _fused(given: M, bn: Any) -> M:
     output_axis = _output_axis(given)
+    require_plain_weight(given)
     _require_foldable(given, bn)
     layer: Any = remove_parametrizations(given)
     _require_stock_forward(layer)

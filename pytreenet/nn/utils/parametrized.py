@@ -33,6 +33,7 @@ from pytreenet.nn.utils._originals import (
     is_frozen,
     with_module,
 )
+from pytreenet.nn.utils._variants import require_plain_weight
 
 M = TypeVar("M", bound=Module)
 
@@ -65,6 +66,7 @@ def parametrize(module: M, name: str, parametrization: Module) -> M:
 
 def add_parametrization(layer: M, name: str, module: Module) -> M:
     require_one_layer(layer)
+    require_plain_weight(layer)
     if not isinstance(module, Module):
         raise TypeError(
             f"A parametrization must be a module, not {describe(module)}. "
