@@ -156,10 +156,12 @@ def load_published(
     `failure` has the words that an error's message begins with.
     """
 
-    def refuse_quantised(name: str, array: Any, entry: Entry) -> Any:
+    def as_weight(name: str, array: Any, entry: Entry) -> Any:
         if name.endswith("weight") and not is_inexact(array):
             raise CheckpointError(f"{failure}: {name} is {array.dtype}. Use unquantised weights.")
-        return array
+        # We cast on the host and wait for the copy, so that no array piles up in the file's dtype.
+        cast = to_numpy(array, name).astype(entry.value.dtype, copy=False)
+        return jax.device_put(cast).block_until_ready()
 
     misfit = f"{failure}: its weights do not match its config. "
     fix = "Use the config.json that was saved with these weights."
@@ -169,7 +171,7 @@ def load_published(
             source = source.renamed(rename)
         if is_transposed is not None:
             source = source.transposed(is_transposed)
-        load_state(model, source, transform=refuse_quantised, fix=fix)
+        load_state(model, source, transform=as_weight, fix=fix)
     return model
 
 

@@ -10,6 +10,7 @@ Everything that writes arrays into a model by name takes the same five steps:
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any, NoReturn, Self
 
@@ -399,7 +400,10 @@ def load_arrays(
 
     lazy_layers = [node for _, node in walk_nodes(targets.root) if has_open_shapes(node)]
     written: dict[Entry, str] = {}
-    for name, entry in targets.reached_by(given).items():
+    # Reading an array takes room for a few copies of it. The largest go first, while there is most.
+    reached = targets.reached_by(given)
+    for name in sorted(reached, key=lambda name: -_known_size(reached[name].value)):
+        entry = reached[name]
         old, new = entry.value, _as_jax(targets.assemble(name, given, read), name)
         if isinstance(new, jax.Array) and hasattr(old, "dtype"):
             if new.dtype != old.dtype and not keeps_dtype(new, old):
@@ -416,6 +420,11 @@ def load_arrays(
     for node in lazy_layers:  # A lazy layer that now has all of its arrays needs no `build`.
         if not any(isinstance(value, Undrawn) for _, _, value in own_arrays(node)):
             draft_of(node).settings = draft_of(node).settings._replace(unbuilt=None)
+
+
+def _known_size(value: Any) -> int:
+    """The number of a leaf's elements, where an axis that a lazy layer leaves open counts as 1."""
+    return math.prod(size for size in getattr(value, "shape", ()) if isinstance(size, int))
 
 
 def placement_of(value: Any) -> Any:

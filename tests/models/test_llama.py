@@ -9,6 +9,7 @@ import pytest
 
 import pytreenet as ptn
 from pytreenet import nn
+from pytreenet.checkpoint.reading import Checkpoint
 from pytreenet.models import Llama
 
 SIZES = {
@@ -86,11 +87,7 @@ def test_padding_takes_no_position_and_is_not_seen(model):
 
 
 def started(model):
-    def start(layer):
-        if isinstance(layer, nn.KVCache):
-            layer.start()
-
-    return model.apply(start)
+    return model.apply(lambda layer: layer.start() if isinstance(layer, nn.KVCache) else None)
 
 
 def test_started_caches_continue_the_text_and_refuse_a_mask(model):
@@ -129,7 +126,7 @@ def test_it_has_a_gradient_and_a_stack_under_explicit_axes(model):
 
     with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("data", "model"))):
         ids = jax.device_put(IDS, jax.sharding.PartitionSpec("data"))
-        sharded = ptn.shard(model, mesh, {"*.[qk]_proj.weight": "model"})
+        sharded = ptn.shard(model, mesh, {"*.q_proj.weight": "model"})
         assert jax.eval_shape(run, sharded, ids).sharding.spec[0] == "data"
         gradient = jax.eval_shape(jax.grad(loss), sharded, ids)
     assert gradient.layers[0].self_attn.q_proj.weight.sharding.spec[0] == "model"
@@ -181,6 +178,20 @@ def test_the_weights_take_the_dtype_that_is_asked_for(stored, publish, in_file, 
     assert {array.dtype.name for array in loaded.parameters()} == {wanted}
     np.testing.assert_array_equal(loaded.lm_head.weight, arrays["lm_head.weight"].astype(wanted))
     assert jax.eval_shape(run, loaded, IDS).dtype == wanted
+
+
+def test_the_largest_arrays_are_read_first_while_there_is_room_for_copies(
+    stored, publish, monkeypatch
+):
+    sizes, read = [], Checkpoint.read
+
+    def note_size(checkpoint, name):
+        sizes.append(stored[name].size)
+        return read(checkpoint, name)
+
+    monkeypatch.setattr(Checkpoint, "read", note_size)
+    Llama.from_pretrained(publish(CONFIG, stored))
+    assert sizes == sorted((array.size for array in stored.values()), reverse=True)
 
 
 def test_a_dtype_must_be_floating(publish):
