@@ -19,7 +19,7 @@ from pytreenet.kernels.channelwise import add_bias, has_kernels
 from pytreenet.kernels.fusing import fused, offer
 from pytreenet.kernels.geometry import channels_first, channels_last
 from pytreenet.kernels.llvm import dense as compiled
-from pytreenet.kernels.llvm import small_dense
+from pytreenet.kernels.llvm import dots, small_dense
 from pytreenet.kernels.llvm.activations import Activation
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.target import Target
@@ -125,7 +125,7 @@ class _Dense(Operation):
         x, weight, bias = inputs
         arrays = x.astype(jnp.float32), weight, bias
         if _prefers_dots(target, x, weight):
-            (y,) = launch(compiled.by_dots, target, *arrays, relu=self.relu)
+            (y,) = launch(dots.by_dots, target, *arrays, relu=self.relu)
         elif _is_small(x, weight):
             (y,) = launch(small_dense.value, target, *arrays, relu=self.relu)
         else:

@@ -129,11 +129,14 @@ class Buffer:
         arguments = ("ptr", self._address(offset, count)), ("i8", str(byte)), ("i64", str(length))
         self.code.call("void", "llvm.memset.p0.i64", *arguments, ("i1", "false"))
 
-    def prefetch(self, offset: Int) -> None:
-        """Ask for a cache line ahead of its use. This reads nothing, so any offset is safe."""
-        for_reading, into_second_level, data = ("i32", "0"), ("i32", "2"), ("i32", "1")
+    def prefetch(self, offset: Int, is_near: bool = False) -> None:
+        """Ask for a cache line ahead of its use. This reads nothing, so any offset is safe.
+
+        The line goes into the second-level cache, or into the first if its use `is_near`.
+        """
+        for_reading, level, data = ("i32", "0"), ("i32", "3" if is_near else "2"), ("i32", "1")
         place = ("ptr", self.at(offset).pointer)
-        self.code.call("void", "llvm.prefetch.p0", place, for_reading, into_second_level, data)
+        self.code.call("void", "llvm.prefetch.p0", place, for_reading, level, data)
 
     def of_next_member(self) -> "Buffer":
         """The start of this input or result for the next member of a `vmap`, to prefetch from.

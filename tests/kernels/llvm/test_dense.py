@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pytreenet import kernels, nn
-from pytreenet.kernels.llvm import dense, small_dense, sparse
+from pytreenet.kernels.llvm import dense, dots, small_dense, sparse
 from pytreenet.kernels.llvm.launch import launch
 from pytreenet.kernels.llvm.matrices import Matrix
 from pytreenet.kernels.llvm.products import Ending
@@ -41,13 +41,13 @@ def test_each_kernel_matches_numpy(checked, rows, inputs, outputs):
     x, w, b, dy = normal((rows, inputs), (outputs, inputs), outputs, (rows, outputs))
     relu = rows < 10
     y = np.maximum(x @ w.T + b, 0) if relu else x @ w.T + b
-    for kernel in (dense.by_panels, dense.by_dots):
+    for kernel in (dense.by_panels, dots.by_dots):
         assert_close(launch(kernel, checked, x, w, b, relu=relu), [y])
     found = launch(dense.gradients, checked, dy, w, x, of_bias=True)
     assert_close(found, [dy @ w, dy.T @ x, dy.sum(0)])
 
 
-@pytest.mark.parametrize("kernel", [dense.by_panels, dense.by_dots])
+@pytest.mark.parametrize("kernel", [dense.by_panels, dots.by_dots])
 def test_nan_and_infinity_reach_only_their_own_results(checked, kernel):
     x, w = normal((5, 19), (7, 19))
     x[1, 18], x[3, 0], w[6, 18] = np.nan, np.inf, -np.inf
@@ -181,7 +181,7 @@ def test_optimised_code_reads_every_element_of_a_narrow_weight(compiled, dtype, 
     """Checked mode leaves out LLVM's optimiser, which has lost lanes of float16 before."""
     weight = jnp.asarray(normal((23, inputs))[0], dtype)
     x, expected = np.eye(inputs, dtype="f"), np.asarray(weight, "f").T
-    for kernel in (dense.by_panels, dense.by_dots):
+    for kernel in (dense.by_panels, dots.by_dots):
         (found,) = launch(kernel, compiled, x, weight, None, relu=False)
         np.testing.assert_array_equal(found, expected)
 
