@@ -16,6 +16,7 @@ _WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
+_FETCH_AGAIN = "Fetch it again."
 
 # What to do when the Hub withholds a model, by the client's class of error or else by HTTP status.
 _FIXES_BY_ERROR = {
@@ -152,19 +153,19 @@ class ModelFiles:
         return f'The Hub refuses {self.name}: "{one_line}" {fix}'
 
 
-def read_generation_config(folder: Path) -> dict[str, Any]:
+def read_generation_config(folder: Path, fix: str = _FETCH_AGAIN) -> dict[str, Any]:
     path = folder / GENERATION_FILE
     require_no_broken_link(path)
-    return _read_json_object(path) if path.is_file() else {}
+    return _read_json_object(path, fix) if path.is_file() else {}
 
 
-def _read_json_object(path: Path) -> dict[str, Any]:
+def _read_json_object(path: Path, fix: str = _FETCH_AGAIN) -> dict[str, Any]:
     try:
         value = read_json(path)
     except ValueError as error:
-        raise ValueError(printable(f"{path} is not valid JSON: {error}. Fetch it again.")) from None
+        raise ValueError(printable(f"{path} is not valid JSON: {error}. {fix}")) from None
     if not isinstance(value, dict):
-        raise ValueError(f"{printable(path)} does not hold a JSON object. Fetch it again.")
+        raise ValueError(f"{printable(path)} does not hold a JSON object. {fix}")
     return value
 
 

@@ -35,8 +35,8 @@ _MOST_MISFITS = 4
 _HARMLESS_OVERRIDES = ("build", "extra_repr", "train", "generate", "save_pretrained")
 
 _HOW_TO_SAVE = (
-    "Use ptn.save, which takes any model. Or undo the change, as nn.utils.remove_parametrizations "
-    "does for a parametrised layer."
+    "Use ptn.save, which takes any model. Or undo the change, as nn.utils.merge_lora does for "
+    "adapters and nn.utils.remove_parametrizations for a parametrised layer."
 )
 
 
@@ -179,7 +179,7 @@ def save(
         raise ValueError(f"{failure}: {shown}{more}. {_HOW_TO_SAVE}")
     configs = {"config.json": config}
     if has_generation_config:
-        older = read_generation_config(as_path(folder))
+        older = read_generation_config(as_path(folder), "Mend it or delete it, and save again.")
         configs[GENERATION_FILE] = older | {"eos_token_id": config["eos_token_id"]}
     save_published(folder, model, configs, rename, is_transposed)
 

@@ -270,6 +270,13 @@ def test_saving_replaces_older_end_tokens_and_keeps_the_other_options(model, tmp
     assert ptn.tree_equal(Llama.from_pretrained(tmp_path), model)
 
 
+def test_a_damaged_generation_config_stops_a_save_before_it_writes(model, tmp_path):
+    (tmp_path / "generation_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"generation_config\.json is not valid JSON.*delete it"):
+        model.save_pretrained(tmp_path)
+    assert [file.name for file in tmp_path.iterdir()] == ["generation_config.json"]
+
+
 def test_a_tied_scaled_and_shortened_model_loads_as_it_was_saved(scrambled, tmp_path):
     scaling = LLAMA3 | {"original_max_position_embeddings": 4}
     model = scrambled(Llama(**SIZES, tie_word_embeddings=True, rope_scaling=scaling))
