@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 
 import pytreenet as ptn
 from pytreenet.models import Llama
@@ -180,3 +181,40 @@ def test_a_published_model_gives_the_same_logits(smol):
     ours, theirs, ids = smol
     assert ours.eos_token_id == 2 and ours.lm_head.weight is ours.embed_tokens.weight
     np.testing.assert_allclose(run(ours, ids), logits_of(theirs, ids), atol=1e-3)
+
+
+@pytest.mark.parametrize("penalty", [None, 1.3])
+def test_a_published_model_gives_the_same_greedy_text(smol, penalty):
+    ours, theirs, ids = smol
+    options = {} if penalty is None else {"repetition_penalty": penalty}
+    text = theirs.generate(torch.tensor(ids), max_new_tokens=24, do_sample=False, **options)
+    assert ours.generate(ids, 24, **options).tolist() == text[:, ids.shape[1] :].tolist()
+
+
+def test_a_scaled_model_gives_the_same_greedy_text_with_a_penalty(tmp_path):
+    theirs, ids = random_llama("llama3"), IDS[:1, :6]
+    theirs.generation_config.eos_token_id = theirs.config.eos_token_id = None
+    theirs.save_pretrained(tmp_path)
+    text = theirs.generate(torch.tensor(ids), max_new_tokens=90, repetition_penalty=3.0)
+    tokens = Llama.from_pretrained(tmp_path).generate(ids, 90, repetition_penalty=3.0)
+    assert tokens.tolist() == text[:, 6:].tolist()
+
+
+def test_a_cached_model_loads_offline_only_if_its_end_tokens_are_known(monkeypatch, tmp_path):
+    commit, repository = "c0ffee" + "0" * 34, tmp_path / "models--owner--model"
+    random_llama("grouped and tied").save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    file = repository / "snapshots" / commit / "generation_config.json"
+    file.write_text('{"eos_token_id": 9}')
+    assert Llama.from_pretrained("owner/model").eos_token_id == 9
+
+    file.unlink()
+    with pytest.raises(ConnectionError, match=r"generation_config\.json of owner/model is not in"):
+        Llama.from_pretrained("owner/model")
+    # The client leaves this mark once the Hub has said that there is no such file.
+    (repository / ".no_exist" / commit).mkdir(parents=True)
+    (repository / ".no_exist" / commit / file.name).touch()
+    assert Llama.from_pretrained("owner/model").eos_token_id == (3, 5)
