@@ -84,6 +84,7 @@ CASES = dict(
         case(nn.UpsamplingNearest2d, 4, inputs=[IMAGE[2]]),
         case(nn.UpsamplingBilinear2d, 4, inputs=[IMAGE[2]]),
         case(nn.RotaryEmbedding, 4, inputs=[(2, 3, 5, 4)]),
+        case(nn.KVCache, 8, inputs=[(2, 4, 5, 3), (2, 2, 5, 3), (2, 2, 5, 3)]),
         case(nn.LayerNorm, 4),
         case(nn.RMSNorm, 4),
         case(nn.GroupNorm, 2, 4, inputs=[IMAGE[1]]),
