@@ -13,7 +13,7 @@ import torch
 
 from pytreenet import nn
 from pytreenet._base import KeyPath
-from pytreenet.core import Module, draft_of, fields_of
+from pytreenet.core import Entry, Module, draft_of, fields_of, snapshot
 from pytreenet.interop.importing.copying import blank_like, torch_dtype, without_weights
 from pytreenet.interop.importing.source import Source, origin_of
 from pytreenet.interop.importing.stand_ins import Predictions, StandIn, stand_in_for
@@ -31,6 +31,17 @@ class Layer(NamedTuple):
     module: Any
     path: KeyPath
     source: Source | None  # None if our own code, and not PyTorch's, computes it
+
+
+def is_computed(layer: Any, key: Hashable) -> bool:
+    """Whether a property stands in front of the field, as for the weight of an adapted layer."""
+    return isinstance(getattr(type(layer), str(key), None), property)
+
+
+def _computed_entry(layer: Any, name: str) -> Entry:
+    """An entry with the shape and the dtype that the property gives."""
+    shape = jax.eval_shape(lambda frozen: getattr(frozen, name), snapshot(layer))
+    return Entry(draft_of(layer).entries[name].slot, shape)
 
 
 class Replica:
@@ -95,6 +106,9 @@ class Replica:
             is_layer = callable(value) and (name in old_children or type(ours) in _CONTAINERS)
             if isinstance(value, Module) or is_layer:
                 children[name] = self._build(value, old_children.get(name), (*path, key), origins)
+            elif is_computed(ours, key):
+                tensor = self._put_tensor(module, name, _computed_entry(ours, name))
+                self.weights[tensor.untyped_storage()] = (*path, key)
             elif not slot.static:
                 if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
                     continue

@@ -29,6 +29,7 @@ from pytreenet._base import (
 )
 from pytreenet.core import Mode, assign, draft_of, read, require_stateful
 from pytreenet.interop.importing.problems import Problem, refusal
+from pytreenet.interop.importing.replica import is_computed
 from pytreenet.interop.importing.sizes import Sizes
 from pytreenet.interop.importing.steps import (
     Branch,
@@ -83,6 +84,10 @@ def _announcing(call: "tuple[Run, Call] | None") -> Iterator[None]:
         _announced.reset(token)
 
 
+def _field(module: Any, key: Any) -> Any:
+    return getattr(module, key) if is_computed(module, key) else read(module, key)
+
+
 class Run:
     """One call of an imported module, with all the calls of its submodules."""
 
@@ -131,7 +136,7 @@ class Run:
     def _find(self, path: KeyPath) -> Any:
         """The field at a path. We start at the innermost call, which may be inside a transform."""
         start, found = next(each for each in self.modules[::-1] if path[: len(each[0])] == each[0])
-        return functools.reduce(read, path[len(start) :], found)
+        return functools.reduce(_field, path[len(start) :], found)
 
     def _read_field(self, ref: Ref) -> Any:
         path = self.program.fields[ref]
@@ -140,6 +145,9 @@ class Run:
 
     def _write_field(self, path: KeyPath, array: Any) -> None:
         holder, name = self._find(path[:-1]), path[-1]
+        if is_computed(holder, name):
+            setattr(holder, str(name), array)
+            return
         draft = draft_of(holder)
         # A masked layer rewrites its weight before each use, which a plain call need not keep.
         is_own_weight = hasattr(holder, "_source") and not draft.entries[name].slot.role.buffer
