@@ -9,7 +9,6 @@ LoRA is from Hu et al., 2021. The data is Fisher's irises, which ship with sciki
 import argparse
 from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 from sklearn.datasets import load_iris
@@ -22,32 +21,13 @@ from pytreenet.models import GPT2
 from pytreenet.nn import functional as F
 
 NAME = "distilbert/distilgpt2"
-ADAPTERS = "*.lora_*"
+ADAPTERS = "*lora_*"
 IGNORED = -100  # the label that cross_entropy skips
 
 
-class LoRA(ptn.Module):
-    """A linear layer plus a correction of low rank, which starts at zero."""
-
-    def __init__(self, base, rank=8):
-        self.base = base
-        self.lora_a = nn.Linear(base.in_features, rank, bias=False)
-        self.lora_b = nn.Linear(
-            rank, base.out_features, bias=False, weight_init=jax.nn.initializers.zeros
-        )
-
-    def forward(self, x):
-        return self.base(x) + self.lora_b(self.lora_a(x))
-
-
 def with_adapters(model):
-    """The model frozen, with an undrawn adapter around each linear layer of its blocks."""
-
-    def wrap(module):
-        return LoRA(module) if isinstance(module, nn.Linear) else None
-
-    model = model.requires_grad_(False)
-    return model.replace(h=model.h.apply(wrap))
+    """The model frozen, with an undrawn adapter in each linear layer of its blocks."""
+    return nn.utils.lora(model, at="h", rank=8)
 
 
 def irises():

@@ -13,7 +13,7 @@ Pickles name these classes and `_combined`.
 import copyreg
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +100,9 @@ class Int8Embedding(Int8, Embedding, init=False):
     `output_like` is a scalar with the dtype of the rows. As an array, it follows `Module.to`.
     """
 
+    if TYPE_CHECKING:
+        output_like: jax.Array
+
     @property
     def num_embeddings(self) -> int:
         return self.weight_int8.shape[-2]
@@ -121,13 +124,19 @@ class LoRALinear(_DenseVariant, init=False):
 
     __weight_axes__: ClassVar = {"weight": (1, 0), "lora_[AB]": (1, 0)}
 
+    if TYPE_CHECKING:  # `lora` adds these to a layer that exists, so they are no constructor's.
+        lora_A: jax.Array
+        lora_B: jax.Array
+        lora_alpha: jax.Array  # As a buffer, it is in the file of the adapters.
+        lora_dropout: Module | None
+
     @property
     def _stored(self) -> Any:
         return self.get_parameter("weight")
 
     @property
-    def _lora_scale(self) -> float:
-        return float(self.lora_alpha / self.lora_A.shape[-2])
+    def _lora_scale(self) -> jax.Array:
+        return self.lora_alpha / self.lora_A.shape[-2]
 
     def _base_output(self, input: Any) -> jax.Array:
         return linear(input, self._stored, self.bias)
@@ -152,11 +161,11 @@ class LoRALinear(_DenseVariant, init=False):
         if isinstance(self.lora_B, Undrawn):  # It will start at zero.
             return base
         factors = gathered(widened(self.lora_B)), gathered(widened(self.lora_A))
-        correction = self._lora_scale * jnp.matmul(*factors, precision="highest")
+        correction = self._lora_scale[..., None, None] * jnp.matmul(*factors, precision="highest")
         return (base + correction).astype(base.dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, rank={self.lora_A.shape[-2]}, alpha={self.lora_alpha:g}"
+        return f"{super().extra_repr()}, rank={self.lora_A.shape[-2]}"
 
 
 class LoRAInt8Linear(LoRALinear, Int8Linear, init=False):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import warn_if_discarded
-from pytreenet.extend import Module, Undrawn, check_int, check_number, require_initialised
+from pytreenet.extend import Buffer, Module, Undrawn, check_int, check_number, require_initialised
 from pytreenet.nn._parameters import fan_in_uniform
 from pytreenet.nn.dropout import Dropout
 from pytreenet.nn.utils._rewriting import (
@@ -52,7 +52,8 @@ def lora(
     - `model`: any model. It may be quantised.
     - `at`: the paths or globs of the dense layers, or of modules that hold them. None means all.
     - `rank`: the rank of each correction.
-    - `alpha`: the correction is scaled by `alpha / rank`. By default that is 1.
+    - `alpha`: the correction is scaled by `alpha / rank`. By default that is 1. The layer keeps it
+      in the buffer `lora_alpha`, so it is saved and loaded with the adapter.
     - `dropout`: the rate of dropout on an adapter's input, in training mode.
 
     >>> model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)).init(0)
@@ -98,7 +99,7 @@ def _add_adapter(editor: Editor, layer: Any, rank: int, alpha: float, dropout: f
     up = Undrawn((*stack, outputs, rank), dtype, jax.nn.initializers.zeros)
     layer.lora_A = editor.parameter(down, 2, trains=True)
     layer.lora_B = editor.parameter(up, 2, trains=True)
-    layer.lora_alpha = alpha
+    layer.lora_alpha = Buffer(editor.stand_in(jnp.full(stack, alpha, jnp.float32), 0), cast=False)
     layer.lora_dropout = Dropout(dropout).train(layer.training) if dropout else None
     set_variant(layer, LoRAInt8Linear if is_int8 else LoRALinear)
 
@@ -153,7 +154,6 @@ def _float_dtype(model: Module) -> Any:
     """The dtype of the model's parameters, apart from those that `lora` and `quantize` added."""
     added = *_ADAPTER_ARRAYS, "weight_scale", "weight_int8"
     arrays = [array for name, array in model.named_parameters() if not name.endswith(added)]
-    arrays += [each.output_like for each in model.modules() if isinstance(each, Int8Embedding)]
     dtypes = {array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)}
     return jnp.result_type(*dtypes) if dtypes else jnp.float32
 

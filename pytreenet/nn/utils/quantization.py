@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import describe, is_traced, printable, warn_if_discarded
-from pytreenet.extend import Buffer, Module, Undrawn
+from pytreenet.extend import Module, Undrawn
 from pytreenet.nn.embedding import Embedding
 from pytreenet.nn.linear import Linear
 from pytreenet.nn.utils._rewriting import (
@@ -141,7 +141,9 @@ def _store(editor: Editor, paths: list[str], integers: Any, scale: Any) -> None:
         layer.weight_int8 = editor.parameter(integers, 2, trains=False, cast=False)
         layer.weight_scale = editor.parameter(scale, 1, trains=False, cast=False)
         if variant is Int8Embedding:
-            layer.output_like = Buffer(editor.stand_in(jnp.zeros(scale.shape[:-1], dtype), 0))
+            layer.output_like = editor.parameter(
+                jnp.zeros(scale.shape[:-1], dtype), 0, trains=False
+            )
         set_variant(layer, variant)
     for field in ("weight_int8", "weight_scale"):
         editor.tie([field_path(path, field) for path in paths])
