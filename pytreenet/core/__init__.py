@@ -65,6 +65,7 @@ from pytreenet.core.repr import (
     value_text,
 )
 from pytreenet.core.rng import BlockIndex, BlockStep, KeyStream, MemberStep, using_rng
+from pytreenet.core.sharing import frozen_positions, is_frozen_parameter
 from pytreenet.core.signatures import signature_of
 from pytreenet.core.stacked import (
     Members,
@@ -171,11 +172,13 @@ __all__ = [
     "fields_of",
     "find_field",
     "forward_of",
+    "frozen_positions",
     "has_hooks",
     "has_lazy_layers",
     "has_own_line",
     "independent_members",
     "is_building",
+    "is_frozen_parameter",
     "is_running",
     "load_arrays",
     "load_state",

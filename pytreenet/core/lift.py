@@ -35,6 +35,7 @@ from pytreenet.core.layout import Kind, Node
 from pytreenet.core.partition import Partition, split_arrays, split_distinct_arrays
 from pytreenet.core.reading import fields_of, read
 from pytreenet.core.rng import BlockIndex, BlockStep, KeyStream, MemberStep
+from pytreenet.core.sharing import Rows, shares_frozen
 from pytreenet.core.stacks import require_stack_size
 from pytreenet.core.traversal import require_initialised, walk_nodes
 
@@ -122,7 +123,7 @@ class _Site(NamedTuple):
 class _BaseLift:
     """What `Lift` and `StackLift` share."""
 
-    def __init__(self, module: Node) -> None:
+    def __init__(self, module: Node, may_share: bool = False) -> None:
         draft = draft_of(module)
         self._module, self._scope, self._trace = module, draft.scope, get_opaque_trace_state()
         self._name, self._outside = draft.name(), outside_paths_of(module)
@@ -137,7 +138,9 @@ class _BaseLift:
         else:
             require_initialised(frozen, draft.path)
         self._structure: Any
-        self.arrays, self._structure = jax.tree.flatten(frozen)
+        self._leaves, self._structure = jax.tree.flatten(frozen)
+        self._rows = Rows(frozen, may_share)
+        self.arrays = self._rows.mapped
         draft.scope.checks.append(self._require_finished)
 
     def _require_finished(self) -> None:
@@ -234,12 +237,12 @@ class _BaseLift:
     def _take_in(self, written: Any) -> None:
         """Give the outer layer the values of `written`, in which `_Unchanged` may stand."""
         now, structure = jax.tree.flatten(snapshot(self._module))
-        if structure != self._structure or any(map(operator.is_not, now, self.arrays)):
+        if structure != self._structure or any(map(operator.is_not, now, self._leaves)):
             raise RuntimeError(
                 f"{self._name} was written both inside a lift and outside it while the lift was "
                 "open, so one write would be lost. Call finish before the other write."
             )
-        _absorb(self._module, _filled_in(written, self.arrays))
+        _absorb(self._module, _filled_in(written, self._leaves))
 
 
 def _sorted_by_index(changes: Changes) -> Changes:
@@ -364,8 +367,8 @@ class StackLift(_BaseLift):
             raise TypeError(f"StackLift takes a Stacked layer, not {describe(holder)}. Use Lift.")
         _require_running(holder, "StackLift")
         stack, self._n = read(holder, stacked.field), read(holder, "n")
-        require_stack_size(stack, self._n, draft_of(stack).path)
-        super().__init__(stack)
+        require_stack_size(stack, self._n, draft_of(stack).path, shares_frozen(holder))
+        super().__init__(stack, shares_frozen(holder))
         self._stacked, self._path = stacked, draft_of(holder).path
         self._observer = observer_beneath(draft_of(holder))
         self.name = draft_of(holder).name()
@@ -391,6 +394,7 @@ class StackLift(_BaseLift):
         transform covers only some models, such as `range(1, n)`, pass that as `among`.
         """
         self._require_open()
+        arrays = self._rows.leaves_of_model(arrays)
         span = range(self._n) if among is None else among
         if span.step != 1 or not 0 <= span.start < span.stop <= self._n:
             raise ValueError(f"among must be a range within range({self._n}), not {among}.")
@@ -442,7 +446,7 @@ class StackLift(_BaseLift):
             if all(isinstance(part, _Unchanged) for part in parts) and len(set(parts)) == 1:
                 return parts[0]
             arrays = [
-                gathered(self.arrays[part.position], 1)[rows.start : rows.stop]
+                gathered(self._leaves[part.position], 1)[rows.start : rows.stop]
                 if isinstance(part, _Unchanged)
                 else part
                 for part, rows in zip(parts, pieces, strict=True)
@@ -461,7 +465,7 @@ class StackLift(_BaseLift):
             else:
                 rows = range(each.indices, each.indices + 1)
                 written.append((rows, each.written.map(lambda array: array[None])))
-        untouched = self._structure.unflatten(map(_Unchanged, range(len(self.arrays))))
+        untouched = self._structure.unflatten(map(_Unchanged, range(len(self._leaves))))
         pieces, covered = {}, 0
         for rows, piece in sorted(written, key=lambda pair: pair[0].start):
             if rows.start < covered:

@@ -19,7 +19,8 @@ from pytreenet.core.layout import Rank, StackedChild
 from pytreenet.core.module import Module
 from pytreenet.core.partition import Partition, split_arrays
 from pytreenet.core.reading import read, stack_axes
-from pytreenet.core.stacks import add_stack_axis, require_stack_size, size_of_stack, stack
+from pytreenet.core.sharing import Rows, shares_frozen
+from pytreenet.core.stacks import add_stack_axis, require_stack_size, size_of_stack, stack_models
 from pytreenet.core.traversal import array_ranks, require_initialised
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +57,7 @@ class Stacked(Module):
         declared, draft = _declaration(self), draft_of(self)
         if declared.numbered:
             assign(draft, "_ranks", None)  # `_note_ranks` fills this in.
-        given, self.n, is_one_model = _sorted_out(type(self).__name__, models, n)
+        given, self.n, is_one_model = _sorted_out(self, models, n)
         setattr(self, declared.field, given)
         if is_one_model and has_lazy_layers(_stack_of(self)):
             return  # `build` makes the stack, once the model's shapes are known.
@@ -88,17 +89,18 @@ class Stacked(Module):
                 f"Use jax.tree.map(lambda x: x[index], model.{field})."
             )
         require_initialised(self)
-        require_stack_size(_stack_of(self), self.n, (field,))
+        require_stack_size(_stack_of(self), self.n, (field,), shares_frozen(self))
         try:
             rows = np.arange(self.n)[index if isinstance(index, slice) else np.asarray(index)]
         except IndexError:
             rows = np.arange(0)
         if not rows.size or rows.ndim > 1:
             raise IndexError(f"Index {index} is out of range for {self.n} models.")
-        taken = jax.tree.map(lambda array: gathered(array, 1)[rows], _stack_of(self))
+        split = Rows(_stack_of(self), shares_frozen(self))
+        taken = [gathered(array, 1)[rows] for array in split.mapped]
         if not rows.ndim:
-            return with_plain_numbers(taken)
-        return self.replace(**{field: taken}, n=len(rows))
+            return with_plain_numbers(split.model(taken))
+        return self.replace(**{field: split.stack(taken)}, n=len(rows))
 
 
 # These helpers are functions and not methods, so that a subclass may give its fields any name.
@@ -115,13 +117,14 @@ def _stack_of(holder: Stacked) -> Any:
     return read(holder, _declaration(holder).field)
 
 
-def _sorted_out(name: str, models: Any, n: int | None) -> tuple[Module, int, bool]:
+def _sorted_out(holder: Stacked, models: Any, n: int | None) -> tuple[Module, int, bool]:
     """The module to hold, the number of models, and whether the module is one model to repeat."""
+    name = type(holder).__name__
     if isinstance(models, list | tuple | Iterator) or type(models) is ModuleList:
         listed = list(models)
         if n not in (None, len(listed)):
             raise ValueError(f"{name} got {len(listed)} models and n={n}. Leave n out.")
-        return stack(listed), len(listed), False
+        return stack_models(listed, shares_frozen(holder)), len(listed), False
     if not isinstance(models, Module):
         raise TypeError(f"{name} takes a module and n, or a list of them, not {describe(models)}.")
     if n is not None:
@@ -135,7 +138,7 @@ def _sorted_out(name: str, models: Any, n: int | None) -> tuple[Module, int, boo
 
 
 def _repeat_the_model(holder: Stacked) -> None:
-    add_stack_axis(_stack_of(holder), holder.n)
+    add_stack_axis(_stack_of(holder), holder.n, shares_frozen(holder))
     entry = draft_of(holder).entries[_declaration(holder).field]
     entry.slot = entry.slot._replace(rank=Rank(1))  # The holder itself has not become a stack.
 
@@ -185,6 +188,10 @@ class Members(NamedTuple):
     stack: Any
     n: int
     in_axes: InAxes
+    share_frozen: bool
+
+    def rows(self) -> Rows:
+        return Rows(self.stack, self.share_frozen)
 
 
 def members_of(model: Any) -> Members | None:
@@ -194,7 +201,8 @@ def members_of(model: Any) -> Members | None:
     marked, in_axes = getattr(forward, "_member_axes", (None, None))
     if in_axes is None or marked is not forward:  # `functools.wraps` copies the mark to a wrapper.
         return None
-    return Members(_declaration(model).field, _stack_of(model), model.n, in_axes(model))
+    field = _declaration(model).field
+    return Members(field, _stack_of(model), model.n, in_axes(model), shares_frozen(model))
 
 
 def axis_of_each_input(in_axes: InAxes, count: int, has_target: bool) -> tuple[int | None, ...]:

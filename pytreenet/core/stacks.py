@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from pytreenet._base import KeyPath, describe, dotted, printable
+from pytreenet._base import KeyPath, describe, dotted, is_traced, printable, same_values
 from pytreenet.core.differing import with_differences_as_buffers, with_plain_numbers
 from pytreenet.core.drafts import Draft, snapshot
 from pytreenet.core.fields import Initializer, Undrawn
 from pytreenet.core.layout import Kind, Node, Settings, Slot
 from pytreenet.core.reading import fields_of, first_leaf, settings_of, stack_axes
+from pytreenet.core.sharing import Rows, frozen_positions, is_frozen_parameter, is_shared
 from pytreenet.core.traversal import (
     array_entries,
     require_initialised,
@@ -34,6 +35,10 @@ def stack(models: Iterable[N]) -> N:
     >>> jax.vmap(lambda model: model(jnp.ones(3)))(stacked).shape
     (5, 2)
     """
+    return stack_models(models, share_frozen=False)
+
+
+def stack_models(models: Iterable[N], share_frozen: bool) -> N:
     if not isinstance(models, Iterable):
         raise TypeError(f"stack takes a list of models, not {describe(models)}.")
     listed = list(models)
@@ -52,7 +57,25 @@ def stack(models: Iterable[N]) -> N:
                 f"Cannot stack: {name} is {first} in model 0 and {other} "
                 f"in model {index}. Build them alike; a value that differs must be an array."
             )
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *listed)  # type: ignore[no-any-return]
+    shared = frozen_positions(listed[0]) if share_frozen else {}
+    columns = zip(*map(jax.tree.leaves, listed), strict=True)
+    structure: Any = jax.tree.structure(listed[0])
+    return structure.unflatten(  # type: ignore[no-any-return]
+        _one_row(arrays, shared[position]) if position in shared else jnp.stack(arrays)
+        for position, arrays in enumerate(columns)
+    )
+
+
+def _one_row(arrays: tuple[Any, ...], name: str) -> jax.Array:
+    """The frozen parameter that all models have. Traced ones are equal only if they are one."""
+    first = arrays[0]
+    for index, array in enumerate(arrays):
+        if array is not first and (is_traced(array) or not same_values(array, first)):
+            raise ValueError(
+                f"Cannot share {printable(name)}, which is frozen but differs between the models 0 "
+                f"and {index}. Make them from one base, or leave share_frozen out."
+            )
+    return jnp.expand_dims(first, 0)
 
 
 def unstack(stacked: N) -> list[N]:
@@ -60,11 +83,9 @@ def unstack(stacked: N) -> list[N]:
     if not isinstance(stacked, Node):
         raise TypeError(f"unstack takes a stack of models, not {describe(stacked)}.")
     require_initialised(stacked)
-    size_of_stack(stacked)
-    structure: Any
-    arrays, structure = jax.tree.flatten(stacked)
-    rows_of_each_array = [list(array) for array in arrays]
-    models = (structure.unflatten(rows) for rows in zip(*rows_of_each_array, strict=True))
+    split = Rows(stacked, may_share=size_of_stack(stacked) != 1)
+    rows_of_each_array = [list(array) for array in split.mapped]
+    models = (split.model(rows) for rows in zip(*rows_of_each_array, strict=True))
     return [with_plain_numbers(model) for model in models]
 
 
@@ -75,16 +96,21 @@ def size_of_stack(root: Node) -> int:
             f"This {type(root).__name__} is not a stack: its arrays have no extra first axis. "
             "Make one with ptn.stack(models), or take an nn.Ensemble's .members."
         )
-    _, _, first_array = next(walk_arrays(root))
-    size: int = first_array.shape[0]
-    require_stack_size(root, size, (type(root).__name__,))
+    own = (array for _, role, array in walk_arrays(root) if not is_shared(role, array))
+    size: int = next((array.shape[0] for array in own), 1)
+    require_stack_size(root, size, (type(root).__name__,), may_share=True)
     return size
 
 
-def require_stack_size(root: Node, size: int, root_path: KeyPath) -> None:
-    for path, _, value in walk_arrays(root):
-        if value.shape[:1] != (size,):
+def require_stack_size(root: Node, size: int, root_path: KeyPath, may_share: bool = False) -> None:
+    for path, role, value in walk_arrays(root):
+        if value.shape[:1] != (size,) and not (may_share and is_shared(role, value)):
             name = printable(dotted((*root_path, *path)))
+            if may_share and value.shape[:1] == (1,) and not role.buffer:
+                raise ValueError(
+                    f"{name} has one row, in a stack of {size}, and only a frozen parameter can be "
+                    "shared. Freeze it, or change the model before you stack it."
+                )
             raise ValueError(
                 f"{name} is {describe(value)}, in a stack of {size}. "
                 f"Give it a first axis of {size}, or change the model before you stack it."
@@ -100,10 +126,12 @@ def refuse_stack(draft: Draft) -> None:
         )
 
 
-def add_stack_axis(root: Node, size: int) -> None:
+def add_stack_axis(root: Node, size: int, share_frozen: bool = False) -> None:
     """Turn a draft into a stack. Drawn arrays are repeated, and `init` draws each row anew."""
     for entry in set(array_entries(root).values()):
-        value, shape = entry.value, (size, *entry.value.shape)
+        value = entry.value
+        has_one_row = share_frozen and is_frozen_parameter(entry.slot.role, value)
+        shape = (1 if has_one_row else size, *value.shape)
         if isinstance(value, Undrawn):
             entry.value = dataclasses.replace(value, shape=shape, init=_ForEach(value.init))
         else:

@@ -12,10 +12,12 @@ from pytreenet.extend import (
     Partition,
     Stacked,
     StackLift,
+    check_flag,
     independent_members,
     split_arrays,
     split_by_member,
 )
+from pytreenet.nn._arguments import changed_options
 
 Axes = int | None | Sequence[int | None]
 
@@ -36,6 +38,8 @@ class Ensemble(Stacked, child="members"):
     - `in_axes`: how the members share the positional inputs. None gives every member the same
       inputs. An int names the axis that has one entry for each member. A tuple has an int or None
       for each input. Keyword inputs are always shared.
+    - `share_frozen`: whether the members hold each frozen parameter once, with a first axis of 1.
+      Several adapters from `nn.utils.lora` can then train over one base. Buffers are never shared.
 
     >>> ensemble = nn.Ensemble(nn.Linear(3, 2), 5).init(0)
     >>> ensemble(jnp.ones((4, 3))).shape, ensemble[0].weight.shape
@@ -45,14 +49,27 @@ class Ensemble(Stacked, child="members"):
     members: Any
     in_axes: Axes
 
+    share_frozen = False  # This is a field only if it is true, as in older pickles.
+
     def __init__(
-        self, model: Module | Iterable[Module], n: int | None = None, *, in_axes: Axes = None
+        self,
+        model: Module | Iterable[Module],
+        n: int | None = None,
+        *,
+        in_axes: Axes = None,
+        share_frozen: bool = False,
     ) -> None:
         axes = in_axes if isinstance(in_axes, list | tuple) else [in_axes]
         if not all(axis is None or type(axis) is int for axis in axes):
             raise TypeError(f"in_axes must be None, an int or a tuple of those, not {in_axes!r}.")
+        if check_flag(share_frozen, "share_frozen"):
+            self.share_frozen = True
         super().__init__(model, n)
         self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+
+    @property
+    def __shares_frozen__(self) -> bool:
+        return self.share_frozen
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         inputs, inputs_of = split_by_member(args, self.in_axes, self.n)
@@ -81,4 +98,4 @@ class Ensemble(Stacked, child="members"):
         return outputs.merge()
 
     def extra_repr(self) -> str:
-        return f"n={self.n}" + ("" if self.in_axes is None else f", in_axes={self.in_axes}")
+        return ", ".join([f"n={self.n}", *changed_options(self, in_axes=None, share_frozen=False)])

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from pytreenet._base import is_traced
 from pytreenet.kernels import update_hints
-from pytreenet.training import members
+from pytreenet.training import frozen, members
 from pytreenet.training.checks import Checks
 from pytreenet.training.data import Batch
 from pytreenet.training.eval_mode import warn_if_in_eval_mode
@@ -35,22 +35,21 @@ class Compiled:
     Pickles of a trainer name this class. Those of the release construct it with no argument.
     """
 
-    __slots__ = ("_evaluate", "_predict", "_update", "_update_in_place", "plan")
+    __slots__ = ("_evaluate", "_frozen", "_predict", "_update", "_update_in_place", "plan")
 
     def __init__(self, plan: ShardingPlan | None = None) -> None:
-        def update(trainer: "Trainer", batch: Batch, in_place: bool) -> Any:
-            with _hints_for(trainer, donated=in_place):
-                return run_on_mesh(
-                    plan, functools.partial(update_trainer, plan, ()), trainer, batch
-                )
+        def update(trainer: "Trainer", kept: list[Any], batch: Batch, in_place: bool) -> Any:
+            run = functools.partial(update_trainer, plan, ())
+            return _updated(plan, run, trainer, kept, batch, donated=in_place)
 
-        def update_in_fit(trainer: "Trainer", batch: Batch, metrics: Metrics) -> Any:
+        def update_in_fit(
+            trainer: "Trainer", kept: list[Any], batch: Batch, metrics: Metrics
+        ) -> Any:
             def run(trainer: "Trainer", batch: Batch) -> Any:
                 warn_if_in_eval_mode(trainer, batch)
                 return update_trainer(plan, metrics, trainer, batch)
 
-            with _hints_for(trainer, donated=True):
-                return run_on_mesh(plan, run, trainer, batch)
+            return _updated(plan, run, trainer, kept, batch, donated=True)
 
         def evaluate(trainer: "Trainer", batch: Batch, index: int, metrics: Metrics) -> Any:
             return run_on_mesh(
@@ -61,25 +60,33 @@ class Compiled:
             return run_on_mesh(plan, predict_batch, trainer, batch, index)
 
         self.plan = plan
-        self._update = jax.jit(update, static_argnums=2)
-        self._update_in_place = jax.jit(update_in_fit, static_argnums=2, donate_argnums=0)
+        self._frozen = frozen.Splitter()
+        self._update = jax.jit(update, static_argnums=3)
+        self._update_in_place = jax.jit(update_in_fit, static_argnums=3, donate_argnums=0)
         self._evaluate = jax.jit(evaluate, static_argnums=3)
         self._predict = jax.jit(predict)
 
     def update(self, trainer: AnyTrainer, batch: Batch) -> tuple[AnyTrainer, Report]:
         # A step inside the user's own program is usually in a scan, or has its trainer donated.
         in_place = is_traced(trainer.steps)
-        result: tuple[AnyTrainer, Report] = self._update(trainer, self._sharded(batch), in_place)
-        return result
+        rest, kept = self._frozen.split(trainer)
+        after, report = self._update(rest, kept, self._sharded(batch), in_place)
+        return frozen.filled_in(after, kept), report
+
+    def copy_to_donate(self, trainer: "Trainer") -> "Trainer":
+        """A trainer for `update_in_place`. No buffer that it gives up is held anywhere else."""
+        rest, kept = self._frozen.split(trainer)
+        leaves, structure = jax.tree.flatten(rest)
+        copy: Trainer = jax.tree.unflatten(structure, _copies(leaves))
+        return frozen.filled_in(copy, kept)
 
     def update_in_place(
         self, trainer: "Trainer", batch: Batch, metrics: Metrics
     ) -> tuple["Trainer", Report]:
         """An update that donates the buffers of `trainer`, which cannot be used afterwards."""
-        result: tuple[Trainer, Report] = self._update_in_place(
-            trainer, self._sharded(batch), metrics
-        )
-        return result
+        rest, kept = self._frozen.split(trainer)
+        after, report = self._update_in_place(rest, kept, self._sharded(batch), metrics)
+        return frozen.filled_in(after, kept), report
 
     def evaluate(
         self, trainer: "Trainer", batch: Batch, index: int, metrics: Metrics
@@ -96,7 +103,8 @@ class Compiled:
 
     def trace_update(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Report:
         """Trace `update_in_place` and run nothing. The first real call reuses the trace."""
-        report: Report = self._update_in_place.eval_shape(trainer, self._sharded(batch), metrics)[1]
+        arguments = *self._frozen.split(trainer), self._sharded(batch), metrics
+        report: Report = self._update_in_place.eval_shape(*arguments)[1]
         return report
 
     def trace_evaluate(self, trainer: "Trainer", batch: Batch, metrics: Metrics) -> Report:
@@ -121,8 +129,37 @@ class Compiled:
         return Compiled, (self.plan,)
 
 
-def _hints_for(trainer: "Trainer", donated: bool) -> AbstractContextManager[None]:
-    return update_hints(donated=donated, members=members.count(trainer.model) or 1)
+def _updated(
+    plan: ShardingPlan | None,
+    update: Callable[["Trainer", Batch], tuple["Trainer", Report]],
+    rest: "Trainer",
+    kept: list[Any],
+    batch: Batch,
+    donated: bool,
+) -> tuple["Trainer", Report]:
+    """`update` of a trainer that `Splitter` has split. What it leaves of `kept` stays out again."""
+    trainer = frozen.filled_in(rest, kept)
+    unchanged: dict[int, int] = {}  # for a leaf of the next trainer, its position in `kept`
+
+    def run(inside: "Trainer", batch: Batch) -> tuple["Trainer", Report]:
+        # On a mesh, the arrays inside are other objects than those in `kept`.
+        outside = {id(array): position for position, array in enumerate(kept)}
+        pairs = zip(jax.tree.leaves(inside), jax.tree.leaves(trainer), strict=True)
+        positions = {id(leaf): outside[id(old)] for leaf, old in pairs if id(old) in outside}
+        after, report = update(inside, batch)
+        for index, leaf in enumerate(jax.tree.leaves(after)):
+            if id(leaf) in positions:
+                unchanged[index] = positions[id(leaf)]
+        return after, report
+
+    with update_hints(donated=donated, members=members.count(trainer.model) or 1):
+        after, report = run_on_mesh(plan, run, trainer, batch)
+    return frozen.with_kept(after, unchanged), report
+
+
+@jax.jit
+def _copies(leaves: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.copy(leaf) for leaf in leaves]
 
 
 # A run asks for a trainer's functions as it goes, because a callback may swap in another trainer.

@@ -7,6 +7,7 @@ import jax
 from pytreenet.core import Module
 from pytreenet.training.accumulation import Gradients, accumulated
 from pytreenet.training.batch_axis import Batch, BatchAxis
+from pytreenet.training.frozen import frozen_parameters
 from pytreenet.training.loss import Criterion, Report
 from pytreenet.training.metrics import Metrics
 from pytreenet.training.sharding import ShardingPlan
@@ -46,10 +47,20 @@ def gradients(
 
     The gradients are those of the loss times `loss_scale`. The report has the loss itself.
     """
-    criterion = criterion._replace(metrics=metrics)
+    written: set[str] = set()
+    criterion = criterion._replace(metrics=metrics, written=written)
     if criterion.microbatches > 1:
-        return accumulated(criterion, plan, model, batch, key, loss_scale)
+        grads, after, report = accumulated(criterion, plan, model, batch, key, loss_scale)
+    else:
+        grads, after, report = _of_whole_batch(criterion, model, batch, key, loss_scale)
+    # Frozen parameters become the very objects that came in, so a step need not copy them.
+    kept = {name: each for name, each in frozen_parameters(model).items() if name not in written}
+    return grads, after.with_arrays(kept) if kept else after, report
 
+
+def _of_whole_batch(
+    criterion: Criterion, model: Module, batch: Batch, key: jax.Array, loss_scale: jax.Array | None
+) -> tuple[Gradients, Module, Report]:
     def loss_of(parameters: Gradients, batch: Batch) -> tuple[jax.Array, tuple[Values, Module]]:
         values, after = criterion.measure_model(model.with_arrays(parameters), batch, key)
         loss = values["loss"] if loss_scale is None else values["loss"] * loss_scale

@@ -1,7 +1,7 @@
 """What a trainer has learned: the arrays of its model, its optimizer and its moving average.
 
 For an ensemble each of these arrays has a row for each member, so members can be picked, put back
-or held still by moving rows.
+or held still by moving rows. The frozen parameters that its members share are not among them.
 """
 
 import functools
@@ -23,11 +23,24 @@ if TYPE_CHECKING:
 def learned_arrays(trainer: "Trainer") -> dict[str, Any]:
     """The arrays by their names in the trainer. A callback's factor of the rate is not learned."""
     prefixes = f"model.{members.name_prefix(trainer.model)}", "optimizer.", "average."
+    shared = _shared_arrays(trainer)
     return {
         dotted(path): array
         for path, _, array in walk_arrays(trainer)
-        if dotted(path).startswith(prefixes) and path[-1] != "rate_factor"
+        if dotted(path).startswith(prefixes)
+        and path[-1] != "rate_factor"
+        and dotted(path) not in shared
     }
+
+
+def _shared_arrays(trainer: "Trainer") -> dict[str, Any]:
+    return {f"model.{name}": array for name, array in members.shared_arrays(trainer.model).items()}
+
+
+def _sharing_with(original: "Trainer", result: "Trainer") -> "Trainer":
+    """The result of a compiled function, without the copies that it has made of shared arrays."""
+    shared = _shared_arrays(original)
+    return result.with_arrays(shared) if shared else result
 
 
 def with_learning_of(trainer: "Trainer", other: "Trainer", chosen: Any) -> "Trainer":
@@ -36,7 +49,7 @@ def with_learning_of(trainer: "Trainer", other: "Trainer", chosen: Any) -> "Trai
     `chosen` has a bool for each member, or is one bool for a single model.
     """
     result: Trainer = _with_learning_of(trainer._plan, trainer, other, np.asarray(chosen))
-    return result
+    return _sharing_with(trainer, result)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -84,7 +97,7 @@ def selected(trainer: "Trainer", indices: Any) -> "Trainer":
             f"{dict(trainer._plan.mesh.shape)}. Select a number that they can, or make a new "
             "Trainer from trainer.model[indices]."
         ) from error
-    return result
+    return _sharing_with(trainer, result)
 
 
 def member_indices(model: Module, given: Any, method: str) -> np.ndarray:
@@ -119,7 +132,9 @@ def _selected(plan: ShardingPlan | None, *arguments: Any) -> Any:
 
         ensemble = members_of(trainer.model)
         assert ensemble is not None
-        model = trainer.model.replace(**{ensemble.field: take(ensemble.stack)}, n=len(rows))
+        split = ensemble.rows()
+        stack = split.stack(take(split.mapped))
+        model = trainer.model.replace(**{ensemble.field: stack}, n=len(rows))
         trainer = trainer.replace(model=model, optimizer=take(trainer.optimizer))
         if trainer.average is not None:
             trainer = trainer.replace(average=take(trainer.average))

@@ -12,6 +12,7 @@ from pytreenet._base import collect_notes, current_notes, describe
 from pytreenet.core import Mode, Module, draft_of, running, with_plain_dicts
 from pytreenet.training.batch_axis import Batch, BatchAxis
 from pytreenet.training.checks import Checks, with_checks
+from pytreenet.training.frozen import frozen_parameters
 from pytreenet.training.metrics import (
     Metrics,
     accuracy,
@@ -63,6 +64,7 @@ class Criterion(NamedTuple):
     microbatches: int
     batch_axis: BatchAxis
     metrics: Metrics = ()
+    written: set[str] | None = None  # `measure_model` adds the frozen parameters that are written.
 
     def in_eval_mode(self) -> Self:
         """A loss, an objective or a metric may be a module that reads `self.training`."""
@@ -95,7 +97,11 @@ class Criterion(NamedTuple):
     def measure_model(self, model: M, batch: Batch, key: jax.Array) -> tuple[Values, M]:
         """`measure` on a frozen model. The second result is the model with its next buffers."""
         with stepping(model, key) as draft:
+            before = {} if self.written is None else frozen_parameters(draft)
             values = self.measure(draft, batch)
+            if self.written is not None and before:
+                after = frozen_parameters(draft)
+                self.written.update(name for name in before if after.get(name) is not before[name])
         return values, draft
 
     def for_batch(self, model: Module, batch: Batch, key: jax.Array) -> Self:

@@ -24,6 +24,7 @@ from pytreenet.core import (
     settings_of,
     split_by_member,
 )
+from pytreenet.training import frozen
 from pytreenet.training.batch_axis import Batch, BatchAxis
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ def for_each(
     """`function(model, batch, rng, *more)`, mapped over the members of an ensemble.
 
     Each member gets its share of the batch, a key of its own, and its row of each array in `more`.
-    Every array of the result gains a first axis of members.
+    Every array of the result gains a first axis of members, of one row if they share that array.
     """
     members = members_of(model)
     if members is None:
@@ -124,14 +125,21 @@ def _vmap(
     *more: Any,
 ) -> T:
     _require_nothing_skipped(model, members)
-    require_stack_size(members.stack, members.n, (members.field,))
+    require_stack_size(members.stack, members.n, (members.field,), members.share_frozen)
     arrays, batch_from = _shared_out(batch, members)
+    stack = members.rows()
 
-    def run(member: Any, rows: list[Any], *rest: Any) -> T:
-        return function(member, batch_from(rows), *rest)
+    def run(own: list[Any], rows: list[Any], *rest: Any) -> T:
+        leaves = stack.leaves_of_model(own)
+        result = function(stack.structure.unflatten(leaves), batch_from(rows), *rest)
+        # `vmap` would repeat a shared array for each member.
+        shared = {id(leaves[position]): position for position in stack.names}
+        found = enumerate(map(id, jax.tree.leaves(result)))
+        return frozen.with_kept(result, {at: shared[each] for at, each in found if each in shared})
 
     keys = jax.random.split(rng, members.n)
-    return jax.vmap(run)(*mapped_alike(members.stack, arrays, keys, *more))
+    result = jax.vmap(run)(*mapped_alike(stack.mapped, arrays, keys, *more))
+    return frozen.filled_in(result, stack.leaves) if stack.names else result
 
 
 def _require_nothing_skipped(model: Module, members: Members) -> None:
@@ -154,6 +162,8 @@ def require_no_shared_parameters(model: Module) -> None:
     members = members_of(model)
     if members is None:
         return
+    if members.share_frozen:
+        require_stack_size(members.stack, members.n, (members.field,), may_share=True)
     for name in model.trainable_parameters():
         if not name.startswith(f"{members.field}."):
             raise ValueError(
@@ -173,7 +183,21 @@ def compare_each(function: Callable[[Any, Any], T], before: Module, after: Modul
     old, new = members_of(before), members_of(after)
     if old is None or new is None:
         return function(before, after)
-    return jax.vmap(function)(old.stack, new.stack)
+    first, second = old.rows(), new.rows()
+
+    def compare(ours: list[Any], theirs: list[Any]) -> T:
+        return function(first.model(ours), second.model(theirs))
+
+    return jax.vmap(compare)(first.mapped, second.mapped)
+
+
+def shared_arrays(model: Module) -> dict[str, Any]:
+    """The frozen parameters that an ensemble holds once for all members, by its names for them."""
+    members = members_of(model)
+    if members is None or not members.share_frozen:
+        return {}
+    stack = members.rows()
+    return {f"{members.field}.{name}": stack.leaves[at] for at, name in stack.names.items()}
 
 
 # Names and optimizer state

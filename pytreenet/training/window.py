@@ -15,7 +15,6 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pytreenet.training.compiled import CompiledOf
@@ -56,7 +55,7 @@ class Window:
 
     def queue_step(self, batch: Batch) -> None:
         if not self.queued:
-            self._latest = _copy(self.trainer)
+            self._latest = self._compiled_of(self.trainer).copy_to_donate(self.trainer)
             self._start_time = time.perf_counter()
         # The step uses up this trainer's buffers, so we must not keep it if the step is cut short.
         donated, self._latest = self._latest, None
@@ -93,7 +92,8 @@ class Window:
 
     def _replay_first_step(self) -> tuple["Trainer", list[Step]]:
         compiled, batch = self._compiled_of(self.trainer), self.queued[0][0]
-        after, report = compiled.update_in_place(_copy(self.trainer), batch, self._metrics)
+        donated = compiled.copy_to_donate(self.trainer)
+        after, report = compiled.update_in_place(donated, batch, self._metrics)
         reports, failed = self._wait_for([report], after)
         if failed.any():
             queued, self.queued = self.queued, []
@@ -130,15 +130,3 @@ def _on_host(reports: list[Report]) -> list[Report]:
     is_cpu = jax.default_backend() == "cpu"
     found: list[Report] = jax.tree.map(fetched, reports) if is_cpu else jax.device_get(reports)
     return found
-
-
-@jax.jit
-def _copy_leaves(leaves: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.copy(leaf) for leaf in leaves]
-
-
-def _copy(trainer: "Trainer") -> "Trainer":
-    """A trainer that is safe to donate: no buffer is the caller's, and no two leaves share one."""
-    leaves, structure = jax.tree.flatten(trainer)
-    copy: Trainer = jax.tree.unflatten(structure, _copy_leaves(leaves))
-    return copy
