@@ -68,8 +68,12 @@ def _appended(
     keys: Array, values: Array, new_keys: Array, new_values: Array, lengths: Array
 ) -> list[Array]:
     def write(stored: Array, new: Array, slots: Array) -> Array:
+        if lengths.size == 1 and len(slots) == 1:
+            # XLA rewrites a scatter to one place in a way that copies the cache. So the token
+            # gets a second place, outside the cache.
+            new, slots = jnp.repeat(new, 2, 1), jnp.append(slots, stored.shape[1])
         # A dynamic_update_slice would move what does not fit back over the earlier tokens.
-        return stored.at[:, slots].set(new, mode="drop", unique_indices=True)
+        return stored.at[:, slots].set(new, mode="drop")
 
     for _ in lengths.shape:
         write = jax.vmap(write)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytreenet._base import is_traced
+from pytreenet._base import gathered, is_traced
 from pytreenet.extend import require_indices
 
 
@@ -32,7 +32,7 @@ def _stack_rows(rows: Any) -> tuple[Any, Any]:
     For example, `[[3, 1], [4]]` gives `[[3, 1], [4, 0]]` and `[[True, True], [True, False]]`.
     """
     if any(map(is_traced, jax.tree.leaves(rows))):
-        rows = jnp.asarray(rows)
+        rows = gathered(jnp.asarray(rows))
     elif isinstance(rows, list | tuple) and rows and all(np.ndim(row) == 1 for row in rows):
         lengths = np.array([len(row) for row in rows])
         filled = np.arange(lengths.max())[None, :] < lengths[:, None]

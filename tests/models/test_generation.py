@@ -103,7 +103,7 @@ def test_the_loop_is_traced_once_and_stops_when_every_row_has_ended(model, expec
     jax.effects_barrier()
     assert len(runs) == expected[0].index(end) + 1
     hooked.generate(PROMPTS[2], 8)
-    assert traces == [(1, 1, 23)] * 2  # the prompt's last position, and the loop's body
+    assert traces == [(1, 1, 23)] * 2  # once for the caches' shapes, and the loop's body
 
 
 @pytest.mark.parametrize("top_k", [None, 3])
@@ -123,6 +123,11 @@ def test_sampling_depends_on_the_key_and_the_step_and_cools_to_greedy(model, exp
     assert sample(1, 0) == sample(None, jax.random.key(0)) != sample(1, 1)
     assert all(len(set(row)) > 3 for row in sample(1e6, 0))  # one key for all steps would repeat
     assert sample(1e-40, 0) == sample(0, 0) == expected
+
+
+def test_a_seed_draws_what_it_drew_in_the_first_release(model):
+    tokens = model.generate(PROMPTS, 5, temperature=2, top_k=9, rng=7)
+    assert tokens.tolist() == [[8, 12, 8, 10, 4], [9, 13, 5, 7, 17], [1, 22, 9, 1, 11]]
 
 
 def test_it_calls_layers_that_have_been_wrapped(model, expected):
@@ -183,6 +188,12 @@ def test_logits_of_nan_raise_where_argmax_would_give_token_zero(model):
         ({"attention_mask": np.ones((3, 7))}, ValueError, "as long as its prompt"),
         ({"input_ids": [1, 2], "attention_mask": [0, -1e9]}, ValueError, "only 1"),
         ({"temperature": 0.7}, ValueError, "Pass rng="),
+        ({"top_p": 0.5}, ValueError, "Pass rng="),
+        ({"top_p": 90, "rng": 0}, ValueError, "top_p must be"),
+        ({"repetition_penalty": 0}, ValueError, "1 is no penalty"),
+        ({"eos_token_id": 23}, ValueError, "below vocab_size"),
+        ({"on_token": True}, TypeError, "on_token must be a function"),
+        ({"cache": True}, TypeError, "return_cache=True"),
         ({"top_k": 5}, ValueError, "Pass rng="),
         ({"temperature": -1, "rng": 0}, ValueError, "temperature must be at least 0"),
         ({"temperature": np.inf, "rng": 0}, ValueError, "temperature must be finite"),

@@ -203,3 +203,17 @@ def test_attention_with_fewer_heads_than_devices_types_its_work(rules, rows):
             jax.eval_shape(jax.grad(lambda m, x: m(x, rng=0).sum()), shapes, x)
             assert len(jax.eval_shape(lambda m, x: m.eval()(x), shapes, x)) == 4
         assert jax.eval_shape(lambda m: m.generate([[1, 2]], 3), shapes).shape == (1, 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_sharded_llama_generates_what_it_does_on_one_device(kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4}
+    model = ptn.models.Llama(24, num_hidden_layers=1, num_key_value_heads=2, **sizes).init(0)
+    model = jax.tree.map(lambda array: 20 * array, model)
+
+    def generate(model):
+        options = {"top_k": 9, "top_p": 0.9, "repetition_penalty": 2, "temperature": 30}
+        return model.generate([[3, 1, 4], [5]], 4, rng=0, **options).tolist()
+
+    assert generate(ptn.shard(model, grid(kind), {"*": "model"})) == generate(model)

@@ -49,7 +49,8 @@ def context_of(model: nn.Module) -> int:
     return min(capacities)
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "capacity"))
+# The weights are kept as arguments, so that the caches are made on their devices.
+@functools.partial(jax.jit, static_argnames=("batch", "capacity"), keep_unused=True)
 def empty_caches(model: nn.Module, batch: int, capacity: int) -> list[Stored]:
     """Caches of zeros. Their shapes come from a trace of the model, which does not run."""
 
@@ -99,6 +100,7 @@ def run_with_caches(
 
     This gives the next caches, the logits, and whether each cache took each token exactly once.
     """
+    model, ids = _with_narrow_tables_kept(model, ids)
     remaining = iter(caches)
 
     def fill(module: Any) -> None:
@@ -114,6 +116,20 @@ def run_with_caches(
         if stack is not None:
             is_counted &= (cache.length == lax.broadcast(lengths + ids.shape[1], stack.shape)).all()
     return following, logits, is_counted
+
+
+def _with_narrow_tables_kept(model: nn.Module, ids: jax.Array) -> tuple[nn.Module, jax.Array]:
+    """Tie each bfloat16 embedding to the ids, or XLA would widen all of it before the loop."""
+    embeddings = {path for path, layer in model.named_modules() if isinstance(layer, nn.Embedding)}
+    tables = {
+        name: array
+        for name, array in model.named_parameters()
+        if name.rpartition(".")[0] in embeddings and array.dtype == jnp.bfloat16
+    }
+    if tables:
+        tables, ids = lax.optimization_barrier((tables, ids))
+        model = model.with_arrays(tables)
+    return model, ids
 
 
 def _started(model: nn.Module, capacity: int) -> nn.Module:

@@ -40,7 +40,9 @@ class Conversation:
         width = min(ids.shape[1], self.tokens.shape[1])
         agreeing = np.cumprod(ids[:, :width] == self.tokens[:, :width], axis=1).sum(axis=1)
         shared = np.minimum(agreeing, lengths)
-        for row in np.flatnonzero(2 * shared < self.prompt_lengths):
+        is_unrelated = 2 * shared < self.prompt_lengths
+        if is_unrelated.any():
+            row = is_unrelated.argmax()
             raise ValueError(
                 f"Prompt {row} starts with only {shared[row]} of the {self.prompt_lengths[row]} "
                 "tokens of the prompt that made this cache. Pass the whole conversation, not just "

@@ -6,7 +6,8 @@ the compiler drops the work for them.
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,8 +53,17 @@ def piece_size(tokens: int, batch: int, capacity: int) -> int:
     return min((min(size, capacity) for size in _PIECE_SIZES), key=cost)
 
 
-@functools.partial(jax.jit, static_argnames="size", donate_argnames="caches")
-def read_prompts(
+@functools.cache
+def compiled(in_place: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The two loops. `in_place` has them overwrite the caches, which cannot work under `vmap`."""
+    donated = ["caches"] if in_place else []
+    return (
+        jax.jit(_read_prompts, static_argnames="size", donate_argnames=donated),
+        jax.jit(_add_tokens, donate_argnames=donated),
+    )
+
+
+def _read_prompts(
     model: nn.Module, caches: list[Stored], texts: Texts, cached: jax.Array, size: int
 ) -> list[Stored]:
     """Fill the caches, which have the first `cached` tokens of each row, `size` at a time."""
@@ -72,8 +82,7 @@ def read_prompts(
 _State = tuple[list[Stored], Texts, jax.Array]
 
 
-@functools.partial(jax.jit, donate_argnames="caches")
-def add_tokens(
+def _add_tokens(
     model: nn.Module,
     caches: list[Stored],
     texts: Texts,

@@ -80,8 +80,14 @@ def generate(  # type: ignore[misc]
     end_tokens = _end_tokens(model, eos_token_id, vocab_size)
     if on_token is not None and not callable(on_token):
         raise TypeError(f"on_token must be a function, not {describe(on_token)}.")
-    if check_flag(return_cache, "return_cache") or cache is not None or on_token is not None:
-        _require_not_traced(model, ids, sampler)
+    # Under jit, even a constant is a tracer.
+    is_transformed = any(map(is_traced, jax.tree.leaves((model, ids, sampler, jnp.zeros(())))))
+    needs_host = check_flag(return_cache, "return_cache") or (cache, on_token) != (None, None)
+    if is_transformed and needs_host:
+        raise TypeError(
+            "on_token, cache and return_cache need the tokens on the host. Call generate outside "
+            "jit and vmap: it compiles its own loops."
+        )
     require_initialised(model)
 
     capacity = loops.capacity_for(longest + steps, len(ids), context)
@@ -93,16 +99,17 @@ def generate(  # type: ignore[misc]
     else:
         raise TypeError(f"cache must come from return_cache=True, but it is {describe(cache)}.")
 
+    read_prompts, add_tokens = loops.compiled(in_place=not is_transformed)
     texts = _as_texts(ids, prompt_lengths, capacity)
     unread = longest - 1 if is_traced(ids) else int((prompt_lengths - 1 - cached).max())
     if unread:
         size = loops.piece_size(unread, len(ids), capacity)
-        caches = loops.read_prompts(model, caches, texts, cached, size)
+        caches = read_prompts(model, caches, texts, cached, size)
     if on_token is None:
-        caches, texts = loops.add_tokens(model, caches, texts, sampler, end_tokens, 0, steps - 1)
+        caches, texts = add_tokens(model, caches, texts, sampler, end_tokens, 0, steps - 1)
     else:
         for step in range(steps):
-            caches, texts = loops.add_tokens(model, caches, texts, sampler, end_tokens, step, step)
+            caches, texts = add_tokens(model, caches, texts, sampler, end_tokens, step, step)
             latest = _new_tokens(texts, prompt_lengths + step, 1)[:, 0].tolist()
             on_token(latest if is_batch else latest[0])
             if np.asarray(texts.done).all():
@@ -144,15 +151,6 @@ def _require_room(longest: int, steps: int, context: int) -> None:
         raise ValueError(
             f"A prompt of {longest} tokens and {steps} new ones exceed the context of "
             f"{context}. {fix}"
-        )
-
-
-def _require_not_traced(*arguments: Any) -> None:
-    # Under jit, even an operation on constants gives a tracer.
-    if any(map(is_traced, [*jax.tree.leaves(arguments), jnp.zeros(())])):
-        raise TypeError(
-            "on_token, cache and return_cache need the tokens on the host. Call generate outside "
-            "jit and vmap: it compiles its own loops."
         )
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pytreenet._base import widened
+from pytreenet._base import gathered, widened
 from pytreenet.extend import check_int, check_key, check_number
 
 # This id stands where a prompt was empty, or the logits held NaN or had no finite maximum.
@@ -28,7 +28,7 @@ class Sampler:
 
     def choose(self, logits: jax.Array, texts: jax.Array, lengths: jax.Array, step: Any) -> Any:
         """A token for each row of logits. The row's text so far is `texts[row, : lengths[row]]`."""
-        logits = widened(logits)
+        logits = widened(gathered(logits))
         if self.repetition_penalty is not None:
             logits = _penalised(logits, texts, lengths, self.repetition_penalty)
         best = logits.max(-1, keepdims=True)

@@ -47,6 +47,20 @@ def test_each_kernel_matches_numpy(checked, rows, inputs, outputs):
     assert_close(found, [dy @ w, dy.T @ x, dy.sum(0)])
 
 
+@pytest.mark.parametrize("rows", [1, 6, 40])
+def test_an_int8_weight_is_read_as_it_is_stored(checked, rows):
+    x, dy = normal((rows, 149), (rows, 411))
+    w = np.random.default_rng(0).integers(-127, 128, (411, 149), np.int8)
+
+    def value_and_gradient(x, w, dy):
+        y, pull_back = jax.vjp(lambda x: kernels.dense(x, w), x)
+        return y, *pull_back(dy)
+
+    assert_close(jax.jit(value_and_gradient)(x, w, dy), [x @ w.T, dy @ w])
+    if rows > 1:  # XLA takes on a product that is too small to be worth a kernel.
+        assert "411x149xf32" not in jax.jit(value_and_gradient).lower(x, w, dy).as_text()
+
+
 @pytest.mark.parametrize("kernel", [dense.by_panels, dots.by_dots])
 def test_nan_and_infinity_reach_only_their_own_results(checked, kernel):
     x, w = normal((5, 19), (7, 19))
