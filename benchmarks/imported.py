@@ -1,11 +1,7 @@
 """A fine-tuning step of models from `ptn.from_torch`, beside PyTorch's. Prints Markdown."""
 
-import argparse
 import copy
 import functools
-import os
-import subprocess
-import sys
 from collections.abc import Callable
 
 import jax
@@ -15,7 +11,7 @@ import torch
 import transformers
 
 import pytreenet as ptn
-from benchmarks.__main__ import KEEP_HEAP
+from benchmarks import beside_torch
 from benchmarks.timing import interleaved, milliseconds, print_header, print_row, seconds
 from pytreenet.nn import functional as F
 
@@ -121,21 +117,9 @@ def measure(name: str, rounds: int, compiled: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.imported", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds (default 5)")
-    parser.add_argument(
-        "--no-compile", action="store_true", help="skip torch.compile, which needs a C++ compiler"
-    )
+    parser = beside_torch.make_parser("imported", __doc__, WORKLOADS)
     options = parser.parse_args()
-    if any(name not in os.environ for name in KEEP_HEAP):
-        command = [sys.executable, *sys.orig_argv[1:]]
-        sys.exit(subprocess.call(command, env=KEEP_HEAP | dict(os.environ)))
-
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    print(f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads,")
-    print(f"transformers {transformers.__version__}. A step of AdamW in float32, in milliseconds.")
+    beside_torch.start("A step of AdamW in float32, in milliseconds.", is_inference=False)
     libraries = ("pytreenet", "PyTorch", "`torch.compile`", "speed-up over the better")
     print_header("workload", *libraries, "import (s)", "first step (s)")
     for name in options.only:

@@ -1,10 +1,6 @@
 """ResNet-18 images a second and GPT-2 tokens a second, beside PyTorch. Prints Markdown."""
 
-import argparse
 import functools
-import os
-import subprocess
-import sys
 from collections.abc import Callable
 
 import jax
@@ -14,7 +10,7 @@ import transformers
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from benchmarks.__main__ import KEEP_HEAP
+from benchmarks import beside_torch
 from benchmarks.timing import interleaved, print_header, print_row
 from pytreenet.models import GPT2, ResNet
 
@@ -101,21 +97,9 @@ WORKLOADS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds (default 5)")
-    parser.add_argument(
-        "--no-compile", action="store_true", help="skip torch.compile, which needs a C++ compiler"
-    )
+    parser = beside_torch.make_parser("pretrained", __doc__, WORKLOADS)
     options = parser.parse_args()
-    settings = KEEP_HEAP | {"TORCHINDUCTOR_FREEZING": "1"}  # weights are constants to torch.compile
-    if any(name not in os.environ for name in settings):
-        command = [sys.executable, *sys.orig_argv[1:]]
-        sys.exit(subprocess.call(command, env=settings | dict(os.environ)))
-
-    transformers.logging.disable_progress_bar()
-    print(f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads,")
-    print(f"transformers {transformers.__version__}. Images or tokens a second, in float32.")
+    beside_torch.start("Images or tokens a second, in float32.", is_inference=True)
     print_header("workload", "pytreenet", "PyTorch", "`torch.compile`", "speed-up over the better")
     for name in options.only:
         title, prepare = WORKLOADS[name]

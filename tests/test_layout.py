@@ -39,7 +39,7 @@ MAY_IMPORT = {
 # What a layer may take from `_base`: shorthand for JAX and for messages, which holds no state of a
 # call. A user's layer needs none of it. All else comes through `extend`.
 SHORTHAND = {
-    *("describe", "nan_where", "nearest", "printable", "warn_if_discarded"),
+    *("describe", "nan_where", "nearest", "printable", "warn_if_discarded", "warn_user"),
     *("is_array", "is_inexact", "is_traced", "to_jax", "widened"),
     *("divisible", "gathered", "mapped_alike", "sharded_like"),
 }

@@ -150,7 +150,12 @@ def _queries(q: Array, masks: Sequence[Array], noise: Noise | None) -> _Queries:
 
 def _for_each_head(x: Array, q: Array) -> Array:
     """Keys or values with as many heads as the queries."""
-    return x if x.shape[-3] == q.shape[-3] else jnp.repeat(x, q.shape[-3] // x.shape[-3], -3)
+    *batch, heads, time, size = x.shape
+    if heads == q.shape[-3]:
+        return x
+    # Unlike `jnp.repeat`, this can tell the result's sharding under Explicit axes.
+    copies = jnp.broadcast_to(x[..., None, :, :], (*batch, heads, q.shape[-3] // heads, time, size))
+    return copies.reshape(*batch, q.shape[-3], time, size)
 
 
 def _in_blocks(function: Callable[[_Queries], Array], queries: _Queries, keys: int) -> Array:

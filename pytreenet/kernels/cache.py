@@ -87,7 +87,7 @@ def _attended(q: Array, keys: Array, values: Array, lengths: Array, scale: float
 
 
 class _OnRows(Step):
-    """A step to which a `vmap` adds more rows. So each member has a cache of its own to write to."""
+    """A step to which a `vmap` adds more rows. So each member writes to its own cache."""
 
     def with_examples(self, *mapped: Any) -> Any:
         return [True] * len(mapped)

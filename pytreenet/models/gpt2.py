@@ -239,17 +239,8 @@ def _arguments_from_config(config: _pretrained.Config) -> dict[str, Any]:
         "tie_word_embeddings",
     )
     end = config.take("eos_token_id", 50256)
-    return arguments | {"eos_token_id": _reachable(end, arguments.get("vocab_size", 50257))}
-
-
-def _reachable(end: Any, vocab_size: int) -> Any:
-    """The end token, or those of a list, that the model can emit.
-
-    A config with a smaller vocabulary often keeps GPT-2's own end token.
-    """
-    if isinstance(end, list):
-        return [token for token in end if _reachable(token, vocab_size) is not None]
-    return None if isinstance(end, int) and end >= vocab_size else end
+    vocab_size = arguments.get("vocab_size", 50257)
+    return arguments | {"eos_token_id": _pretrained.reachable(end, vocab_size)}
 
 
 # Published files may hold each layer's causal mask, which this model computes instead.

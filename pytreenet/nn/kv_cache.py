@@ -30,8 +30,8 @@ class KVCache(Module):
         cache = cache.update(key, value)
         y = softmax(scale * query @ cache.keys.T, over the keys up to each query) @ cache.values
 
-    A query is `(..., heads, time, size)`. Keys and values may have fewer heads, each of which serves
-    a group of consecutive query heads.
+    A query is `(..., heads, time, size)`. Keys and values may have fewer heads, each of which
+    serves a group of consecutive query heads.
 
     A new cache is not started. It then holds no arrays, and a call is plain causal attention, so
     the same `forward` serves training. `models.generate` starts every cache of a model. By hand,
@@ -74,7 +74,7 @@ class KVCache(Module):
         return self.replace(start_at_next_call=True, keys=None, values=None, length=None)
 
     def positions(self, time: int) -> jax.Array:
-        """The positions of the next tokens: `(time,)`, or `(..., time)` with a length for each row."""
+        """The next tokens' positions: `(time,)`, or `(..., time)` if each row has a length."""
         steps = jnp.arange(time, dtype=jnp.int32)
         if self.length is None:
             return steps
@@ -191,8 +191,8 @@ class KVCache(Module):
     def _lengths_of_rows(self, key: jax.Array) -> jax.Array:
         if self.length.shape not in ((), key.shape[:-3]):
             raise ValueError(
-                f"This cache has lengths for a batch of shape {self.length.shape}, and got a key of "
-                f"shape {key.shape}. Expected (*batch, heads, time, size)."
+                f"This cache has lengths for a batch of shape {self.length.shape}, and got a key "
+                f"of shape {key.shape}. Expected (*batch, heads, time, size)."
             )
         return jnp.broadcast_to(self.length, key.shape[:-3])
 
@@ -209,8 +209,9 @@ def _check_heads(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     fit = fit and (q.shape[:-3], q.shape[-2:]) == (k.shape[:-3], k.shape[-2:])
     if not fit or q.shape[-3] % k.shape[-3]:
         raise ValueError(
-            "Expected a query, key and value of shape (..., heads, time, size), for the same tokens, "
-            f"with key heads that divide the query's. Got {q.shape}, {k.shape} and {v.shape}."
+            "Expected a query, key and value of shape (..., heads, time, size), for the same "
+            f"tokens, with key heads that divide the query's. Got {q.shape}, {k.shape} and "
+            f"{v.shape}."
         )
 
 

@@ -126,7 +126,7 @@ def test_it_has_a_gradient_and_a_stack_under_explicit_axes(model):
 
     with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("data", "model"))):
         ids = jax.device_put(IDS, jax.sharding.PartitionSpec("data"))
-        sharded = ptn.shard(model, mesh, {"*.q_proj.weight": "model"})
+        sharded = ptn.shard(model, mesh, {"*.[qkv]_proj.weight": "model"})
         assert jax.eval_shape(run, sharded, ids).sharding.spec[0] == "data"
         gradient = jax.eval_shape(jax.grad(loss), sharded, ids)
     assert gradient.layers[0].self_attn.q_proj.weight.sharding.spec[0] == "model"

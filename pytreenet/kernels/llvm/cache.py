@@ -1,7 +1,7 @@
 """Writing to a key-value cache, and attending to the part of it that is filled.
 
-Every array is `(*batch, heads, time, size)`, and `lengths` has the shape of `batch`. A length counts
-the tokens that came before the new ones. The time of each kernel follows from the lengths, and not
+Every array is `(*batch, heads, time, size)`, and `lengths` has the shape of `batch`. A length
+counts the tokens before the new ones. The time of each kernel follows from the lengths, and not
 from the cache's capacity.
 """
 

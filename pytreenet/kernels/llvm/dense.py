@@ -1,7 +1,7 @@
 """The products of a dense layer: `y = x @ weight.T + bias`, and its gradients.
 
 `by_panels` and `gradients` use `products.py`, which copies the right operand into panels, and
-sweeps register tiles of the result over them. Results with few rows or columns are left to `dots.py`.
+sweeps register tiles of the result over them. Few rows or columns are left to `dots.py`.
 An operand that has come through a ReLU goes to `sparse.py`, which skips its zeros. Other large
 gradients leave out the rows that `idle_rows.py` finds.
 

@@ -57,7 +57,9 @@ def empty_caches(model: nn.Module, batch: int, capacity: int) -> list[Stored]:
     def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding)
 
-    return resized(jax.tree.map(zeros, _after_one_token.eval_shape(model, batch)), capacity)
+    for_one_token = jax.tree.map(zeros, _after_one_token.eval_shape(model, batch))
+    caches: list[Stored] = resized(for_one_token, capacity)
+    return caches
 
 
 @functools.partial(jax.jit, static_argnames="batch")  # This keeps the trace for other capacities.
@@ -66,9 +68,9 @@ def _after_one_token(model: nn.Module, batch: int) -> list[Stored]:
     stepped, logits = step_without_other_state(_started(model, 1), ids)
     if getattr(logits, "shape", ())[:-1] != ids.shape:
         raise ValueError(
-            f"For ids {describe(ids)}, generate needs logits of shape ({batch}, 1, vocab_size), but "
-            f"{type(model).__name__} gave {describe(logits)}. Have forward return only those. For "
-            "an ensemble, use jax.vmap over its stack."
+            f"For ids {describe(ids)}, generate needs logits of shape ({batch}, 1, vocab_size), "
+            f"but {type(model).__name__} gave {describe(logits)}. Have forward return only those. "
+            "For an ensemble, use jax.vmap over its stack."
         )
     caches = [Stored(cache.keys, cache.values, cache.length) for cache in _caches_in(stepped)]
     if all(cache.stack is None for cache in caches):
@@ -83,12 +85,14 @@ def _after_one_token(model: nn.Module, batch: int) -> list[Stored]:
 def resized(caches: list[Stored], capacity: int) -> list[Stored]:
     """A copy of the caches, which the loops may overwrite, padded or cut to `capacity` tokens."""
 
-    def resize(x: jax.Array) -> jax.Array:
+    def resize(x: jax.Array | None) -> jax.Array | None:
+        if x is None:
+            return None
         padding = [(0, 0, 0)] * (x.ndim - 2) + [(0, capacity - x.shape[-2], 0), (0, 0, 0)]
         return lax.pad(x, jnp.zeros((), x.dtype), padding)
 
     return [
-        Stored(*jax.tree.map(resize, (keys, values)), jax.tree.map(jnp.copy, stack))
+        Stored(resize(keys), resize(values), jax.tree.map(jnp.copy, stack))
         for keys, values, stack in caches
     ]
 

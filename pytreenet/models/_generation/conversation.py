@@ -48,7 +48,8 @@ class Conversation:
                 "tokens of the prompt that made this cache. Pass the whole conversation, not just "
                 "the new turn. To start another conversation, drop cache=."
             )
-        return np.minimum(shared, np.minimum(self.cached, lengths - 1)).astype(np.int32)
+        usable: np.ndarray = np.minimum(shared, np.minimum(self.cached, lengths - 1))
+        return usable.astype(np.int32)
 
 
 def _is_same_model(first: nn.Module, second: nn.Module) -> bool:
