@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import pytreenet as ptn
-from pytreenet import callbacks, nn
+from pytreenet import callbacks, kernels, nn
 from pytreenet.nn import functional as F
 from pytreenet.nn.utils import lora, merge_lora, quantize
 
@@ -56,19 +56,25 @@ def together():
     return nn.Ensemble(adapters(), share_frozen=True)
 
 
-@pytest.mark.parametrize("members", [None, 8])
-@pytest.mark.parametrize("accumulate", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_a_step_needs_no_memory_of_the_bases_size(members, accumulate):
+@pytest.mark.parametrize(
+    ("members", "accumulate", "int8"),
+    [(None, 1, False), (8, 1, False), (8, 2, False), (8, 1, True)],
+)
+def test_a_step_needs_no_memory_of_the_bases_size(members, accumulate, int8):
     """A gradient, a moment, a copy or a repeat of one weight would each take a whole weight."""
+    if int8 and kernels.backend() != "llvm":
+        pytest.skip("Only the compiled kernels read int8 as it is stored.")
     layer = nn.Linear(1024, 1024).to_empty()
+    weight = layer.weight.nbytes
+    layer = quantize(layer) if int8 else layer
     model = lora(nn.Sequential(layer, nn.Tanh(), layer), rank=1)
     model = nn.Ensemble(model, members, share_frozen=True) if members else model
     trainer, batch = trainer_of(filled(model), accumulate=accumulate), (jnp.ones((16, 1024)),) * 2
     compiled = trainer._compiled
     lowered = compiled._update.lower(*compiled._frozen.split(trainer), batch, False)
     memory = lowered.compile({"xla_backend_optimization_level": 0}).memory_analysis()
-    weight = layer.weight.nbytes
-    assert 2 * weight < memory.argument_size_in_bytes < 2.2 * weight
+    stored = weight / 2 if int8 else 2 * weight
+    assert stored < memory.argument_size_in_bytes < stored + weight / 5
     assert memory.output_size_in_bytes + memory.temp_size_in_bytes < weight
 
 

@@ -216,7 +216,7 @@ def set_variant(draft: Module, variant: type | None) -> None:
     """Change the class of a layer that is being edited. None gives it its plain class again."""
     cls = plain_class(draft)
     if variant is not None:
-        cls = variant if issubclass(variant, cls) else _combined(cls, variant)
+        cls = variant if issubclass(variant, cls) else _combined(cls, variant)  # type: ignore[arg-type]
     object.__setattr__(draft, "__class__", cls)
 
 

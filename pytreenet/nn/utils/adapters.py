@@ -116,7 +116,7 @@ def merge_lora(model: M) -> M:
 
     >>> tuned = nn.utils.lora(nn.Linear(4, 6).init(0), rank=2).init(1)
     >>> nn.utils.merge_lora(tuned)
-    Linear(in_features=4, out_features=6, bias=True)
+    Linear(in_features=4, out_features=6, bias=True) [frozen]
     """
     require_model(model, "merge_lora")
     warn_if_discarded("merge_lora", "model", "nn.utils")
@@ -159,7 +159,9 @@ def _float_dtype(model: Module) -> Any:
 
 
 def _plain_weight(layer: Any, dtype: Any) -> Any:
-    weight = layer.weight.astype(dtype) if isinstance(layer, Int8) else layer.weight
+    weight = layer.weight
+    if isinstance(layer, Int8):
+        weight = weight.astype(dtype)
     return jax.block_until_ready(
         weight
     )  # Otherwise all layers' float32 sums might be held at once.
