@@ -62,8 +62,8 @@ def pictures(notebook):
     return sum(kind.startswith("image/") for o in outputs(notebook) for kind in o.get("data", {}))
 
 
-def test_there_are_seven_lessons():
-    assert [path.name[:3] for path in NOTEBOOKS] == [f"0{number}_" for number in range(1, 8)]
+def test_there_are_eight_lessons():
+    assert [path.name[:3] for path in NOTEBOOKS] == [f"0{number}_" for number in range(1, 9)]
 
 
 def test_a_warning_counts_as_a_complaint():
