@@ -19,7 +19,7 @@ _TOLERANCE_IN_16_BITS = 0.1
 
 
 def warn_if_caches_change_the_logits(model: nn.Module, context: int) -> None:
-    """Run a few tokens together, and then one by one. An architecture needs to pass once."""
+    """Run a few tokens together, and then one by one. An architecture must pass once."""
     checked = _verdict_on(jax.tree.structure(model))
     if checked or type(model).forward.__module__.startswith("pytreenet.models."):
         return
