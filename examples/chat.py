@@ -14,8 +14,10 @@ import re
 import signal
 import sys
 import time
+import warnings
 
 import jax
+import jinja2
 
 from pytreenet import nn
 from pytreenet.models import Llama
@@ -112,6 +114,8 @@ def load(source, weights):
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import transformers
 
+    # Some templates rewrite earlier turns. The cache then serves less, and the reply is the same.
+    warnings.filterwarnings("ignore", "Prompt 0 starts with only")
     model = Llama.from_pretrained(source, dtype="float32" if weights == "int8" else weights)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if not tokenizer.chat_template:
@@ -170,7 +174,7 @@ def main(arguments=None):
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         converse(options)
-    except (OSError, ValueError, NotImplementedError) as error:
+    except (OSError, ValueError, NotImplementedError, jinja2.TemplateError) as error:
         sys.exit(harmless(str(error)))
     if sys.stdin.isatty():
         print(file=sys.stderr)  # The shell's prompt gets a line of its own.

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from pytreenet import nn
-from pytreenet._base import printable
+from pytreenet._base import printable, warn_user
 from pytreenet.checkpoint import as_path, load_published, misfits, save_published
 from pytreenet.extend import check_floating_dtype, check_int, require_initialised, stack_axes
 from pytreenet.models._hub import GENERATION_FILE, ModelFiles, Source, read_generation_config
@@ -29,6 +29,23 @@ _IRRELEVANT_OPTIONS = """
     early_stopping num_beams num_beam_groups num_return_sequences *_penalty *no_repeat_ngram_size
     bad_words_ids remove_invalid_values *suppress_tokens
 """
+
+# These options of generation_config.json change even greedy text, unless they have these values.
+_NEUTRAL_GENERATION_OPTIONS = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+}
 
 _MOST_LAYERS = 1000
 _MOST_MISFITS = 4
@@ -129,8 +146,10 @@ def load(
     dtype = None if dtype is None else check_floating_dtype(dtype, "dtype")
     files = ModelFiles(source, revision)
     options = files.config()
-    if has_generation_config and (end := files.generation_config().get("eos_token_id")) is not None:
-        options["eos_token_id"] = end
+    generation = files.generation_config() if has_generation_config else {}
+    if generation.get("eos_token_id") is not None:
+        options["eos_token_id"] = generation["eos_token_id"]
+    _warn_of_other_greedy_text(generation, files.name)
     config = Config(options)
     failure = f"{cls.__name__} cannot load {files.name}"
     try:
@@ -145,6 +164,20 @@ def load(
     if dtype is not None:
         model = model.to(dtype)
     return load_published(files.weights(), model, failure, rename, is_transposed).eval()
+
+
+def _warn_of_other_greedy_text(generation: dict[str, Any], model_name: str) -> None:
+    names = [
+        name
+        for name, neutral in _NEUTRAL_GENERATION_OPTIONS.items()
+        if generation.get(name) not in (None, neutral)
+    ]
+    if names:
+        warn_user(
+            f"The {GENERATION_FILE} of {model_name} sets {', '.join(names)}. generate takes no "
+            "defaults from that file, so its text will differ from that of transformers. A "
+            "repetition_penalty can be passed to it."
+        )
 
 
 def save(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import normal, zeros
 
 from pytreenet import nn
-from pytreenet.extend import check_int, check_number
+from pytreenet.extend import check_int, check_number, has_hooks
 from pytreenet.models import _generation, _pretrained
 from pytreenet.models._hub import Source
 from pytreenet.models._prompts import as_mask
@@ -26,18 +26,24 @@ def _linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) ->
 class Attention(MultiHead):
     """Self-attention. With a cache, it also sees the keys and values of earlier calls."""
 
-    cache: nn.KVCache | None = None
-
     def __init__(self, width: int, num_heads: int, dropout: float, out_scale: float) -> None:
         super().__init__(num_heads, dropout)
         self.c_attn = _linear(width, 3 * width)
         self.c_proj = _linear(width, width, out_scale)
+        # The first of these holds the values too. Stored pickles have both fields, and without
+        # them a new model would not have the same tree structure.
+        self.key_cache: nn.KVCache | None = None
+        self.value_cache = None
 
     def forward(self, x: jax.Array, mask: jax.Array | None) -> Any:
         q, k, v = map(self.split, jnp.split(self.c_attn(x), 3, axis=-1))
-        if self.cache is None:
-            return self.c_proj(self.attend(q, k, v, mask))
-        return self.c_proj(self.join(self.cache(q, k, v, mask)))
+        cache = self.key_cache
+        if cache is not None and mask is None:
+            return self.c_proj(self.join(cache(q, k, v)))
+        if cache is not None:
+            cache.update(k, v)
+            k, v = cache.keys, cache.values
+        return self.c_proj(self.attend(q, k, v, mask))
 
 
 class MLP(nn.Module):
@@ -79,8 +85,6 @@ class GPT2(_generation.GetsCachesLate):
     (2, 6)
     """
 
-    counter: nn.KVCache | None = None
-
     def __init__(
         self,
         vocab_size: int = 50257,
@@ -115,6 +119,7 @@ class GPT2(_generation.GetsCachesLate):
         self.h = [block() for _ in range(n_layer)]
         self.ln_f = nn.LayerNorm(n_embd, layer_norm_epsilon)
         self.lm_head = _linear(n_embd, vocab_size, bias=False)
+        self.mask_cache: nn.KVCache | None = None  # In `generate`, this counts the tokens.
         if tie_word_embeddings:
             self.tie("lm_head.weight", "wte.weight")
 
@@ -130,26 +135,35 @@ class GPT2(_generation.GetsCachesLate):
                 f"Expected ids of shape (..., time), with time from 1 to the context of "
                 f"{self.n_positions}, got {x.shape[:-1]}."
             )
-        shape, time = x.shape[:-1], x.shape[-2]
-        if self.counter is None:
+        shape, counter = x.shape[:-1], self.mask_cache
+        mask: jax.Array | None
+        if counter is None:
             positions, mask = _positions_and_mask(as_mask(attention_mask, shape))
         else:
-            positions, mask = jnp.broadcast_to(self.counter.positions(time), shape), None
-            self.counter.advance(time)
+            positions = jnp.broadcast_to(counter.positions(shape[-1]), shape)
+            mask = self._mask_for_users_code(positions, counter.capacity)
+            counter.advance(shape[-1])
         x = self.drop(x + self.wpe(positions))
         for block in self.h:
             x = block(x, mask)
-        if self.counter is not None and time > 1:
-            # `generate` is filling its caches, and reads no logits. Leaving out the head means
-            # that a hook there sees one call for each new token.
+        if counter is not None and shape[-1] > 1 and _is_hooked(self.lm_head):
+            # `generate` is reading a prompt, and drops these logits. A hook on the head should see
+            # only those from which a token is chosen.
             return jnp.zeros((*shape, self.vocab_size), x.dtype)
         return self.lm_head(self.ln_f(x))
+
+    def _mask_for_users_code(self, positions: jax.Array, capacity: int) -> jax.Array | None:
+        """The caches are faster with no mask. But a user's hook or layer may read or change it."""
+        if _generation.has_only_our_layers(self.h) and not _is_hooked(self.h):
+            return None
+        keys = jnp.expand_dims(jnp.arange(capacity), range(positions.ndim + 1))
+        return keys <= positions[..., None, :, None]
 
     def _add_caches(self) -> None:
         for module in self.modules():
             if isinstance(module, Attention):
-                module.cache = nn.KVCache(self.n_positions)
-        self.counter = nn.KVCache(self.n_positions)
+                module.key_cache = nn.KVCache(self.n_positions)
+        self.mask_cache = nn.KVCache(self.n_positions)
 
     generate = _generation.generate
 
@@ -180,6 +194,10 @@ class GPT2(_generation.GetsCachesLate):
             functools.partial(_published_name, self),
             _STORED_TRANSPOSED.fullmatch,
         )
+
+
+def _is_hooked(part: Any) -> bool:
+    return isinstance(part, nn.Module) and any(map(has_hooks, part.modules()))
 
 
 def _positions_and_mask(real: jax.Array) -> tuple[jax.Array, jax.Array]:

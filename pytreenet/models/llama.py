@@ -149,8 +149,8 @@ class Llama(nn.Module):
         dropout = check_number(attention_dropout, "attention_dropout", 0, 1)
         attention_bias = check_flag(attention_bias, "attention_bias")
         mlp_bias = check_flag(mlp_bias, "mlp_bias")
-        self.vocab_size = check_int(vocab_size, "vocab_size")
-        self.eos_token_id = _generation.check_eos_token_id(eos_token_id, self.vocab_size)
+        vocab_size = check_int(vocab_size, "vocab_size")
+        self.eos_token_id = _generation.check_eos_token_id(eos_token_id, vocab_size)
 
         def block() -> Block:
             rope = nn.RotaryEmbedding(size, base, scaling=rope_scaling)
@@ -166,6 +166,13 @@ class Llama(nn.Module):
             self.tie("lm_head.weight", "embed_tokens.weight")
 
     @property
+    def vocab_size(self) -> int:
+        for layer in self.embed_tokens.modules():  # The embedding may have been wrapped.
+            if isinstance(layer, nn.Embedding):
+                return layer.num_embeddings
+        raise AttributeError("embed_tokens holds no nn.Embedding, so the vocab_size is unknown.")
+
+    @property
     def max_position_embeddings(self) -> int:
         return self.counter.capacity
 
@@ -179,6 +186,7 @@ class Llama(nn.Module):
                 f"Expected ids of shape (..., time), with time from 1 to the context of "
                 f"{self.max_position_embeddings}, got {x.shape[:-1]}."
             )
+        self._require_caches_started_together()
         if attention_mask is None:
             positions, mask = self.counter.positions(time), None
             self.counter.advance(time)
@@ -194,6 +202,15 @@ class Llama(nn.Module):
         for block in self.layers:
             x = block(x, positions, mask)
         return self.lm_head(self.norm(x))
+
+    def _require_caches_started_together(self) -> None:
+        caches = (each for each in self.modules() if isinstance(each, nn.KVCache))
+        if len({cache.is_started for cache in caches}) > 1:
+            raise ValueError(
+                "Some of this Llama's caches have started and some have not, so its positions "
+                "would be wrong. Start all of them, counter too, with model.apply(lambda layer: "
+                "layer.start() if isinstance(layer, nn.KVCache) else None)."
+            )
 
     generate = _generation.generate
 

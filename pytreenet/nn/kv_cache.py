@@ -36,7 +36,7 @@ class KVCache(Module):
     A new cache is not started. It then holds no arrays, and a call is plain causal attention, so
     the same `forward` serves training. `models.generate` starts every cache of a model. By hand,
     `start` or the first `update` does so, and from then on you call it through `step`. Under `jit`
-    it is written in place, in a loop or if it is donated.
+    it is written in place, in a loop or if it is donated. Call it once before it is a loop's carry.
 
     `keys` and `values` are `(..., heads, capacity, size)`, and take their other sizes and their
     dtype from the first update. `length` counts the tokens, for all rows or for each. A token that

@@ -130,27 +130,67 @@ def test_a_cache_refuses_what_it_was_not_made_for(model):
     for other, prompts, message in [
         (jax.tree.map(jnp.flip, model), PROMPTS, "made by another model"),
         (model, PROMPTS[:2], "holds 3 texts, and there are 2 prompts"),
-        (model, [[3, 8], [6, 1], [5, 3]], "Prompt 0 .* Pass the whole conversation"),
     ]:
         with pytest.raises(ValueError, match=message):
             models.generate(other, prompts, 8, cache=cache)
+    new_turns = [[3, 8], [6, 1], [5, 3]]
+    with pytest.warns(UserWarning, match="Prompt 0 .* Pass the whole conversation"):
+        tokens = models.generate(model, new_turns, 8, cache=cache)
+    assert tokens.tolist() == expected(model, new_turns, 8)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda: models.generate(model, PROMPTS, 8, cache=cache))()
 
 
-def test_positions_that_ignore_the_cache_are_noticed(scrambled):
-    class Forgetful(Block):
-        def positions(self, time):
-            return jnp.arange(time)
+class Forgetful(Block):
+    def positions(self, time):
+        return jnp.arange(time)
 
-    with pytest.warns(UserWarning, match="other logits one token at a time"):
-        models.generate(scrambled(around(Forgetful())), [1], 2)
+
+class OnlyForOneRow(Block):
+    def positions(self, time):
+        return self.cache.positions(time).reshape(-1)[:time]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: around(Forgetful()).init(0),
+        lambda: around(Forgetful()).init(0).bfloat16(),
+        lambda: around(Forgetful()).init(0).autocast(jnp.bfloat16),
+        lambda: around(OnlyForOneRow()).init(0),
+    ],
+)
+def test_positions_that_ignore_the_cache_are_refused_before_any_token(build):
+    seen = []
+    with pytest.raises(ValueError, match="other logits from its caches"):
+        models.generate(build(), [1], 2, on_token=seen.append)
+    assert not seen
+
+
+def test_new_weights_are_checked_again_and_under_jit_a_fault_gives_no_tokens(scrambled):
+    model = scrambled(around(Forgetful()))
+    harmless = model.with_arrays({"1.qkv.weight": jnp.zeros((24, 8))})
+    assert min(models.generate(harmless, [1], 2)) >= 0
+    with pytest.raises(ValueError, match="check=False"):
+        models.generate(model, [1], 2)
+    assert min(models.generate(model, [1], 2, check=False)) >= 0
+    assert jax.jit(lambda model: models.generate(model, [1], 2))(model).tolist() == [-1, -1]
+
+
+def test_a_users_layer_that_mixes_tokens_is_refused_inside_our_architecture(scrambled):
+    class RunningSum(ptn.Module):
+        def forward(self, x):
+            return x.cumsum(-2)
+
+    model = models.GPT2(13, n_positions=16, n_embd=8, n_layer=1, n_head=2)
+    with pytest.raises(ValueError, match="other logits from its caches"):
+        scrambled(model.set_submodule("h.0.mlp", RunningSum())).generate([1], 2)
 
 
 def test_a_cache_that_two_layers_share_is_refused(scrambled):
     model = scrambled(around(Block(), Block()).tie("2", "1"))
     with pytest.raises(ValueError, match=r"its own nn\.KVCache"):
-        models.generate(model, [1], 2)
+        models.generate(model, [1], 2, check=False)
 
 
 class Counting(ptn.Module):
@@ -183,6 +223,6 @@ def test_a_model_that_cannot_generate_is_refused(scrambled, build, error, messag
 
 def test_a_bfloat16_embedding_is_not_widened_as_a_whole():
     model = nn.Sequential(nn.Embedding(50_000, 8), Block(), nn.Linear(8, 13)).bfloat16()
-    run = jax.jit(lambda model: models.generate(model, PROMPTS, 8))
+    run = jax.jit(lambda model: models.generate(model, PROMPTS, 8, check=False))
     program = run.lower(jax.eval_shape(model.init, 0)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 50_000 * 8

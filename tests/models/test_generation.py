@@ -88,6 +88,7 @@ def test_any_of_several_end_tokens_ends_a_row(model, expected):
     wanted = [row[:i] + [row[i]] * (8 - i) for row, i in zip(expected, stops, strict=True)]
     assert {row[-1] for row in wanted} >= set(ends)
     assert model.replace(eos_token_id=ends).generate(PROMPTS, 8).tolist() == wanted
+    assert model.generate(PROMPTS, 8, eos_token_id=np.array(ends)).tolist() == wanted
 
 
 def test_the_loop_is_traced_once_and_stops_when_every_row_has_ended(model, expected):
@@ -128,6 +129,16 @@ def test_sampling_depends_on_the_key_and_the_step_and_cools_to_greedy(model, exp
 def test_a_seed_draws_what_it_drew_in_the_first_release(model):
     tokens = model.generate(PROMPTS, 5, temperature=2, top_k=9, rng=7)
     assert tokens.tolist() == [[8, 12, 8, 10, 4], [9, 13, 5, 7, 17], [1, 22, 9, 1, 11]]
+
+
+def test_a_hook_may_change_the_mask(model, expected):
+    def see_only_two_tokens(module, args):
+        x, mask = args
+        return x, mask & (mask[..., ::-1].cumsum(-1)[..., ::-1] <= 2)
+
+    hooked = model.register_forward_pre_hook(see_only_two_tokens, at="h.0.attn")
+    tokens = hooked.generate(PROMPTS, 8).tolist()
+    assert tokens == [uncached(hooked, prompt) for prompt in PROMPTS] != expected
 
 
 def test_it_calls_layers_that_have_been_wrapped(model, expected):

@@ -260,6 +260,26 @@ def test_the_end_tokens_of_the_generation_config_win(stored, publish, generation
     assert Llama.from_pretrained(folder).eos_token_id == end
 
 
+def test_generation_options_that_change_greedy_text_are_named(stored, publish):
+    folder = publish(CONFIG, stored)
+    options = {"repetition_penalty": 1.5, "suppress_tokens": [4], "num_beams": 1, "top_p": 0.9}
+    (folder / "generation_config.json").write_text(json.dumps(options))
+    with pytest.warns(UserWarning, match="sets repetition_penalty, suppress_tokens[.]"):
+        Llama.from_pretrained(folder)
+
+
+def test_caches_must_start_together(model):
+    def start(layer):
+        return layer.start() if isinstance(layer, nn.KVCache) else None
+
+    with pytest.raises(ValueError, match="counter too"):
+        model.replace(layers=model.layers.apply(start)).step(IDS)
+
+
+def test_the_vocabulary_follows_a_new_embedding(model):
+    assert model.replace(embed_tokens=nn.Embedding(30, 10)).vocab_size == 30
+
+
 @pytest.mark.parametrize("end", [(1, 2), None])
 def test_saving_replaces_older_end_tokens_and_keeps_the_other_options(model, tmp_path, end):
     file = tmp_path / "generation_config.json"

@@ -52,7 +52,12 @@ def after_blocks_of(page):
 
 
 def test_the_manuals_blocks_run():
-    assert after_blocks_of("pretrained.md")["tokens"].shape == (2, 20)
+    assert after_blocks_of("pretrained.md")["logits"].shape == (1, 1000)
+
+
+def test_the_manuals_llama_answers():
+    scope = after_blocks_of("language_models.md")
+    assert "salt" in scope["tokenizer"].decode(scope["tokens"].tolist())
 
 
 def test_the_porting_pages_blocks_run():

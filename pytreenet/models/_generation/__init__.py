@@ -13,7 +13,8 @@ hides the padding from the tokens before it, and new tokens overwrite it. So a m
 | `conversation` | the cache that one call hands to the next |
 """
 
+from pytreenet.models._generation.agreement import has_only_our_layers
 from pytreenet.models._generation.caches import GetsCachesLate
 from pytreenet.models._generation.running import check_eos_token_id, generate
 
-__all__ = ["GetsCachesLate", "check_eos_token_id", "generate"]
+__all__ = ["GetsCachesLate", "check_eos_token_id", "generate", "has_only_our_layers"]

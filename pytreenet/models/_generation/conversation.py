@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from pytreenet import nn
+from pytreenet._base import warn_user
 from pytreenet.models._generation.caches import Stored
 
 
@@ -43,10 +44,10 @@ class Conversation:
         is_unrelated = 2 * shared < self.prompt_lengths
         if is_unrelated.any():
             row = is_unrelated.argmax()
-            raise ValueError(
+            warn_user(
                 f"Prompt {row} starts with only {shared[row]} of the {self.prompt_lengths[row]} "
-                "tokens of the prompt that made this cache. Pass the whole conversation, not just "
-                "the new turn. To start another conversation, drop cache=."
+                "tokens of the prompt that made this cache, and the model sees no others. Pass the "
+                "whole conversation, not just the new turn. To start another one, drop cache=."
             )
         usable: np.ndarray = np.minimum(shared, np.minimum(self.cached, lengths - 1))
         return usable.astype(np.int32)

@@ -11,7 +11,7 @@ from pytreenet import nn
 from pytreenet._base import describe, is_traced
 from pytreenet.extend import check_flag, check_int, require_initialised
 from pytreenet.models._generation import loops
-from pytreenet.models._generation.agreement import warn_if_caches_change_the_logits
+from pytreenet.models._generation.agreement import require_agreement
 from pytreenet.models._generation.caches import context_of, empty_caches, resized
 from pytreenet.models._generation.conversation import Conversation
 from pytreenet.models._generation.loops import Texts
@@ -42,6 +42,7 @@ def generate(  # type: ignore[misc]
     on_token: Callable[[Any], object] | None = None,
     cache: Conversation | None = None,
     return_cache: bool = False,
+    check: bool = True,
 ) -> Any:
     """The tokens that follow each prompt, `(batch, max_new_tokens)`, without the prompt.
 
@@ -63,6 +64,8 @@ def generate(  # type: ignore[misc]
     - `on_token`: is called with each new token as soon as it is known, or for a batch with a list.
     - `return_cache`, `cache`: with the first, the result is `(tokens, cache)`. Pass that cache with
       the whole conversation as `input_ids`, and only the tokens that are new are read.
+    - `check`: whether to run a few tokens with and without the caches first, and refuse a model
+      whose logits differ. That is done once for each model that has layers of your own.
 
     >>> model = ptn.models.GPT2(11, n_positions=32, n_embd=8, n_layer=1, n_head=2).init(0)
     >>> ptn.models.generate(model, [[3, 1, 4], [1, 5]], 6, top_p=0.9, rng=0).shape
@@ -100,7 +103,8 @@ def generate(  # type: ignore[misc]
         raise TypeError(f"cache must come from return_cache=True, but it is {describe(cache)}.")
 
     read_prompts, add_tokens = loops.compiled(in_place=not is_transformed)
-    texts = _as_texts(ids, prompt_lengths, capacity)
+    agrees = require_agreement(model, context) if check_flag(check, "check") else True
+    texts = _as_texts(ids, prompt_lengths * agrees, capacity)
     unread = longest - 1 if is_traced(ids) else int((prompt_lengths - 1 - cached).max())
     if unread:
         size = loops.piece_size(unread, len(ids), capacity)
@@ -116,7 +120,6 @@ def generate(  # type: ignore[misc]
                 break
 
     tokens = _new_tokens(texts, prompt_lengths, steps)
-    warn_if_caches_change_the_logits(model, context)
     tokens = jax.device_put(tokens if is_batch else tokens[0])
     if not return_cache:
         return tokens
@@ -126,7 +129,7 @@ def generate(  # type: ignore[misc]
 
 def check_eos_token_id(tokens: Any, vocab_size: int) -> int | tuple[int, ...] | None:
     """The end token, or a tuple of several, or None if nothing ends a text."""
-    if isinstance(tokens, list | tuple):
+    if isinstance(tokens, list | tuple) or np.ndim(tokens) == 1:
         return tuple(_check_end_token(token, vocab_size) for token in tokens) or None
     return None if tokens is None else _check_end_token(tokens, vocab_size)
 
@@ -156,7 +159,7 @@ def _require_room(longest: int, steps: int, context: int) -> None:
 
 def _as_texts(ids: Any, lengths: Any, capacity: int) -> Texts:
     """The prompts, with room to grow. An empty one, under `jit`, becomes one failed token."""
-    xp: Any = jnp if is_traced(ids) else np
+    xp: Any = jnp if is_traced(lengths) or is_traced(ids) else np
     is_empty = lengths == 0
     ids = xp.where(is_empty[:, None], FAILED_TOKEN, ids)
     tokens = xp.pad(ids, [(0, 0), (0, capacity - ids.shape[1])])
