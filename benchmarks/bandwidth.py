@@ -32,21 +32,20 @@ def _read(p: Program, x: Buffer, *, streams: int, ahead: int) -> None:
         y.store(task * p.width, sum(running.value for running in sums))
 
 
-def bandwidth_meter() -> Callable[[], float]:
-    """A function that measures bytes a second, as the best of several ways to read one array."""
+def bandwidth_meters() -> dict[str, Callable[[], float]]:
+    """Several ways to read one array. Each function measures its bytes a second."""
     target = current_target()
     if target is None:
         raise SystemExit("Measuring the bandwidth needs the compiled kernels.")
     x = jnp.ones(_TASKS * _MOST_STREAMS * _LINES_IN_A_STREAM * LINE)
-    kernel = functools.partial(launch, _read, target)
-    readers = [
-        jax.jit(functools.partial(kernel, streams=streams, ahead=ahead)).lower(x).compile()
+
+    def meter(streams: int, ahead: int) -> Callable[[], float]:
+        kernel = functools.partial(launch, _read, target, streams=streams, ahead=ahead)
+        read = jax.jit(kernel).lower(x).compile()
+        return lambda: x.nbytes / seconds(lambda: jax.block_until_ready(read(x)))
+
+    return {
+        f"{streams} streams, {ahead} lines ahead": meter(streams, ahead)
         for streams in (1, 4, 8, _MOST_STREAMS)
-        for ahead in (0, 12)
-    ]
-
-    def measure() -> float:
-        times = [seconds(lambda read=read: jax.block_until_ready(read(x))) for read in readers]
-        return x.nbytes / min(times)
-
-    return measure
+        for ahead in (0, 24)
+    }

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from benchmarks import beside_torch, llama_cpp
-from benchmarks.bandwidth import bandwidth_meter
+from benchmarks.bandwidth import bandwidth_meters
 from benchmarks.timing import print_header, print_row, seconds
 from pytreenet import nn
 from pytreenet.models import Llama
@@ -81,14 +81,16 @@ def measure(
 
     tokens = batch * max(prompt, new)
     meters = {key: lambda call=call: tokens / seconds(call) for key, call in calls.items()}
-    meters = {"memory": bandwidth_meter()} | meters
+    readers = bandwidth_meters()
+    meters = readers | meters
     for weights in models if options.llama_cpp else ():
         arguments = options.llama_cpp, folder / weights, *sizes
         meters[f"llama.cpp {weights}"] = functools.partial(llama_cpp.tokens_a_second, *arguments)
     for call in calls.values():  # The heap is still growing in this second untimed call.
         call()
     rounds = [{key: meter() for key, meter in meters.items()} for _ in range(options.rounds)]
-    return {key: statistics.median(each[key] for each in rounds) for key in meters}
+    rates = {key: statistics.median(each[key] for each in rounds) for key in meters}
+    return rates | {"memory": max(rates[key] for key in readers)}
 
 
 def print_table(

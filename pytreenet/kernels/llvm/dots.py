@@ -5,7 +5,7 @@ in text generation, or with too few columns to fill their tiles.
 
 With few rows, the time is that of reading the weight from memory. A core reads fastest from several
 long *streams* at once, since it foresees only a few lines of each. So a tile does not take
-neighbouring rows of the weight. A task cuts its rows into as many runs as a tile has outputs, and
+neighbouring rows of the weight. A core's rows are cut into as many runs as a tile has outputs, and
 each tile takes the next row of every run.
 """
 
@@ -23,8 +23,8 @@ from pytreenet.kernels.llvm.values import Int, Vector, ceil_div, even_size, roun
 
 _MOST_TASKS = 64  # These tasks cost nothing to start.
 _BYTES_IN_A_LINE = 64
-_BYTES_IN_A_TASK = 2**20  # The streams of a smaller task end soon after they have got going.
-_BYTES_AHEAD = 768
+_BYTES_IN_A_TASK = 2**18  # A thread that has run out of work waits for at most so much.
+_BYTES_AHEAD = 1280
 
 
 def by_dots(p: Program, x: Buffer, weight: Buffer, bias: Buffer | None, *, relu: bool) -> None:
@@ -43,7 +43,7 @@ class _Dots:
         self.y = p.output((*x.shape[:-1], self.outputs))
         self.tile_rows = rows = even_size(self.rows, 4)
         # Besides the sums, registers hold the vectors of a tile's shorter side, and one more.
-        fitting = [n for n in range(1, 9) if rows * n + min(rows, n) < p.registers]
+        fitting = [n for n in range(1, p.width + 1) if rows * n + min(rows, n) < p.registers]
         self.tile_outputs = even_size(self.outputs, max(fitting))
         work = self.rows * self.outputs / 2 + 4 * (self.rows + self.outputs)
         self.cycles = ceil_div(self.depth, p.width) * work
@@ -63,18 +63,22 @@ class _Dots:
                             self.store(row + number, output, dots, width)
 
     def write_by_streams(self) -> None:
-        """A task takes a group of the weight's rows, and all of the few rows of x."""
+        """Each core has a group of the weight's rows, and a task takes a stretch of its streams.
+
+        A thread runs its own tasks in order, so its streams go on from one to the next.
+        """
         p, streams = self.p, self.tile_outputs
-        size = self.weight.size * self.weight.dtype.itemsize
-        tasks = round_up(max(1, min(_MOST_TASKS, size // _BYTES_IN_A_TASK)), p.cores)
-        run = ceil_div(self.outputs, tasks * streams)
+        run = ceil_div(self.outputs, p.cores * streams)
         group, tiles = run * streams, ceil_div(self.rows, self.tile_rows)
+        bytes_in_a_step = streams * self.depth * self.weight.dtype.itemsize
+        stretch = even_size(run, _BYTES_IN_A_TASK // bytes_in_a_step)
+        counts = ceil_div(self.outputs, group), ceil_div(run, stretch)
         with (
-            p.tasks(ceil_div(self.outputs, group), cycles=self.cycles) as (task,),
-            p.loop(run) as step,
+            p.tasks(*counts, cycles=self.cycles) as (core, task),
+            p.loop(smaller((task + 1) * stretch, run), task * stretch) as step,
         ):
-            outputs = [task * group + stream * run + step for stream in range(streams)]
-            if self.outputs % group:  # The last task's spare streams repeat the last output.
+            outputs = [core * group + stream * run + step for stream in range(streams)]
+            if self.outputs % group:  # The last group's spare streams repeat the last output.
                 outputs = [smaller(output, self.outputs - 1) for output in outputs]
             weights = [self.weight.at(output * self.depth) for output in outputs]
             with p.loop(tiles) as tile:
