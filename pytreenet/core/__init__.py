@@ -65,7 +65,7 @@ from pytreenet.core.repr import (
     value_text,
 )
 from pytreenet.core.rng import BlockIndex, BlockStep, KeyStream, MemberStep, using_rng
-from pytreenet.core.sharing import frozen_positions, is_frozen_parameter
+from pytreenet.core.sharing import frozen_positions, is_frozen_parameter, is_shared
 from pytreenet.core.signatures import signature_of
 from pytreenet.core.stacked import (
     Members,
@@ -180,6 +180,7 @@ __all__ = [
     "is_building",
     "is_frozen_parameter",
     "is_running",
+    "is_shared",
     "load_arrays",
     "load_state",
     "make_plain",

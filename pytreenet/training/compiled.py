@@ -139,17 +139,15 @@ def _updated(
 ) -> tuple["Trainer", Report]:
     """`update` of a trainer that `Splitter` has split. What it leaves of `kept` stays out again."""
     trainer = frozen.filled_in(rest, kept)
+    positions = frozen.find_frozen(trainer, dict(enumerate(kept)))
     unchanged: dict[int, int] = {}  # for a leaf of the next trainer, its position in `kept`
 
     def run(inside: "Trainer", batch: Batch) -> tuple["Trainer", Report]:
         # On a mesh, the arrays inside are other objects than those in `kept`.
-        outside = {id(array): position for position, array in enumerate(kept)}
-        pairs = zip(jax.tree.leaves(inside), jax.tree.leaves(trainer), strict=True)
-        positions = {id(leaf): outside[id(old)] for leaf, old in pairs if id(old) in outside}
+        leaves = jax.tree.leaves(inside)
+        kept_inside = {position: leaves[index] for index, position in positions.items()}
         after, report = update(inside, batch)
-        for index, leaf in enumerate(jax.tree.leaves(after)):
-            if id(leaf) in positions:
-                unchanged[index] = positions[id(leaf)]
+        unchanged.update(frozen.find_frozen(after, kept_inside))
         return after, report
 
     with update_hints(donated=donated, members=members.count(trainer.model) or 1):

@@ -6,7 +6,7 @@ enter a step apart from the trainer, are never donated, and do not come out of i
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -49,10 +49,30 @@ def filled_in(tree: T, arrays: Sequence[Any]) -> T:
     return result
 
 
+def find_frozen(tree: Any, arrays: Mapping[int, Any]) -> dict[int, int]:
+    """The `positions` for `with_kept`, of the frozen parameters that are among these very `arrays`.
+
+    A buffer or an output may be such an array too. It is left alone, as it needs its own copy.
+    """
+    if not arrays:
+        return {}
+    position_by_id = {id(array): position for position, array in arrays.items()}
+    found, start = {}, 0
+    for part in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Module)):
+        leaves = jax.tree.leaves(part)
+        for index in frozen_positions(part) if isinstance(part, Module) else ():
+            if id(leaves[index]) in position_by_id:
+                found[start + index] = position_by_id[id(leaves[index])]
+        start += len(leaves)
+    return found
+
+
 class Splitter:
     """Takes the frozen parameters out of a trainer and of its successors.
 
     If the first trainer has none, the later ones are not searched, so their steps cost no more.
+    Only the first decides that. A step must leave out all that the copy before it has left out,
+    or it would donate the user's own arrays.
     """
 
     def __init__(self) -> None:
@@ -67,7 +87,8 @@ class Splitter:
         known, indices = self._latest
         if known is None or structure != known:
             indices = list(frozen_positions(trainer))
-            self._latest, self._finds_none = (structure, indices), not indices
+            self._latest = structure, indices
+            self._finds_none = known is None and not indices
         positions = {index: position for position, index in enumerate(indices)}
         return with_kept(trainer, positions), [leaves[index] for index in indices]
 

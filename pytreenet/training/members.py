@@ -133,9 +133,8 @@ def _vmap(
         leaves = stack.leaves_of_model(own)
         result = function(stack.structure.unflatten(leaves), batch_from(rows), *rest)
         # `vmap` would repeat a shared array for each member.
-        shared = {id(leaves[position]): position for position in stack.names}
-        found = enumerate(map(id, jax.tree.leaves(result)))
-        return frozen.with_kept(result, {at: shared[each] for at, each in found if each in shared})
+        shared = {position: leaves[position] for position in stack.names}
+        return frozen.with_kept(result, frozen.find_frozen(result, shared))
 
     keys = jax.random.split(rng, members.n)
     result = jax.vmap(run)(*mapped_alike(stack.mapped, arrays, keys, *more))
@@ -198,6 +197,17 @@ def shared_arrays(model: Module) -> dict[str, Any]:
         return {}
     stack = members.rows()
     return {f"{members.field}.{name}": stack.leaves[at] for at, name in stack.names.items()}
+
+
+def require_still_shared(before: Module, after: Module) -> None:
+    """An array that gained a row for each member could neither be undone nor loaded again."""
+    now = shared_arrays(after)
+    for name, array in shared_arrays(before).items():
+        if now.get(name) is not array:
+            raise ValueError(
+                f"A step writes {name}, a frozen parameter that all members share. "
+                "Leave share_frozen out, or make that array a buffer, which each member has."
+            )
 
 
 # Names and optimizer state

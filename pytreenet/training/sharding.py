@@ -27,6 +27,7 @@ from pytreenet.core import (
     build_lazy_layers,
     editing,
     has_lazy_layers,
+    is_shared,
     match_names,
     number_leaves,
     unrolled_arrays,
@@ -158,18 +159,21 @@ class ShardingPlan:
             if must_match and not unclaimed and glob != "*":
                 raise ValueError(f"Earlier rules take all that {glob!r} matches. Put it first.")
             for name in unclaimed:
-                shape = entries[name].value.shape
+                entry = entries[name]
+                shape = entry.value.shape
                 if isinstance(rule, str):
                     spec = self._along_longest_axis(rule, shape, scan_axes.get(name, ()))
-                elif self._divides(rule, shape):
-                    spec = rule
+                elif is_shared(entry.slot.role, entry.value) and not self._divides(rule, shape):
+                    spec = PartitionSpec(None, *rule[1:])  # Every member needs its one row.
                 else:
+                    spec = rule
+                if not self._divides(spec, shape):
                     raise ValueError(
                         f"{printable(name)} has shape {shape}, which the rule {glob!r}: {rule} "
                         f"cannot split over a mesh of {dict(self.mesh.shape)}. "
                         "Put a rule for it first, such as P()."
                     )
-                specs.setdefault(entries[name], spec)  # A tied array has several names.
+                specs.setdefault(entry, spec)  # A tied array has several names.
         return {entry: specs.get(entry, REPLICATED) for entry in entries.values()}
 
     def _along_longest_axis(

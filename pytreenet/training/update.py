@@ -72,6 +72,7 @@ def _update_model(
     optimizer, after, report = members.for_each(run, trainer.model, batch, trainer.rng, for_one)
     optimizer = optimizer.replace(_per_member=members.is_ensemble(trainer.model))
     model = members.with_stack(trainer.model, after)
+    members.require_still_shared(trainer.model, model)
     return trainer.replace(model=model, optimizer=optimizer), report
 
 
