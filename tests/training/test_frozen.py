@@ -90,17 +90,71 @@ def test_step_and_fit_give_back_the_very_arrays_of_the_base(on_mesh):
     assert history["loss"][-1] < first_loss and not base_arrays(trainer.model)[0].is_deleted()
 
 
+def test_fit_deletes_no_base_when_a_thawed_relative_steps_in_between():
+    model = filled(lora(filled(nn.Linear(4, 4)), rank=2))
+    trainer, thawed = trainer_of(model), trainer_of(model.requires_grad_(True))
+    relative = trainer.replace(model=thawed.model, optimizer=thawed.optimizer)
+
+    def batches():
+        for _ in range(4):
+            yield XS, XS
+            _ = relative.step(XS, XS)
+
+    fitted, _ = trainer.fit(batches(), steps=4, progress=False)
+    assert has_same_base(fitted.model, model) and not base_arrays(model)[0].is_deleted()
+
+
+class Rewinds(ptn.Module):
+    """Each step sets a buffer to the very array of a frozen parameter."""
+
+    def __init__(self):
+        self.fc = nn.Linear(4, 4)
+        self.start = nn.Parameter(jnp.arange(4), requires_grad=False)
+        self.offset = nn.Buffer(jnp.zeros(4, int))
+
+    def forward(self, x):
+        y = self.fc(x) + self.offset[None]
+        self.offset = self.start
+        return y
+
+
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_frozen_parameter_that_a_step_writes_is_written(shared):
+def test_a_buffer_that_takes_a_frozen_parameter_gets_its_own_copy(shared):
+    model = filled(nn.Ensemble(Rewinds(), 2, share_frozen=True) if shared else Rewinds())
+    after = trainer_of(model).fit((XS, XS), batch_size=2, progress=False)[0].model
+    layer = after.members if shared else after
+    assert layer.offset.tolist() == ([[0, 1, 2, 3]] * 2 if shared else [0, 1, 2, 3])
+    assert not any(array.is_deleted() for array in jax.tree.leaves(model))
+
+
+def test_a_frozen_parameter_that_a_step_writes_is_written_unless_it_is_shared():
     table = nn.Embedding.from_pretrained(jnp.full((2, 4), 2.0), max_norm=1)
     model = nn.Sequential(table, filled(nn.Linear(4, 4)))
-    if shared:
-        model = nn.Ensemble([model] * 2, in_axes=(0, None), share_frozen=True)
-    after = (
-        trainer_of(model).step(np.array([[0], [1]]) if shared else np.array([0]), XS[:1])[0].model
-    )
-    rows = (after.members if shared else after)[0].weight[..., 0]
-    close(rows, [[0.5, 2], [2, 0.5]] if shared else [0.5, 2])
+    after = trainer_of(model).step(np.array([0]), XS[:1])[0].model
+    close(after[0].weight[:, 0], [0.5, 2])
+    ensemble = nn.Ensemble([model] * 2, in_axes=0, share_frozen=True)
+    ids = np.array([[0], [1]])
+    close(ensemble.step(ids)[0].members[0].weight[..., 0], [[0.5, 2], [2, 0.5]])
+    with pytest.raises(ValueError, match=r"A step writes members\.0\.weight"):
+        _ = trainer_of(ensemble.replace(in_axes=(0, None))).step(ids, XS[:1])
+
+
+def test_members_on_their_own_devices_each_get_the_shared_base():
+    model = filled(nn.Ensemble(lora(filled(nn.Linear(4, 4)), rank=2), 2, share_frozen=True))
+    mesh = jax.make_mesh((1, 2), ("data", "members"))
+    after, losses = trainer_of(model, mesh=mesh, sharding={"*": jax.P("members")}).step(XS, XS)
+    expected, expected_losses = trainer_of(model).step(XS, XS)
+    close(losses, expected_losses)
+    jax.tree.map(close, after.model, expected.model)
+    assert not after.model.members.lora_A.sharding.is_fully_replicated
+
+
+def test_adapting_an_ensemble_that_shares_its_base_gives_each_member_an_adapter():
+    base = filled(nn.Scan(nn.Linear(4, 4), 2)).requires_grad_(False)
+    tuned = filled(lora(nn.Ensemble([base] * 3, share_frozen=True), rank=1))
+    assert tuned.members.block.lora_A.shape == (3, 2, 1, 4)
+    assert {len(array) for array in base_arrays(tuned)} == {1}
+    close(call(tuned, XS)[2], call(tuned[2], XS))
 
 
 def test_members_hold_the_base_once_and_run_as_they_do_alone():

@@ -6,9 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from pytreenet._base import warn_if_discarded
-from pytreenet.extend import Buffer, Module, Undrawn, check_int, check_number, require_initialised
+from pytreenet.extend import (
+    Buffer,
+    Module,
+    Undrawn,
+    check_int,
+    check_number,
+    require_initialised,
+    stack_axes,
+)
 from pytreenet.nn._parameters import fan_in_uniform
 from pytreenet.nn.dropout import Dropout
+from pytreenet.nn.ensemble import Ensemble
 from pytreenet.nn.utils._rewriting import (
     Editor,
     Globs,
@@ -74,10 +83,11 @@ def lora(
                 f"{name_of(model, path)} has an adapter already. "
                 "Use nn.utils.merge_lora(model) first, or choose other layers with at=."
             )
+    stacks = _stack_shapes(model, paths)
 
     def edit(editor: Editor) -> None:
         for path in paths:
-            _add_adapter(editor, editor.layer(path), rank, alpha, dropout)
+            _add_adapter(editor, editor.layer(path), stacks[path], rank, alpha, dropout)
 
     earlier = _adapter_names(model)
     others = [name for name, _ in model.named_parameters() if name not in earlier]
@@ -90,10 +100,26 @@ def _adapter_names(model: Module) -> set[str]:
     return {field_path(path, field) for path in adapted for field in _ADAPTER_ARRAYS}
 
 
-def _add_adapter(editor: Editor, layer: Any, rank: int, alpha: float, dropout: float) -> None:
-    is_int8 = isinstance(layer, Int8)
-    weight = layer.get_parameter("weight_int8" if is_int8 else "weight")
-    *stack, outputs, inputs = weight.shape
+def _stored_weight(layer: Module) -> Any:
+    return layer.get_parameter("weight_int8" if isinstance(layer, Int8) else "weight")
+
+
+def _stack_shapes(model: Module, paths: list[str]) -> dict[str, list[int]]:
+    """The sizes of the stacks that each layer is in. Members that share a weight each count."""
+    shapes = {path: list(_stored_weight(model.get_submodule(path)).shape[:-2]) for path in paths}
+    for holder_path, holder in model.named_modules():
+        if isinstance(holder, Ensemble) and holder.share_frozen:
+            for path in paths:
+                if f"{path}.".startswith(field_path(holder_path, "members.")):
+                    shapes[path][stack_axes(holder)] = holder.n
+    return shapes
+
+
+def _add_adapter(
+    editor: Editor, layer: Any, stack: list[int], rank: int, alpha: float, dropout: float
+) -> None:
+    weight = _stored_weight(layer)
+    outputs, inputs = weight.shape[-2:]
     dtype = jnp.promote_types(weight.dtype, jnp.float32)
     down = Undrawn((*stack, rank, inputs), dtype, fan_in_uniform(inputs))
     up = Undrawn((*stack, outputs, rank), dtype, jax.nn.initializers.zeros)
@@ -101,7 +127,7 @@ def _add_adapter(editor: Editor, layer: Any, rank: int, alpha: float, dropout: f
     layer.lora_B = editor.parameter(up, 2, trains=True)
     layer.lora_alpha = Buffer(editor.stand_in(jnp.full(stack, alpha, jnp.float32), 0), cast=False)
     layer.lora_dropout = Dropout(dropout).train(layer.training) if dropout else None
-    set_variant(layer, LoRAInt8Linear if is_int8 else LoRALinear)
+    set_variant(layer, LoRAInt8Linear if isinstance(layer, Int8) else LoRALinear)
 
 
 def merge_lora(model: M) -> M:
@@ -162,9 +188,8 @@ def _plain_weight(layer: Any, dtype: Any) -> Any:
     weight = layer.weight
     if isinstance(layer, Int8):
         weight = weight.astype(dtype)
-    return jax.block_until_ready(
-        weight
-    )  # Otherwise all layers' float32 sums might be held at once.
+    # Without waiting, all layers' float32 sums might be held at once.
+    return jax.block_until_ready(weight)
 
 
 def _make_plain(editor: Editor, path: str, before: Module, weight: Any, trains: bool) -> None:
