@@ -154,7 +154,7 @@ class GPT2(_generation.GetsCachesLate):
 
     def _mask_for_users_code(self, positions: jax.Array, capacity: int) -> jax.Array | None:
         """The caches are faster with no mask. But a user's hook or layer may read or change it."""
-        if _generation.has_only_our_layers(self.h) and not _is_hooked(self.h):
+        if _generation.has_only_our_layers(self) and not _is_hooked(self.h):
             return None
         keys = jnp.expand_dims(jnp.arange(capacity), range(positions.ndim + 1))
         return keys <= positions[..., None, :, None]
