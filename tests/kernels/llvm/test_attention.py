@@ -48,7 +48,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(module, "_FEWEST_QUERIES", 0)
+    monkeypatch.setattr(module, "FEWEST_QUERIES", 0)
     monkeypatch.setattr(module, "_FEWEST_SCORES", 0)
 
 
