@@ -85,8 +85,8 @@ def generate(  # type: ignore[misc]
         raise TypeError(f"on_token must be a function, not {describe(on_token)}.")
     # Under jit, even a constant is a tracer.
     is_transformed = any(map(is_traced, jax.tree.leaves((model, ids, sampler, jnp.zeros(())))))
-    needs_host = check_flag(return_cache, "return_cache") or (cache, on_token) != (None, None)
-    if is_transformed and needs_host:
+    return_cache = check_flag(return_cache, "return_cache")
+    if is_transformed and (return_cache or cache is not None or on_token is not None):
         raise TypeError(
             "on_token, cache and return_cache need the tokens on the host. Call generate outside "
             "jit and vmap: it compiles its own loops."
@@ -104,6 +104,7 @@ def generate(  # type: ignore[misc]
 
     read_prompts, add_tokens = loops.compiled(in_place=not is_transformed)
     agrees = require_agreement(model, context) if check_flag(check, "check") else True
+    # Under jit, a model that fails the check gets empty prompts, which give failed tokens.
     texts = _as_texts(ids, prompt_lengths * agrees, capacity)
     unread = longest - 1 if is_traced(ids) else int((prompt_lengths - 1 - cached).max())
     if unread:
