@@ -4,9 +4,10 @@ import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
+import numpy as np
 import torch
 import transformers
 
@@ -36,3 +37,15 @@ def start(units: str, is_inference: bool) -> None:
     transformers.logging.set_verbosity_error()
     print(f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads,")
     print(f"transformers {transformers.__version__}. {units}")
+
+
+def generating(name: str, ids: np.ndarray, new: int, compiled: bool) -> Callable[[], np.ndarray]:
+    """A call of transformers' greedy `generate`, which gives the new tokens, all of them."""
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    peer.generation_config.eos_token_id = None
+    if compiled:
+        peer.generation_config.cache_implementation = "static"
+        peer.forward = torch.compile(peer.forward, dynamic=False)
+    inputs = torch.tensor(ids)
+    options = {"attention_mask": torch.ones_like(inputs), "do_sample": False}
+    return lambda: peer.generate(inputs, max_new_tokens=new, **options)[:, -new:].numpy()

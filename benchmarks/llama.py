@@ -4,7 +4,6 @@ import argparse
 import functools
 import statistics
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -38,17 +37,6 @@ def our_models() -> dict[str, Llama]:
     return {"float32": wide, "bfloat16": narrow, "int8": nn.utils.quantize(wide)}
 
 
-def transformers_call(ids: np.ndarray, new: int, compiled: bool) -> Callable[[], np.ndarray]:
-    peer = transformers.LlamaForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    peer.generation_config.eos_token_id = None
-    if compiled:
-        peer.generation_config.cache_implementation = "static"
-        peer.forward = torch.compile(peer.forward, dynamic=False)
-    inputs = torch.tensor(ids)
-    options = {"attention_mask": torch.ones_like(inputs), "do_sample": False}
-    return lambda: peer.generate(inputs, max_new_tokens=new, **options)[:, -new:].numpy()
-
-
 def write_for_llama_cpp(programs: Path, folder: Path, model: Llama) -> None:
     """Write a file for each type of weights, and check that llama.cpp reads our model from it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
@@ -71,9 +59,9 @@ def measure(
         weights: lambda model=model: np.asarray(model.generate(ids, new))
         for weights, model in models.items()
     }
-    calls["eager"] = transformers_call(ids, new, compiled=False)
+    calls["eager"] = beside_torch.generating(NAME, ids, new, compiled=False)
     if not options.no_compile:
-        calls["compiled"] = transformers_call(ids, new, compiled=True)
+        calls["compiled"] = beside_torch.generating(NAME, ids, new, compiled=True)
     results = {key: call() for key, call in calls.items()}
     for key in calls.keys() - models.keys():
         if not np.array_equal(results[key], results["float32"]):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import torch
-import transformers
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
@@ -71,16 +70,7 @@ def gpt2(batch: int, prompt: int, new: int, compiled: bool) -> tuple[int, Calls]
     model = GPT2.from_pretrained("distilbert/distilgpt2").replace(eos_token_id=None)
     ids = np.random.default_rng(0).integers(0, 50000, (batch, prompt))
 
-    def peer(compiled: bool) -> Callable[[], np.ndarray]:
-        peer = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
-        peer.generation_config.eos_token_id = None
-        if compiled:
-            peer.generation_config.cache_implementation = "static"
-            peer.forward = torch.compile(peer.forward, dynamic=False)
-        inputs = torch.tensor(ids)
-        options = {"attention_mask": torch.ones_like(inputs), "do_sample": False}
-        return lambda: peer.generate(inputs, max_new_tokens=new, **options)[:, prompt:].numpy()
-
+    peer = functools.partial(beside_torch.generating, "distilbert/distilgpt2", ids, new)
     calls = {"pytreenet": lambda: np.asarray(model.generate(ids, new)), "eager": peer(False)}
     if compiled:
         calls["compiled"] = peer(True)
