@@ -67,16 +67,17 @@ def updated(
         return update(parameters, state)
 
     traced, shapes = jax.make_jaxpr(update, return_shape=True)(parameters, state)
-    graph = _Graph(traced.jaxpr, in_place=donated)
+    jaxpr = traced.jaxpr.replace(eqns=[each for eqn in traced.eqns for each in _inlined(eqn)])
+    graph = _Graph(jaxpr, in_place=donated)
     candidates = [graph.part_behind(number) for number in weights]
     parts = [part for part in candidates if part is not None]
     # JAX drops the operations that the kernels replace, since nothing reads their results.
-    wanted = [*traced.jaxpr.outvars, *(value for part in parts for value in part.inputs)]
-    unnamed = traced.jaxpr.debug_info._replace(result_paths=None)
-    extended = ClosedJaxpr(traced.jaxpr.replace(outvars=wanted, debug_info=unnamed), traced.consts)
+    wanted = [*jaxpr.outvars, *(value for part in parts for value in part.inputs)]
+    unnamed = jaxpr.debug_info._replace(result_paths=None)
+    extended = ClosedJaxpr(jaxpr.replace(outvars=wanted, debug_info=unnamed), traced.consts)
     values = iter(jaxpr_as_fun(extended)(*jax.tree.leaves((parameters, state))))
 
-    results = [next(values) for _ in traced.jaxpr.outvars]
+    results = [next(values) for _ in jaxpr.outvars]
     for part in parts:
         inputs = [next(values) for _ in part.inputs]
         found = _Update(part.formula, target)(*inputs, results=[results[i] for i in part.outputs])
@@ -84,6 +85,29 @@ def updated(
             results[number] = value
     after: tuple[Parameters, State] = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return after
+
+
+def _inlined(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """The equations inside a jitted helper that ends in arithmetic, or else `eqn` itself.
+
+    Adam's bias correction is such a helper. JAX 0.10 inlines it while tracing, and 0.12 does not.
+    """
+    if eqn.primitive.name != "jit" or eqn.effects or not eqn.params["inline"]:
+        return [eqn]
+    inner = eqn.params["jaxpr"].jaxpr
+    ends_in_arithmetic = inner.eqns and _operation(inner.eqns[-1])
+    if inner.constvars or not ends_in_arithmetic or [*inner.outvars] != [*inner.eqns[-1].outvars]:
+        return [eqn]
+    outer = dict(zip([*inner.invars, *inner.outvars], [*eqn.invars, *eqn.outvars], strict=True))
+
+    def renamed(values: list[Any]) -> list[Any]:
+        """Several calls share the helper's jaxpr, so each needs variables of its own."""
+        return [x if isinstance(x, Literal) else outer.setdefault(x, Var(x.aval)) for x in values]
+
+    return [
+        each.replace(invars=renamed(each.invars), outvars=renamed(each.outvars))
+        for each in inner.eqns
+    ]
 
 
 def _is_large(x: Any, members: int) -> bool:
