@@ -30,8 +30,8 @@ class Attention(MultiHead):
         super().__init__(num_heads, dropout)
         self.c_attn = _linear(width, 3 * width)
         self.c_proj = _linear(width, width, out_scale)
-        # The first of these holds the values too. Stored pickles have both fields, and without
-        # them a new model would not have the same tree structure.
+        # In `generate`, `key_cache` holds the keys and the values. `value_cache` is never used. It
+        # stays so that a new model has the same tree structure as one from a stored pickle.
         self.key_cache: nn.KVCache | None = None
         self.value_cache = None
 

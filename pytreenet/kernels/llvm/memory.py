@@ -74,7 +74,11 @@ class Buffer:
         return self._widened(raw)
 
     def store(self, offset: Int, value: Vector, count: Int | None = None) -> None:
-        """Write a vector from `offset` on. bfloat16 is cut and not rounded, so only copy it."""
+        """Write a vector from `offset` on.
+
+        A bfloat16 buffer gets each value's upper half, with no rounding. So store there only values
+        that were loaded from bfloat16.
+        """
         self._require_writable()
         code, width = self.code, self.code.target.width
         element, suffix, _, _ = _ELEMENTS[self.dtype.name]

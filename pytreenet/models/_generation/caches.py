@@ -123,7 +123,10 @@ def run_with_caches(
 
 
 def _with_narrow_tables_kept(model: nn.Module, ids: jax.Array) -> tuple[nn.Module, jax.Array]:
-    """Tie each bfloat16 embedding to the ids, or XLA would widen all of it before the loop."""
+    """Keep XLA from making a float32 copy of a whole bfloat16 embedding before the loop.
+
+    Passing the table through a barrier with the ids makes it look as if it changed at each turn.
+    """
     embeddings = {path for path, layer in model.named_modules() if isinstance(layer, nn.Embedding)}
     tables = {
         name: array
